@@ -1,4 +1,4 @@
-"""Every op with small inputs. A test that all ops must pass takes its cases from here."""
+"""Every op with small inputs. An entry in OPS puts an op through all the tests that ops share."""
 
 import dataclasses
 import functools
@@ -6,35 +6,106 @@ from collections.abc import Callable
 
 import jax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import accuracy
 import jax_fused
+import oracles
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """A way to run on a mesh with a "data" and a "model" axis."""
+
+    name: str
+    split: dict  # The mesh axis of each dimension that the kernel sees a part of.
+    # How many arrays each kind of collective moves, without and with the backward pass. The second
+    # leaves out the gathers of the first, which XLA may or may not repeat.
+    forward: dict
+    both: dict
+    # Specs that differ from `split`. The counts are then those under Explicit axes.
+    stored: dict = dataclasses.field(default_factory=dict)
+    mesh: tuple = (2, 2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
     name: str
-    function: Callable
+    public: Callable
+    definition: Callable
+    options: dict
     inputs: Callable  # dtype -> arrays. The first has the batch, of 4, in front.
+    dimensions: dict  # A letter for each dimension of each input. The batch is "b".
+    outputs: object  # The same for the outputs.
+    layouts: list
+    backward_launches: int = 1
+
+    @property
+    def function(self):
+        return functools.partial(self.public, **self.options)
+
+    @property
+    def oracle(self):
+        return functools.partial(self.definition, **self.options)
 
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
 
 
+def sums(count, gathers=0):
+    return {kind: n for kind, n in {"all-reduce": count, "all-gather": gathers}.items() if n}
+
+
+BATCH = {"b": "data"}
+_HEADS = {"n": "model", "k": "model"}
+_SHARED_KEYS = {"key": P("data"), "value": P("data")}
+_FSDP = {"w": P("data", "model"), "a": P("data"), "b": P(None, ("model", "data"))}
+
 ATTENTION = Entry(
     "attention",
-    functools.partial(jax_fused.dot_product_attention, is_causal=True),
+    jax_fused.dot_product_attention,
+    oracles.attention,
+    {"is_causal": True, "return_residual": True},
     functools.partial(accuracy.attention_inputs, 4, 9, 11, 4, 2, 8),
+    {"query": "btnh", "key": "bskh", "value": "bskh"},
+    ("btnh", "btn"),
+    [
+        Layout("batch", BATCH, {}, {}, mesh=(4, 1)),
+        Layout("heads", BATCH | _HEADS, {}, {}),
+        Layout("few-kv-heads", BATCH | _HEADS, {}, sums(2), _SHARED_KEYS, mesh=(2, 4)),
+    ],
+    backward_launches=2,
 )
 LORA = Entry(
     "lora_matmul",
     jax_fused.lora_matmul,
-    functools.partial(accuracy.lora_inputs, (4, 3), 16, 24, 4),
+    oracles.lora,
+    {"scale": 0.5},
+    functools.partial(accuracy.lora_inputs, (4, 3), 16, 32, 5),
+    {"x": "btk", "w": "kn", "a": "kr", "b": "rn", "bias": "n"},
+    "btn",
+    [
+        Layout("batch", BATCH, {}, sums(4), mesh=(4, 1)),
+        Layout("columns", {"n": "model"}, {}, sums(2), mesh=(1, 4)),
+        Layout("rows", {"k": "model"}, sums(1), sums(2), mesh=(1, 4)),
+        Layout("batch-rows", BATCH | {"k": "model"}, sums(1), sums(6)),
+        Layout("fsdp-columns", BATCH | {"n": "model"}, sums(0, 3), sums(6), _FSDP),
+    ],
 )
 SCAN = Entry(
     "selective_scan",
-    functools.partial(jax_fused.selective_scan, dt_softplus=True),
+    jax_fused.selective_scan,
+    oracles.scan,
+    {"dt_softplus": True, "return_final_state": True},
     functools.partial(accuracy.scan_inputs, 4, 5, 8, 2, None),
+    dict.fromkeys(["x", "dt", "z"], "btd")
+    | {"A": "dn", "B": "btn", "C": "btn", "D": "d", "dt_bias": "d", "initial_state": "bdn"},
+    ("btd", "bdn"),
+    [
+        Layout("batch", BATCH, {}, sums(3), mesh=(4, 1)),
+        Layout("channels", BATCH | {"d": "model"}, {}, sums(5)),
+        Layout("fsdp", BATCH, sums(0, 1), sums(3), {"A": P("data")}, mesh=(4, 1)),
+    ],
 )
 OPS = [ATTENTION, LORA, SCAN]
 
@@ -42,10 +113,15 @@ for_each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 
 
 def with_gradients(function):
-    """arrays -> (output, the gradients of half its sum of squares)."""
+    """arrays -> (outputs, the gradients of half their sum of squares)."""
 
     def both(arrays):
         out, pull_back = jax.vjp(lambda arrays: function(**arrays), arrays)
         return out, pull_back(out)[0]
 
     return both
+
+
+def total(outputs):
+    """A loss in which every output takes part."""
+    return sum(jax.numpy.square(x.astype("float32")).sum() for x in jax.tree.leaves(outputs)) / 2

@@ -7,9 +7,12 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 import jax
 import pytest
 
+from jax_fused._abi import cache
 from jax_fused._abi.settings import override_settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+# On a CPU, most tests spend longer in LLVM than in the tiny programs that it optimises.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 KERNELS = [
     "interpret",
@@ -42,3 +45,26 @@ def gpu_kernel(request):
 @pytest.fixture(params=["xla", *KERNELS])
 def implementation(request):
     yield from _poisoned(request.param)
+
+
+@pytest.fixture
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def kernels_planned(monkeypatch):
+    """The binary of each launch that is lowered from now on, whatever was cached before."""
+    from jax_fused._triton import compiler
+
+    compile_call, binaries = compiler.compile_call, []
+
+    def recording(call, target):
+        binaries.append(compile_call(call, target))
+        return binaries[-1]
+
+    monkeypatch.setattr(compiler, "compile_call", recording)
+    monkeypatch.setattr(cache, "read_or_make", lambda _, make: make())
+    jax.clear_caches()
+    return binaries

@@ -23,7 +23,8 @@ def launch_stray_kernel():
     jax_fused.register()
     x, backend = jax.numpy.ones(200), Backend(local_target("cuda"), Settings())
     arrays = {"inputs": {"x": x}, "outputs": {"y": like(x)}}
-    y = launch(write_past_the_end, backend, grid=(1,), constants={}, warps=1, **arrays)
+    kernel = f"{__name__}:write_past_the_end"
+    y = launch(kernel, backend, grid=(1,), constants={}, warps=1, **arrays)
     jax.block_until_ready(y)
 
 

@@ -30,9 +30,9 @@ def zeros(*shape, dtype="float32"):
         (LORA, {"x": zeros()}, "x has shape ()"),
         (LORA, {"w": zeros(24, 16)}, "w has shape (24, 16). It must be [K, N] = [16, any]"),
         (LORA, {"a": zeros(4, 16)}, "a has shape (4, 16). It must be [K, r] = [16, any]"),
-        (LORA, {"b": zeros(5, 24)}, "b has shape (5, 24). It must be [r, N] = [4, 24]"),
-        (LORA, {"bias": zeros(1, 24)}, "bias has shape (1, 24). It must be [N] = [24]"),
-        (LORA, {"w": zeros(16, 24, dtype="bfloat16")}, "w has dtype bfloat16, but x has float32"),
+        (LORA, {"b": zeros(4, 32)}, "b has shape (4, 32). It must be [r, N] = [5, 32]"),
+        (LORA, {"bias": zeros(1, 32)}, "bias has shape (1, 32). It must be [N] = [32]"),
+        (LORA, {"w": zeros(16, 32, dtype="bfloat16")}, "w has dtype bfloat16, but x has float32"),
         (LORA, {"scale": zeros(2)}, "must be one finite real number"),
         (SCAN, {"dt": zeros(4, 8, 5)}, "dt has shape (4, 8, 5). It must be [b, t, d] = [4, 5, 8]"),
         (SCAN, {"A": zeros(2, 8)}, "A has shape (2, 8). It must be [d, n] = [8, any]"),
@@ -77,7 +77,8 @@ def test_past_a_limit_only_xla_runs(op, arrays, limit):
     with jax.enable_x64():
         with pytest.raises(ValueError, match=limit):
             op.using("triton")(**arrays)
-        np.testing.assert_array_equal(op.using(None)(**arrays), op.using("xla")(**arrays))
+        default, plain = (op.using(x)(**arrays) for x in (None, "xla"))
+    jax.tree.map(np.testing.assert_array_equal, default, plain)
 
 
 def test_an_unknown_target():

@@ -96,22 +96,6 @@ def test_a_binary_for_another_gpu_is_refused():
     assert_close(attend(**arrays), oracles.attention(**arrays), 2e-2)
 
 
-@for_each_op
-def test_an_exported_program_runs_without_triton(op, tmp_path):
-    function, arrays = jax.jit(op.using("triton")), op.inputs("float16")
-    exported = jax_fused.export(function, target=local_target("cuda").architecture)(**arrays)
-    (tmp_path / "program").write_bytes(exported.serialize())
-    np.savez(tmp_path / "inputs.npz", **arrays)
-    script = """if True:
-        import sys; sys.modules["triton"] = None
-        import jax, jax_fused, numpy
-        jax_fused.register()
-        program = jax.export.deserialize(bytearray(open("program", "rb").read()))
-        numpy.save("output.npy", program.call(**numpy.load("inputs.npz")))"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert_close(np.load(tmp_path / "output.npy"), function(**arrays), 2e-3)
-
-
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_finds_only_the_planted_overrun():
     options = [

@@ -2,12 +2,7 @@
 
 import functools
 import logging
-import os
-import pathlib
 import re
-import shutil
-import subprocess
-import sys
 
 import jax
 import pytest
@@ -16,29 +11,17 @@ import accuracy
 import jax_fused
 from catalog import ATTENTION, LORA, SCAN, for_each_op, with_gradients
 from jax_fused._abi.targets import TARGETS
-from jax_fused._triton import compiler
-
-
-def python(script, **options):
-    command = [sys.executable, "-c", f"if True:{script}"]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+from programs import exported_text, python
 
 
 @pytest.fixture
-def binaries_for(monkeypatch):
+def binaries_for(kernels_planned):
     """Exports a function with its gradients, and returns the kernels that it compiled."""
-    compile_call, binaries = compiler.compile_call, []
-
-    def recording(call, target):
-        binaries.append(compile_call(call, target))
-        return binaries[-1]
 
     def export(target, function, arrays):
-        jax.clear_caches()
-        jax_fused.export(jax.jit(with_gradients(function)), target=target)(arrays)
-        return binaries
+        exported_text(with_gradients(function), arrays, target=target)
+        return kernels_planned
 
-    monkeypatch.setattr(compiler, "compile_call", recording)
     return export
 
 
@@ -135,24 +118,3 @@ def test_without_triton_the_default_warns_once_and_a_request_raises():
     warning, error = python(script).splitlines()
     assert re.fullmatch("jax_fused runs plain XLA.*pip install 'triton.*", warning)
     assert re.fullmatch("fused_lora_matmul cannot run its kernel.*pip install 'triton.*", error)
-
-
-def test_a_call_is_the_same_from_any_install_path_and_is_cached_on_disk(tmp_path):
-    script = """
-        import os, re, sys, jax, numpy, triton
-        sys.meta_path = [x for x in sys.meta_path if "ScikitBuild" not in type(x).__name__]
-        import jax_fused
-        assert jax_fused.__file__.startswith(os.getcwd())
-        triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
-        f = jax.jit(lambda x: jax_fused.lora_matmul(x, x, x, x, implementation="triton"))
-        module = jax_fused.export(f, target="sm_90")(numpy.ones((8, 8), "float16")).mlir_module()
-        print(re.search("@jax_fused_launch.*}", module)[0])"""
-
-    def export_from(folder, cache):
-        shutil.copytree(pathlib.Path(jax_fused.__file__).parent, tmp_path / folder / "jax_fused")
-        env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / cache)}
-        return python(script, cwd=tmp_path / folder, env=env).splitlines()
-
-    hits, calls = zip(*map(export_from, "abc", ["cache", "other", "cache"]), strict=True)
-    assert hits == ("False", "False", "True")
-    assert len(set(calls)) == 1

@@ -1,107 +1,362 @@
-"""The main layouts on CPU devices. The interpreter stands in for the opaque GPU call."""
+"""Each op in each layout on each kind of mesh, over CPU devices.
 
-import re
+XLA would partition plain JAX by itself, so the tests run the interpreter: like a GPU's kernel, it
+is an opaque call that is planned for one size of buffer.
+"""
+
+import contextlib
+import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import accuracy
+import meshes
 from accuracy import assert_close
-from catalog import ATTENTION, LORA, SCAN, for_each_op, with_gradients
+from catalog import ATTENTION, LORA, SCAN, for_each_op, total, with_gradients
+from meshes import AUTO, EXPLICIT, for_each_layout, make_mesh, on, placed
+from programs import collectives, elements_copied, interpreted_launches, moved_shapes
 
-CHANNELS = P("data", None, "model")
-LAYOUTS = {
-    "heads": (ATTENTION, dict.fromkeys(["query", "key", "value"], CHANNELS)),
-    "columns": (
-        LORA,
-        {"x": P("data"), "w": P(None, "model"), "b": P(None, "model"), "bias": P("model")},
-    ),
-    "rows": (LORA, {"x": CHANNELS, "w": P("model"), "a": P("model")}),
-    "channels": (
-        SCAN,
-        dict.fromkeys(["x", "dt", "z"], CHANNELS)
-        | dict.fromkeys(["B", "C"], P("data"))
-        | dict.fromkeys(["A", "D", "dt_bias"], P("model"))
-        | {"initial_state": P("data", "model")},
-    ),
-}
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+for_each_axis_type = pytest.mark.parametrize(
+    "axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"]
+)
 
 
-@pytest.fixture(autouse=True)
-def _on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+@functools.cache
+def expected_from(op):
+    return jax.jit(with_gradients(op.oracle))(op.inputs("float32"))
 
 
-def make_mesh(axis_type):
-    return jax.make_mesh(
-        (2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu")[:4]
-    )
+@functools.cache
+def launches_for_one_shard(op, layout, mesh_shape):
+    function = jax.jit(with_gradients(op.using("interpret")))
+    return interpreted_launches(function.lower(meshes.one_shard(op, layout, mesh_shape)).compile())
 
 
-def placed(arrays, mesh, specs):
-    return {n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in arrays.items()}
-
-
+@for_each_layout()
 @pytest.mark.parametrize(
-    ("axis_type", "implementation", "gathers"),
+    ("axis_types", "is_set"),
     [
-        (AxisType.Explicit, "interpret", False),
-        (AxisType.Auto, None, False),
-        (AxisType.Auto, "interpret", True),
+        pytest.param((AUTO,), True, id="auto"),
+        pytest.param((AUTO,), False, id="auto-not-set"),
+        pytest.param((EXPLICIT,), True, id="explicit"),
+        pytest.param((EXPLICIT,), False, id="explicit-not-set"),
+        pytest.param((AUTO, EXPLICIT), True, id="auto-explicit"),
+        pytest.param((EXPLICIT, AUTO), True, id="explicit-auto"),
     ],
 )
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_values_and_gradients(layout, axis_type, implementation, gathers):
-    (op, specs), mesh = LAYOUTS[layout], make_mesh(axis_type)
-    arrays = op.inputs("float32")
-    expected = jax.jit(with_gradients(op.using("xla")))(arrays)
+def test_layout(op, layout, axis_types, is_set):
+    mesh, function = make_mesh(layout.mesh, *axis_types), op.using("interpret")
+    specs = meshes.input_specs(op, layout)
+    arrays = placed(op.inputs("float32"), mesh, specs)
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        forward = jax.jit(lambda x: function(**x)).lower(arrays).compile()
+        # As in training, each gradient must end where its input is.
+        like_inputs = (None, on(mesh, specs))
+        both = jax.jit(with_gradients(function), out_shardings=like_inputs).lower(arrays).compile()
+        actual = both(arrays)
+    assert_close(actual, expected_from(op))
+    for out, spec in zip(
+        *map(jax.tree.leaves, (actual[0], meshes.output_specs(op, layout))), strict=True
+    ):
+        assert out.sharding.is_equivalent_to(on(mesh, spec), out.ndim)
+    assert interpreted_launches(both) == launches_for_one_shard(op, layout, layout.mesh)
+    assert len(interpreted_launches(both)) == 1 + op.backward_launches
+    if not layout.stored or axis_types == (EXPLICIT,):
+        assert collectives(forward) == layout.forward
+        again = moved_shapes(forward).get("all-gather", [])
+        moved = moved_shapes(both)
+        moved["all-gather"] = [x for x in moved.get("all-gather", []) if x not in again]
+        if layout.stored:  # XLA may compute a gradient's shard on another device, and send it.
+            moved.pop("collective-permute", None)
+        assert {kind: len(shapes) for kind, shapes in moved.items() if shapes} == layout.both
+    elif axis_types == (AUTO,):  # XLA chooses when to gather, as it does for plain JAX.
+        plain = jax.jit(with_gradients(op.oracle), out_shardings=like_inputs).lower(arrays)
+        assert elements_copied(both) <= elements_copied(plain.compile())
+
+
+@for_each_layout()
+@pytest.mark.parametrize(
+    ("axis_type", "implementation"), [(AUTO, None), (EXPLICIT, None), (EXPLICIT, "xla")]
+)
+def test_the_xla_path_takes_the_same_layouts(op, layout, axis_type, implementation):
+    mesh = make_mesh(layout.mesh, axis_type)
+    arrays = placed(op.inputs("float32"), mesh, meshes.input_specs(op, layout))
     with jax.set_mesh(mesh):
-        sharded = placed(arrays, mesh, specs)
-        compiled = jax.jit(with_gradients(op.using(implementation))).lower(sharded).compile()
-        assert_close(compiled(sharded), expected)
-    assert (
-        bool(re.search("all-gather|all-to-all|collective-permute", compiled.as_text())) == gathers
-    )
+        actual = jax.jit(with_gradients(op.using(implementation)))(arrays)
+    assert_close(actual, expected_from(op))
 
 
 @for_each_op
-def test_shared_weights_get_their_sum_inside_shard_map(op):
-    arrays, mesh = op.inputs("float32"), make_mesh(AxisType.Explicit)
-    shared = {"w", "a", "b", "bias", "A", "D", "dt_bias"}
-    specs = {name: P() if name in shared else P("data") for name in arrays}
-    mapped = jax.shard_map(
-        lambda arrays: op.using("interpret")(**arrays),
-        mesh=mesh,
-        in_specs=(specs,),
-        out_specs=P("data"),
-    )
-    expected = jax.jit(with_gradients(op.using("xla")))(arrays)
+@for_each_axis_type
+def test_eager_calls(op, axis_type):
+    layout = op.layouts[1]
+    mesh = make_mesh(layout.mesh, axis_type)
+    arrays = placed(op.inputs("float32"), mesh, meshes.input_specs(op, layout))
     with jax.set_mesh(mesh):
-        actual = jax.jit(with_gradients(lambda **x: mapped(x)))(placed(arrays, mesh, specs))
-    assert_close(actual, expected)
+        actual = with_gradients(op.using("interpret"))(arrays)
+    assert_close(actual, expected_from(op))
 
 
-def test_sharded_time_is_refused_under_explicit_axes():
-    mesh = make_mesh(AxisType.Explicit)
-    arrays = {name: np.zeros((2, 8, 2, 8), np.float32) for name in ("query", "key", "value")}
-    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"key .* the op needs all of it"):
-        ATTENTION.function(**placed(arrays, mesh, {"key": P(None, "data")}))
+@for_each_layout(lambda layout: not layout.stored)
+def test_uneven_shards(op, layout):
+    """JAX allows them under Auto axes, and only inside a program."""
+    mesh = make_mesh((3, 2) if "data" in layout.split.values() else (1, 3), AUTO)
+
+    def constrained(arrays, specs):  # XLA pads with zeros, which this turns into infinities.
+        inverses = jax.tree.map(lambda x: 1 / x, arrays)
+        return jax.tree.map(lambda x: 1 / x, jax.lax.with_sharding_constraint(inverses, specs))
+
+    def both(arrays):
+        arrays = constrained(arrays, on(mesh, meshes.input_specs(op, layout)))
+        out, pull_back = jax.vjp(lambda x: op.using("interpret")(**x), arrays)
+        return out, pull_back(constrained(out, on(mesh, meshes.output_specs(op, layout))))[0]
+
+    arrays = placed(op.inputs("float32"), mesh, {})
+    compiled = jax.jit(both).lower(arrays).compile()
+    assert_close(compiled(arrays), expected_from(op))
+    assert interpreted_launches(compiled) == launches_for_one_shard(op, layout, mesh.axis_sizes)
+
+
+@for_each_layout(lambda layout: not layout.stored and not layout.forward)
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("in_scan", [False, True], ids=["direct", "in-scan"])
+def test_inside_shard_map(op, layout, check_vma, in_scan):
+    mesh, specs = make_mesh(layout.mesh, EXPLICIT), meshes.input_specs(op, layout)
+
+    def loss(arrays):
+        return jax.lax.psum(total(op.using("interpret")(**arrays)), tuple({*layout.split.values()}))
+
+    def looped(arrays):
+        body = jax.checkpoint(lambda *_: (None, loss(arrays)))
+        return jax.lax.scan(body, None, length=2)[1].mean()
+
+    per_shard = looped if in_scan else loss
+    mapped = jax.shard_map(per_shard, in_specs=(specs,), out_specs=P(), check_vma=check_vma)
+    arrays = placed(op.inputs("float32"), mesh, specs)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(jax.grad(mapped)).lower(arrays).compile()
+        actual = compiled(arrays)
+    assert_close(actual, expected_from(op)[1])
+    assert set(collectives(compiled)) <= {"all-reduce"}
 
 
 @for_each_op
-def test_nested_vmap_under_auto_axes(op):
-    mesh = make_mesh(AxisType.Auto)
-    arrays = {
-        name: np.stack([[x, x / 2], [x / 3, x / 4]]) for name, x in op.inputs("float32").items()
-    }
-    first = next(iter(arrays))
-    actual, expected = (
-        jax.jit(with_gradients(jax.vmap(jax.vmap(op.using(implementation)))))(
-            placed(arrays, mesh, {first: P("data", "model")})
+def test_grad_inside_shard_map_sums_for_shared_weights(op):
+    layout = op.layouts[0]
+    mesh, specs = make_mesh(layout.mesh, EXPLICIT), meshes.input_specs(op, layout)
+    gradients = jax.grad(lambda x: jax.lax.psum(total(op.using("interpret")(**x)), "data"))
+    mapped = jax.shard_map(gradients, mesh=mesh, in_specs=(specs,), out_specs=specs)
+    assert_close(jax.jit(mapped)(placed(op.inputs("float32"), mesh, specs)), expected_from(op)[1])
+
+
+@for_each_op
+def test_shard_map_may_leave_axes_explicit_but_not_auto(op):
+    layout = next(x for x in op.layouts if x.mesh == (2, 2))
+    specs = meshes.input_specs(op, layout)
+
+    def only_data(specs):
+        return jax.tree.map(lambda spec: P(*(x if x == "data" else None for x in spec)), specs)
+
+    def run(axis_type):
+        mapped = jax.shard_map(
+            lambda arrays: op.using("interpret")(**arrays),
+            in_specs=(only_data(specs),),
+            out_specs=only_data(meshes.output_specs(op, layout)),
+            axis_names={"data"},
         )
-        for implementation in (None, "xla")
-    )
-    assert_close(actual, expected)
+        mesh = make_mesh(layout.mesh, axis_type)
+        arrays = placed(op.inputs("float32"), mesh, specs)
+        with jax.set_mesh(mesh):
+            return jax.jit(with_gradients(lambda **arrays: mapped(arrays)))(arrays)
+
+    assert_close(run(EXPLICIT), expected_from(op))
+    with pytest.raises(NotImplementedError, match=r"leaves the mesh axes \('model',\) Auto"):
+        run(AUTO)
+
+
+@for_each_op
+@for_each_axis_type
+@pytest.mark.parametrize("implementation", ["interpret", None, "xla"])
+def test_nested_vmap_over_sharded_axes(op, axis_type, implementation):
+    """The other operands are shared, so their gradients are sums over both axes."""
+    arrays, mesh = op.inputs("float32"), make_mesh((2, 2), axis_type)
+    first = next(iter(arrays))
+    x = arrays[first]
+    arrays[first] = np.stack([[x, x / 2], [x / 3, -x]])
+
+    def nested(function):
+        def over_first(**arrays):
+            return jax.vmap(jax.vmap(lambda x: function(**arrays | {first: x})))(arrays[first])
+
+        return jax.jit(with_gradients(over_first))
+
+    sharded = placed(arrays, mesh, {first: P("data", "model")})
+    with jax.set_mesh(mesh):
+        compiled = nested(op.using(implementation)).lower(sharded).compile()
+        actual = compiled(sharded)
+    assert_close(actual, nested(op.oracle)(arrays))
+    assert set(collectives(compiled)) == {"all-reduce"}
+
+
+@for_each_op
+@for_each_axis_type
+def test_a_checkpointed_scan_over_sharded_layers(op, axis_type):
+    layout = next(x for x in op.layouts if x.mesh == (2, 2))
+    mesh, specs = make_mesh(layout.mesh, axis_type), meshes.input_specs(op, layout)
+    layers = {name: np.stack([x, x / 2]) for name, x in op.inputs("float32").items()}
+
+    def looped(function):
+        policy = jax.checkpoint_policies.save_only_these_names(f"fused_{op.name}")
+        body = jax.checkpoint(lambda _, arrays: (None, function(**arrays)), policy=policy)
+        return jax.jit(with_gradients(lambda **layers: jax.lax.scan(body, None, layers)[1]))
+
+    sharded = placed(layers, mesh, {name: P(None, *spec) for name, spec in specs.items()})
+    with jax.set_mesh(mesh):
+        actual = looped(op.using("interpret"))(sharded)
+    assert_close(actual, looped(op.oracle)(layers))
+
+
+@for_each_op
+@for_each_axis_type
+def test_per_example_gradients_over_a_sharded_batch(op, axis_type):
+    layout = op.layouts[0]
+    mesh, specs = make_mesh(layout.mesh, axis_type), meshes.input_specs(op, layout)
+    axes = {name: 0 if "data" in spec else None for name, spec in specs.items()}
+
+    def per_example(function):
+        def one(arrays):
+            return with_gradients(function)(
+                {k: x[None] if axes[k] == 0 else x for k, x in arrays.items()}
+            )
+
+        return jax.jit(jax.vmap(one, (axes,), spmd_axis_name="data" if axis_type == AUTO else None))
+
+    sharded = placed(op.inputs("float32"), mesh, specs)
+    with jax.set_mesh(mesh):
+        compiled = per_example(op.using("interpret")).lower(sharded).compile()
+    assert_close(compiled(sharded), per_example(op.oracle)(op.inputs("float32")))
+    assert collectives(compiled) == {}
+
+
+@for_each_axis_type
+@pytest.mark.parametrize(
+    ("op", "sizes", "names", "local_groups"),
+    [
+        (ATTENTION, (1, 5, 7, 8, 1, 8), ["query"], 1),
+        (ATTENTION, (1, 5, 7, 8, 2, 8), ["query"], 1),
+        (ATTENTION, (1, 5, 7, 16, 8, 8), ["query", "key", "value"], 2),
+        (SCAN, (1, 3, 8, 2, 2), ["x", "dt", "z"], 1),
+        (SCAN, (1, 3, 16, 2, 8), ["x", "dt", "z", "B", "C"], 2),
+    ],
+)
+def test_each_shard_reads_its_own_groups(op, sizes, names, local_groups, axis_type):
+    make = accuracy.attention_inputs if op is ATTENTION else accuracy.scan_inputs
+    arrays, mesh = make(*sizes), make_mesh((1, 4), axis_type)
+    sharded = placed(arrays, mesh, dict.fromkeys(names, P(None, None, "model")))
+    with jax.set_mesh(mesh):
+        forward = jax.jit(op.using("interpret")).lower(**sharded).compile()
+        actual = jax.jit(with_gradients(op.using("interpret")))(sharded)
+    assert_close(actual, with_gradients(op.oracle)(arrays))
+    assert collectives(forward) == {}
+    shared = "key" if op is ATTENTION else "B"
+    local = [*arrays[shared].shape[:2], local_groups, arrays[shared].shape[3]]
+    assert str(local) in interpreted_launches(forward)[0]
+
+
+@pytest.mark.parametrize(("axis_type", "gathers"), [(AUTO, True), (EXPLICIT, False)])
+def test_shards_that_cut_through_groups(axis_type, gathers):
+    arrays, mesh = accuracy.attention_inputs(1, 5, 7, 12, 3, 8), make_mesh((1, 4), axis_type)
+    sharded = placed(arrays, mesh, {"query": P(None, None, "model")})
+    function = ATTENTION.using("interpret")
+    with jax.set_mesh(mesh):
+        forward = jax.jit(function).lower(**sharded).compile()
+        actual = jax.jit(with_gradients(function))(sharded)
+    assert_close(actual, with_gradients(ATTENTION.oracle)(arrays))
+    assert bool(collectives(forward)) == gathers
+
+
+@for_each_op
+def test_every_other_dimension_is_gathered_under_auto_and_refused_under_explicit(op):
+    (first, letters), *_ = op.dimensions.items()
+    splittable = {letter for layout in op.layouts for letter in layout.split}
+    arrays = {  # Even sizes, so that two devices can share any dimension.
+        name: np.pad(x, [(0, size % 2) for size in x.shape], "wrap")
+        for name, x in op.inputs("float32").items()
+    }
+    function = jax.jit(with_gradients(op.using("interpret")))
+    for axis in (i for i, letter in enumerate(letters) if letter not in splittable):
+        specs = {first: P(*[None] * axis, "data")}
+        sharded = placed(arrays, make_mesh((2, 1), AUTO), specs)
+        assert_close(function(sharded), with_gradients(op.oracle)(arrays))
+        if op is not LORA:  # Any of its leading dimensions may be split.
+            assert "all-gather" in collectives(function.lower(sharded).compile())
+            with pytest.raises(ValueError, match=f"{first} .* the op needs all of it"):
+                function(placed(arrays, make_mesh((2, 1), EXPLICIT), specs))
+
+
+def test_activations_that_disagree_are_refused_under_explicit_axes():
+    specs = {"query": P("data"), "key": P("model")}
+    arrays = placed(ATTENTION.inputs("float32"), make_mesh((2, 2), EXPLICIT), specs)
+    with pytest.raises(ValueError, match=r"key .* other operands differ"):
+        ATTENTION.function(**arrays)
+
+
+@pytest.mark.parametrize("spec", [P("data"), P(None, "data"), P("model"), P(("model", "data"))])
+def test_an_fsdp_weight_is_gathered_and_the_activations_are_not(spec):
+    mesh = make_mesh((2, 2), EXPLICIT)
+    arrays = placed(LORA.inputs("float32"), mesh, {"x": P("data"), "w": spec})
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(with_gradients(LORA.using("interpret"))).lower(arrays).compile()
+    out, gradients = compiled(arrays)
+    assert_close((out, gradients), expected_from(LORA))
+    assert gradients["w"].sharding.is_equivalent_to(arrays["w"].sharding, 2)
+    moved = moved_shapes(compiled)
+    assert moved["all-gather"] == [list(arrays["w"].shape)]
+    assert max(len(shape) for shapes in moved.values() for shape in shapes) == 2
+
+
+def test_kv_heads_over_the_first_of_the_query_heads_axes():
+    arrays, mesh = accuracy.attention_inputs(1, 5, 7, 8, 2, 8), make_mesh((2, 2), EXPLICIT)
+    heads = {"key": "data", "value": "data", "query": ("data", "model")}
+    sharded = placed(arrays, mesh, {name: P(None, None, axes) for name, axes in heads.items()})
+    compiled = jax.jit(with_gradients(ATTENTION.using("interpret"))).lower(sharded).compile()
+    assert_close(compiled(sharded), with_gradients(ATTENTION.oracle)(arrays))
+    assert collectives(compiled) == {"all-reduce": 2}
+    specs = {"key": P(None, None, "data"), "query": P(None, None, "model")}
+    with pytest.raises(ValueError, match=r"key .* has 2 groups, each of which several shards"):
+        ATTENTION.function(**placed(arrays, make_mesh((2, 4), EXPLICIT), specs))
+
+
+def test_fsdp_keeps_only_its_shard_of_a_weight_between_the_passes():
+    mesh = make_mesh((4, 1), EXPLICIT)
+    arrays = placed(LORA.inputs("float32"), mesh, {"x": P("data"), "w": P("data")})
+    with jax.set_mesh(mesh):
+        _, pull_back = jax.vjp(lambda x: LORA.using("interpret")(**x), arrays)
+    saved = [x for x in jax.tree.leaves(pull_back) if x.shape == arrays["w"].shape]
+    assert [x.sharding.shard_shape(x.shape) for x in saved] == [(4, 32)]
+
+
+def test_unreduced_activations_and_reduced_weights():
+    """JAX's way to put off a gradient's sum until after several microbatches."""
+    mesh, arrays = make_mesh((2, 2), EXPLICIT), LORA.inputs("float32")
+
+    def function(x, w, **others):
+        parts = jax.reshard(jnp.stack([x / 4, x * 3 / 4]), P("model", "data"))
+        x = jnp.einsum(
+            "p,pbtk->btk",
+            jnp.ones(2, out_sharding=P("model")),
+            parts,
+            out_sharding=P("data", unreduced={"model"}),
+        )
+        return LORA.using("interpret")(x, jax.reshard(w, P(reduced={"data"})), **others)
+
+    sharded = placed(arrays, mesh, {"x": P("data")})
+    with jax.set_mesh(mesh):
+        actual = jax.jit(with_gradients(function))(sharded)
+    assert_close(actual, expected_from(LORA))

@@ -1,87 +1,361 @@
+"""Each transformation of each op's kernels equals the same transformation of its oracle."""
+
+import functools
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_fused
 from accuracy import assert_close
-from catalog import for_each_op, with_gradients
+from catalog import LORA, SCAN, for_each_op, total, with_gradients
+from programs import exported_text, lowered_for_cpu
+
+COPIES = 3  # No input has a dimension of this size in front.
 
 
-@pytest.fixture(autouse=True)
-def _exact_products():
+def stacked(arrays, axes, copies=COPIES):
+    """Different values in each element. `axes` maps names to axes, or lists names for axis 0."""
+    axes = dict.fromkeys(axes, 0) if isinstance(axes, list) else axes
+    return {
+        name: np.stack([np.roll(arrays[name], i) for i in range(copies)], axis)
+        for name, axis in axes.items()
+    }
+
+
+def assert_transforms_alike(transformation, op, kernel):
+    # The Hopper kernels take 16-bit dtypes only.
+    dtype, tolerance = ("float32", 2e-5) if kernel == "interpret" else ("float16", 1e-2)
+    arrays = {  # Half the batch, since the interpreter is slow.
+        name: x[:2] if op.dimensions[name][0] == "b" else x for name, x in op.inputs(dtype).items()
+    }
     with jax.default_matmul_precision("highest"):
-        yield
+        actual = transformation(op.using(kernel), arrays)
+        expected = transformation(op.oracle, {k: x.astype("float32") for k, x in arrays.items()})
+    assert_close(actual, expected, tolerance)
 
 
-def stacked(arrays, names, copies=2):
-    return {name: np.stack([np.roll(arrays[name], i) for i in range(copies)]) for name in names}
+def eager(function, arrays):
+    return function(**arrays), with_gradients(function)(arrays)
+
+
+def without_jit(function, arrays):
+    with jax.disable_jit():
+        return with_gradients(function)(arrays)
+
+
+def jit(function, arrays):
+    return jax.jit(with_gradients(function))(arrays)
+
+
+def grad_of_each_output(function, arrays):
+    """JAX hands over the other outputs' cotangents as symbolic zeros."""
+    outputs = range(len(jax.tree.leaves(jax.eval_shape(function, **arrays))))
+    losses = [lambda x, i=i: total(jax.tree.leaves(function(**x))[i]) for i in outputs]
+    return jax.jit(lambda x: [jax.grad(loss)(x) for loss in losses])(arrays)
+
+
+def grad_of_each_input(function, arrays):
+    def gradient(name, arrays):
+        return jax.grad(lambda x: total(function(**arrays | {name: x})))(arrays[name])
+
+    return jax.jit(lambda arrays: [gradient(name, arrays) for name in arrays])(arrays)
+
+
+def jacrev(function, arrays):
+    def three_numbers(arrays):
+        return sum(x.ravel()[-3:].astype("float32") for x in jax.tree.leaves(function(**arrays)))
+
+    return jax.jit(jax.jacrev(three_numbers))(arrays)
+
+
+def nested_vmap(function, arrays):
+    first, second, *_ = arrays
+    inner = jax.vmap(lambda x, y, rest: function(**rest | x | y), (0, None, None))
+    outer = jax.vmap(inner, (None, 0, None))
+    rest = {name: x for name, x in arrays.items() if name not in (first, second)}
+    varying = {"x": stacked(arrays, [first], 2), "y": stacked(arrays, [second]), "rest": rest}
+    return jit(lambda x, y, rest: outer(x, y, rest), varying)
+
+
+def transposed_vmap_of_linearize(function, arrays):
+    """The tangents are mapped, but not the point at which they are taken."""
+
+    def pull_back(arrays, tangents):
+        out, linear = jax.linearize(lambda x: function(**x), arrays)
+        cotangents = jax.tree.map(lambda x: jnp.stack([x, 2 * x[::-1], -x]), out)
+        return jax.linear_transpose(jax.vmap(linear), tangents)(cotangents)
+
+    return jax.jit(pull_back)(arrays, stacked(arrays, list(arrays)))
+
+
+def scan(function, arrays, wrap=lambda body: body):
+    first = next(iter(arrays))
+
+    def looped(**arrays):
+        def body(loss, x):
+            out = function(**arrays | {first: x})
+            return loss + total(out) / 1000, out
+
+        return jax.lax.scan(wrap(body), jnp.float32(0), arrays[first])
+
+    return jit(looped, arrays | stacked(arrays, [first], 2))
+
+
+def checkpoint_in_scan(function, arrays):
+    return scan(function, arrays, jax.checkpoint)
+
+
+def checkpoint_in_vmap(function, arrays):
+    return jit(jax.vmap(jax.checkpoint(function)), stacked(arrays, list(arrays), 2))
+
+
+def cond(function, arrays):
+    def either(**arrays):
+        branches = (lambda: function(**arrays), lambda: jax.tree.map(jnp.sin, function(**arrays)))
+        return jax.lax.cond(total(arrays) > 0, *branches)
+
+    return jit(either, arrays)
+
+
+def donation(function, arrays):
+    donated = jax.tree.map(jnp.array, arrays)
+    results = jax.jit(with_gradients(function), donate_argnums=0)(donated)
+    assert any(x.is_deleted() for x in donated.values())
+    return results
+
+
+def x64(function, arrays):
+    with jax.enable_x64():
+        out, gradients = jit(function, arrays)
+    assert {x.dtype.itemsize for x in jax.tree.leaves(out)} <= {2, 4}
+    assert {k: x.dtype for k, x in gradients.items()} == {k: x.dtype for k, x in arrays.items()}
+    return out, gradients
+
+
+def transposed_layouts(function, arrays):
+    """XLA would leave a transpose undone before a call that declares no layout."""
+
+    def flipped(**arrays):
+        return jax.tree.map(jnp.transpose, function(**jax.tree.map(jnp.transpose, arrays)))
+
+    return jit(flipped, {name: np.ascontiguousarray(x.T) for name, x in arrays.items()})
+
+
+def unused_second_derivative(function, arrays):
+    """As in adversarial training, where the inner gradient is a constant to the outer one."""
+
+    def loss(arrays):
+        step = jax.lax.stop_gradient(with_gradients(function)(arrays)[1])
+        return total(function(**jax.tree.map(lambda x, g: x + jnp.tanh(g) / 64, arrays, step)))
+
+    return jax.jit(jax.grad(loss))(arrays)
 
 
 @for_each_op
 @pytest.mark.parametrize(
-    "mapped", [slice(None), slice(1), slice(2, 3)], ids=["all", "first", "third"]
+    "transformation",
+    [
+        eager,
+        without_jit,
+        jit,
+        grad_of_each_output,
+        grad_of_each_input,
+        jacrev,
+        nested_vmap,
+        transposed_vmap_of_linearize,
+        scan,
+        checkpoint_in_scan,
+        checkpoint_in_vmap,
+        cond,
+        donation,
+        x64,
+        transposed_layouts,
+        unused_second_derivative,
+    ],
 )
-def test_vmap_equals_a_loop(op, kernel, mapped):
-    arrays = op.inputs("float16")
-    varying = stacked(arrays, list(arrays)[mapped])
-    actual = jax.jit(jax.vmap(lambda x: with_gradients(op.using(kernel))(arrays | x)))(varying)
-    plain = jax.jit(with_gradients(op.using("xla")))
-    loop = [plain(arrays | {name: x[i] for name, x in varying.items()}) for i in range(2)]
-    assert_close(actual, jax.tree.map(lambda *x: jnp.stack(x), *loop), 1e-2)
+def test_transformation(op, kernel, transformation):
+    assert_transforms_alike(transformation, op, kernel)
+
+
+def mapped_axes(op, choice):
+    """Which operands a vmap maps, and along which axis."""
+    names = list(op.dimensions)
+    if choice == "all":
+        return dict.fromkeys(names, 0)
+    if choice == "batched":  # The weights are shared.
+        return {name: 0 for name in names if op.dimensions[name][0] == "b"}
+    if choice == "first":
+        return {names[0]: -1}
+    generator = np.random.default_rng(choice)
+    chosen = generator.choice(names[1:], generator.integers(1, len(names)), replace=False)
+    return {str(name): int(generator.integers(len(op.dimensions[name]) + 1)) for name in chosen}
+
+
+def vmapped(function, axes):
+    def over(**arrays):
+        in_axes = {name: axes.get(name) for name in arrays}
+        return jax.vmap(function, (in_axes,))(arrays)
+
+    return over
+
+
+def grad_of_vmap(function, axes):
+    return with_gradients(vmapped(lambda arrays: function(**arrays), axes))
+
+
+def vmap_of_grad(function, axes):
+    return lambda arrays: vmapped(with_gradients(function), axes)(**arrays)
+
+
+for_each_subset = pytest.mark.parametrize("choice", ["all", "batched", "first", 1, 2])
 
 
 @for_each_op
-def test_nested_vmap_over_different_operands(op, kernel):
-    arrays = op.inputs("float16")
-    first, second, *_ = arrays
+@for_each_subset
+@pytest.mark.parametrize("order", [grad_of_vmap, vmap_of_grad])
+def test_vmap(op, kernel, choice, order):
+    axes = mapped_axes(op, choice)
 
-    def nested(implementation):
-        inner = jax.vmap(lambda x, y: op.using(implementation)(**arrays | x | y), (0, None))
-        return jax.vmap(inner, (None, 0))(stacked(arrays, [first]), stacked(arrays, [second], 3))
+    def transformation(function, arrays):
+        return jax.jit(order(function, axes))(arrays | stacked(arrays, axes))
 
-    assert_close(nested(kernel), nested("xla"), 1e-2)
+    assert_transforms_alike(transformation, op, kernel)
+
+
+@pytest.mark.parametrize(
+    ("op", "mapped", "absent"),
+    [(SCAN, ["x"], "initial_state"), (LORA, ["a", "b"], "bias")],
+    ids=["default-state", "adapters"],
+)
+def test_vmap_with_an_operand_left_to_its_default(op, kernel, mapped, absent):
+    def transformation(function, arrays):
+        arrays = {
+            name: x for name, x in (arrays | stacked(arrays, mapped)).items() if name != absent
+        }
+        return jax.jit(grad_of_vmap(function, dict.fromkeys(mapped, 0)))(arrays)
+
+    assert_transforms_alike(transformation, op, kernel)
+
+
+def launches(text):
+    """The operand types of each launch."""
+    return re.findall(r"@jax_fused_interpret.* : \((.*)\) ->", text)
 
 
 @for_each_op
-def test_vmap_is_one_launch(op):
-    arrays = op.inputs("float16")
-    function = jax.jit(jax.vmap(lambda x: op.using("triton")(**arrays | x)))
-    text = jax_fused.export(function, target="sm_90")(
-        stacked(arrays, list(arrays)[1:2])
-    ).mlir_module()
-    assert text.count("@jax_fused_launch") == 1
-    assert "stablehlo.while" not in text
+@for_each_subset
+def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
+    arrays, axes = op.inputs("float32"), mapped_axes(op, choice)
+    function = vmapped(lambda arrays: op.using("interpret")(**arrays), axes)
+
+    def elements_read(copies):
+        text = lowered_for_cpu(lambda x: function(**x), arrays | stacked(arrays, axes, copies))
+        (operands,) = launches(text)
+        assert "stablehlo.while" not in text
+        shapes = re.findall(r"tensor<((?:\d+x)*)", operands)
+        return [math.prod(map(int, shape.split("x")[:-1])) for shape in shapes]
+
+    # An operand that XLA computes from a mapped one, such as x @ a, grows as well.
+    sizes = list(zip(elements_read(2), elements_read(4), strict=True))
+    assert sum(two == four for two, four in sizes) >= len(arrays) - len(axes) - (op is LORA)
+    both = lowered_for_cpu(with_gradients(function), arrays | stacked(arrays, axes))
+    assert len(launches(both)) == 1 + op.backward_launches
+
+
+@pytest.mark.parametrize("mapped", [["x"], ["a", "b"], ["x", "a", "b", "bias"]], ids="-".join)
+def test_a_shared_matrix_gets_no_gradient_for_each_element(mapped):
+    arrays = LORA.inputs("float32")
+    function = grad_of_vmap(LORA.using("interpret"), dict.fromkeys(mapped, 0))
+    text = lowered_for_cpu(function, arrays | stacked(arrays, mapped, 7))
+    shapes = [sorted(map(int, x.split("x"))) for x in re.findall(r"<([\dx]+)xf32>", text)]
+    assert sorted(arrays["w"].shape) in shapes
+    assert sorted([7, *arrays["w"].shape]) not in shapes
 
 
 @for_each_op
-def test_the_default_path_under_checkpoint_and_scan(op):
-    def looped(implementation):
-        body = jax.checkpoint(lambda _, arrays: (None, op.using(implementation)(**arrays)))
-        return jax.jit(with_gradients(lambda **arrays: jax.lax.scan(body, None, arrays)[1]))
+def test_every_launch_declares_its_layouts(op):
+    text = exported_text(with_gradients(op.using("triton")), op.inputs("float16"))
+    calls = re.findall("@jax_fused_launch.*", text)
+    assert len(calls) == 1 + op.backward_launches
+    assert all("operand_layouts = [" in x and "result_layouts = [" in x for x in calls)
 
+
+def checkpointed(op, implementation, *names):
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    layer = jax.checkpoint(lambda x: total(op.using(implementation)(**x)), policy=policy)
+    return jax.value_and_grad(layer)
+
+
+@for_each_op
+def test_a_checkpoint_policy_can_keep_the_residuals(op):
     arrays = op.inputs("float32")
-    assert_close(looped(None)(stacked(arrays, arrays)), looped("xla")(stacked(arrays, arrays)))
+    kept, redone = (checkpointed(op, "interpret", name) for name in (f"fused_{op.name}", "other"))
+    assert len(launches(lowered_for_cpu(kept, arrays))) == 1 + op.backward_launches
+    assert len(launches(lowered_for_cpu(redone, arrays))) == 2 + op.backward_launches
+    expected = jax.value_and_grad(lambda x: total(op.oracle(**x)))(arrays)
+    with jax.default_matmul_precision("highest"):
+        assert_close(jax.jit(kept)(arrays), expected, 2e-3)
+
+
+@for_each_op
+def test_the_xla_path_has_the_same_checkpoint_name(op):
+    jaxpr = jax.make_jaxpr(op.using("xla"))(**op.inputs("float32"))
+    assert f"name[name=fused_{op.name}]" in str(jaxpr)
+
+
+def test_only_the_recomputed_scan_writes_its_states():
+    text = lowered_for_cpu(checkpointed(SCAN, "interpret"), SCAN.inputs("float32"))
+    results = re.findall(r"@jax_fused_interpret.*scan_forward.* -> \((.*)\)", text)
+    assert sorted(x.count("tensor") for x in results) == [2, 3]
 
 
 @for_each_op
 def test_is_a_named_primitive(op):
-    assert f"= fused_{op.name}[" in str(jax.make_jaxpr(op.function)(**op.inputs("float32")))
+    jaxpr = str(jax.make_jaxpr(with_gradients(op.function))(op.inputs("float32")))
+    assert f"= fused_{op.name}[" in jaxpr
+    assert f"= fused_{op.name}_backward[" in jaxpr
 
 
 @for_each_op
-def test_second_derivatives_point_to_xla(op):
-    (name, first), *_ = (arrays := op.inputs("float32")).items()
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        lambda f: lambda x: jax.jvp(f, (x,), (x,)),
+        lambda f: lambda x: jax.linearize(f, x)[1](x),
+        lambda f: jax.jit(jax.jacfwd(f)),
+        lambda f: jax.grad(lambda x: jax.grad(f)(x).sum()),
+        jax.hessian,
+    ],
+    ids=["jvp", "linearize", "jacfwd", "grad-of-grad", "hessian"],
+)
+def test_other_derivatives_point_to_xla(op, derivative):
+    arrays = op.inputs("float32")
 
-    def second_derivative(implementation):
-        def loss(step):
-            return jnp.square(op.using(implementation)(**arrays | {name: first * step})).sum()
+    def loss(function, scales):
+        return total(function(**{k: x * scales[i] for i, (k, x) in enumerate(arrays.items())}))
 
-        return jax.grad(jax.grad(loss))(1.0)
+    def derivative_of(function):
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(derivative(functools.partial(loss, function)))(jnp.ones(len(arrays)))
 
-    assert np.isfinite(second_derivative("xla"))
+    assert_close(derivative_of(op.using("xla")), derivative_of(op.oracle), 1e-4)
+    for implementation in (None, "interpret"):
+        with pytest.raises(NotImplementedError, match='implementation="xla"'):
+            derivative_of(op.using(implementation))
+
+
+def test_a_second_derivative_through_a_residual_is_refused():
+    """b's gradient depends on x only through the saved x @ a."""
+    arrays = LORA.inputs("float32")
+
+    def d_b(x):
+        return jax.grad(lambda b: LORA.function(**arrays | {"x": x, "b": b}).sum())(arrays["b"])
+
     with pytest.raises(NotImplementedError, match='implementation="xla"'):
-        second_derivative(None)
+        jax.grad(lambda x: d_b(x).sum())(arrays["x"])
 
 
 @for_each_op

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -24,7 +24,12 @@ class Backend:
 
     target: Target
     settings: Settings
-    interpreted: bool = False
+    # The interpreter is reached through the handler on a CPU, and by a host callback elsewhere.
+    launcher: Literal["handler", "interpreter", "callback"] = "handler"
+
+    @property
+    def interpreted(self) -> bool:
+        return self.launcher in ("interpreter", "callback")
 
     def fits_hopper(self, dtype: Any, *row_sizes: int) -> bool:
         """Whether a Hopper kernel can take arrays whose rows have these sizes."""

@@ -83,7 +83,7 @@ def dot_product_attention(
         scale, checks.flag("is_causal", is_causal), checks.dot_precision(precision, query.dtype)
     )
     limit = checks.dtype_limit(arrays)
-    if query.shape[-1] > MAX_HEAD_SIZE:
+    if checks.exceeds(query.shape[-1], MAX_HEAD_SIZE):
         limit = f"query has head size {query.shape[-1]}, but kernels take up to {MAX_HEAD_SIZE}"
     request = make_request("fused_attention", implementation, limit)
     out, residual = attention(options, request, return_residual, query, key, value)
@@ -114,6 +114,8 @@ def _checked(
 
 def _positive_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
     """Kernels take the row maximum before scaling, so they need a static scale above 0."""
+    if scale is None and jax.export.is_symbolic_dim(query.shape[-1]):
+        scale = jnp.array(query.shape[-1], wide_dtype(query.dtype)) ** -0.5
     if scale is None:
         return query, 1 / math.sqrt(max(query.shape[-1], 1))
     scale = checks.scalar("scale", scale)

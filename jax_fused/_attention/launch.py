@@ -1,16 +1,20 @@
 """Plans and launches the attention kernels for one shard. op.py has the shapes."""
 
 import dataclasses
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
+from jax_fused._attention import reference
 from jax_fused._attention import tiles as tables
 from jax_fused._attention.options import Options
-from jax_fused._op.dispatch import Arrays
+from jax_fused._op.rule import Arrays
 from jax_fused._triton.arguments import Box, cdiv
 from jax_fused._triton.launch import launch, like
+
+_KERNELS = "jax_fused._attention.kernels"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +39,13 @@ def _problem(backend: Backend, options: Options, query: jax.Array, key: jax.Arra
 
 
 def forward(
-    backend: Backend, options: Options, *, query: jax.Array, key: jax.Array, value: jax.Array
+    backend: Backend,
+    options: Options,
+    wanted: Collection[str],
+    *,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
 ) -> Arrays:
     problem = _problem(backend, options, query, key)
     batch, queries, key_heads, group, head_size = query.shape
@@ -44,19 +54,16 @@ def forward(
     outputs = {"out": like(inputs["query"]), "row_max": rows, "log2_sum": rows}
     fits_hopper = backend.fits_hopper(query.dtype, head_size)
     results = (_forward_hopper if fits_hopper else _forward)(backend, problem, inputs, outputs)
-    return {
-        name: x.reshape(query.shape if name == "out" else (batch, key_heads, group, queries))
-        for name, x in results.items()
-    }
+    out = results.pop("out").reshape(query.shape)
+    saved = {name: x.reshape(batch, key_heads, group, queries) for name, x in results.items()}
+    return {"out": out, "log_sum_exp": reference.log_sum_exp(options, **saved), **saved}
 
 
 def _forward(backend: Backend, problem: Problem, inputs: Arrays, outputs: dict) -> Arrays:
-    from jax_fused._attention.kernels.forward import attention_forward
-
     query = inputs["query"]
     tiles = tables.portable_tiles("forward", backend.target, query.dtype, query.shape[-1])
     return launch(
-        attention_forward,
+        f"{_KERNELS}.forward:attention_forward",
         backend,
         grid=(query.shape[0], problem.heads, cdiv(problem.queries, tiles.queries)),
         inputs=inputs,
@@ -68,8 +75,6 @@ def _forward(backend: Backend, problem: Problem, inputs: Arrays, outputs: dict) 
 
 
 def _forward_hopper(backend: Backend, problem: Problem, inputs: Arrays, outputs: dict) -> Arrays:
-    from jax_fused._attention.kernels.hopper_forward import attention_forward_hopper
-
     batch, keys, _, head_size = inputs["key"].shape
     tiles = tables.hopper_tiles(head_size)
     heads = batch * problem.heads
@@ -77,7 +82,7 @@ def _forward_hopper(backend: Backend, problem: Problem, inputs: Arrays, outputs:
     section = tables.heads_per_section(heads, problem.group, key_value_bytes)
     query_box, key_box = Box(64, tiles.head, row_axis=1), Box(tiles.keys, tiles.head, row_axis=1)
     return launch(
-        attention_forward_hopper,
+        f"{_KERNELS}.hopper_forward:attention_forward_hopper",
         backend,
         grid=(heads // section, cdiv(problem.queries, tiles.queries), section),
         inputs=inputs,
@@ -92,17 +97,19 @@ def _forward_hopper(backend: Backend, problem: Problem, inputs: Arrays, outputs:
 def backward(
     backend: Backend,
     options: Options,
+    wanted: Collection[str],
     *,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
+    out: jax.Array,
     d_out: jax.Array,
+    d_log_sum_exp: jax.Array,
     **rows: jax.Array,
 ) -> Arrays:
-    from jax_fused._attention.kernels import backward as kernels
-
     problem = _problem(backend, options, query, key)
     batch, _, key_heads, head_size = key.shape
+    rows["row_offset"] = reference.row_offset(out, d_out, d_log_sum_exp)
     inputs = {
         "query": jax.lax.collapse(query, 2, 4),
         "key": key,
@@ -112,7 +119,7 @@ def backward(
     }
     tiles = tables.portable_tiles("backward_query", backend.target, key.dtype, head_size)
     d_query = launch(
-        kernels.attention_backward_query,
+        f"{_KERNELS}.backward:attention_backward_query",
         backend,
         grid=(batch, problem.heads, cdiv(problem.queries, tiles.queries)),
         inputs=inputs,
@@ -123,7 +130,7 @@ def backward(
     )["d_query"]
     tiles = tables.portable_tiles("backward_key_value", backend.target, key.dtype, head_size)
     gradients = launch(
-        kernels.attention_backward_key_value,
+        f"{_KERNELS}.backward:attention_backward_key_value",
         backend,
         grid=(batch, key_heads, cdiv(problem.keys, tiles.keys)),
         inputs=inputs,

@@ -1,17 +1,19 @@
 """Plans and launches the LoRA kernels for one shard. op.py has the shapes."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
 from jax_fused._abi.targets import TMA_MULTIPLE
+from jax_fused._lora import reference
 from jax_fused._lora import tiles as tables
 from jax_fused._lora.options import Options
-from jax_fused._lora.reference import project
-from jax_fused._op.dispatch import Arrays
+from jax_fused._op.rule import Arrays
 from jax_fused._triton.arguments import Box, cdiv
 from jax_fused._triton.launch import launch
 
@@ -24,9 +26,10 @@ class Problem:
     tf32: bool
 
 
-def matmul(
+def forward(
     backend: Backend,
     options: Options,
+    wanted: Collection[str],
     *,
     x: jax.Array,
     w: jax.Array,
@@ -39,7 +42,7 @@ def matmul(
     rank_axis = 1 if options.transposed else 0
     rank = b.shape[rank_axis]
     x = x.reshape(rows, depth)
-    hidden = project(options, x, a)
+    hidden = reference.project(options, x, a)
     inputs = {
         "x": x,
         "w": w,
@@ -48,16 +51,12 @@ def matmul(
         "bias": bias,
     }
     if is_hopper := backend.fits_hopper(w.dtype, *w.shape):
-        from jax_fused._lora.kernels.hopper_matmul import lora_matmul_hopper as kernel
-
-        tiles = tables.hopper_tiles(rows, columns)
+        kernel, tiles = "hopper_matmul:lora_matmul_hopper", tables.hopper_tiles(rows, columns)
     else:
-        from jax_fused._lora.kernels.matmul import lora_matmul as kernel
-
-        tiles = tables.portable_tiles(backend.target, x.dtype)
+        kernel, tiles = "matmul:lora_matmul", tables.portable_tiles(backend.target, x.dtype)
     problem = Problem(options.transposed, backend.uses_tf32(x.dtype, options.precision))
     y = launch(
-        kernel,
+        f"jax_fused._lora.kernels.{kernel}",
         backend,
         grid=(cdiv(rows, tiles.rows) * cdiv(columns, tiles.columns),),
         inputs=inputs,
@@ -69,6 +68,14 @@ def matmul(
         persistent=is_hopper,
     )["y"]
     return {"y": y.reshape(*leading, columns), "hidden": hidden.reshape(*leading, rank)}
+
+
+def backward(
+    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+) -> Arrays:
+    return reference.transposing(
+        functools.partial(forward, backend, wanted=wanted), options, **arrays
+    )
 
 
 def _pad_rank(array: jax.Array, axis: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The LoRA primitives, and the derivative that joins them.
+"""The LoRA matmul as an op: its rule, its definitions and its gradients.
 
 Factors: k inputs, n outputs, r rank, and one letter for each leading dimension of x.
 
@@ -9,41 +9,80 @@ serves both passes. The weights' gradients are plain XLA products.
 import dataclasses
 import functools
 import string
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from jax_fused._lora import launch, reference
 from jax_fused._lora.options import Options
-from jax_fused._op.dispatch import Arrays, Definition, Request
-from jax_fused._op.explicit import align, sharding_like
-from jax_fused._op.op import Op
-from jax_fused._op.rule import Operand, Result, Rule
+from jax_fused._op.dispatch import Request
+from jax_fused._op.dtypes import wide_dtype
+from jax_fused._op.op import Definition, Op
+from jax_fused._op.rule import Arrays, Operand, Result, Rule
 
 _LEADING_FACTORS = [letter for letter in string.ascii_lowercase if letter not in "knr"]
 MAX_LEADING_DIMENSIONS = len(_LEADING_FACTORS)
 
-_FORWARD = Definition("fused_lora_matmul", reference.matmul, launch.matmul)
-_BACKWARD = dataclasses.replace(_FORWARD, name="fused_lora_matmul_backward")
+# Each weight's gradient is a product of these, summed over every factor that the weight lacks.
+_PRODUCTS = {"d_w": ("x", "d_y"), "d_a": ("x", "d_projection"), "d_b": ("hidden", "d_y")}
 
 
-def _op(options: Options, request: Request, x: jax.Array) -> Op:
-    rows = "".join(_LEADING_FACTORS[: x.ndim - 1])
-    order = -1 if options.transposed else 1
-    operands = (
-        Operand("x", rows + "k"),
-        Operand("w", "kn"[::order], is_weight=True),
-        Operand("a", "kr"[::order], is_weight=True),
-        Operand("b", "rn"[::order], is_weight=True),
-        Operand("bias", "n", is_weight=True, is_addend=True),
+def _gradients(op: Op, arrays: Arrays, shardings: dict[str, NamedSharding]) -> Arrays:
+    transposed = _transposed_op(op, arrays["x"].dtype)
+    arrays = arrays | transposed(arrays)
+    factors = {x.name: x.factors for x in op.rule.arrays + transposed.rule.results}
+
+    def gradient(result: Result) -> jax.Array:
+        if result.name == "d_x":
+            return arrays["d_x"]
+        d_y, wide = arrays["d_y"], wide_dtype(result.dtype)
+        if result.name == "d_bias":
+            rows = [i for i, factor in enumerate(factors["d_y"]) if factor not in result.factors]
+            return d_y.sum(rows, dtype=wide)
+        left, right = _PRODUCTS[result.name]
+        sharding = shardings[result.name]
+        return jnp.einsum(
+            f"{factors[left]},{factors[right]}->{result.factors}",
+            arrays[left],
+            arrays[right],
+            precision=op.options.precision,
+            preferred_element_type=d_y.dtype if result.dtype == d_y.dtype else wide,
+            out_sharding=sharding if sharding.mesh.explicit_axes else None,
+        )
+
+    return {result.name: gradient(result).astype(result.dtype) for result in op.rule.results}
+
+
+def _transposed_op(op: Op, dtype: jax.typing.DTypeLike) -> Op:
+    rows = op.element_rule.operands[0].factors[:-1]
+    results = (
+        Result("d_x", rows + "k", dtype, summed="n"),
+        Result("d_projection", rows + "r", dtype, summed="n"),  # Of x @ a.
     )
+    operands = (Operand("d_y", rows + "n"), *_WEIGHTS)
+    rule = dataclasses.replace(op.element_rule, operands=operands, results=results)
+    return dataclasses.replace(op, definition=_BACKWARD, element_rule=rule)
+
+
+_FORWARD = Definition("fused_lora_matmul", reference.forward, launch.forward, _gradients)
+_BACKWARD = Definition("fused_lora_matmul_backward", reference.backward, launch.backward)
+
+_WEIGHTS = (
+    Operand("w", "kn", is_weight=True),
+    Operand("a", "kr", is_weight=True),
+    Operand("b", "rn", is_weight=True),
+)
+
+
+def _rule(x: jax.Array) -> Rule:
+    rows = "".join(_LEADING_FACTORS[: x.ndim - 1])
+    bias = Operand("bias", "n", is_weight=True, is_addend=True)
     results = (
         Result("y", rows + "n", x.dtype, summed="k"),
-        Result("hidden", rows + "r", x.dtype, summed="k"),  # scale * (x @ a)
+        Result("hidden", rows + "r", x.dtype, summed="k", is_saved=True, is_output=False),
     )
-    definition = _BACKWARD if options.transposed else _FORWARD
-    return Op(definition, Rule(operands, results, split=rows + "kn"), options, request)
+    return Rule((Operand("x", rows + "k"), *_WEIGHTS, bias), results, split=rows + "kn")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -51,57 +90,5 @@ def lora(options: Options, request: Request, arrays: Arrays) -> jax.Array:
     is_vector = arrays["x"].ndim == 1
     if is_vector:  # vmap needs a row dimension to merge into.
         arrays = {**arrays, "x": arrays["x"][None]}
-    op = _op(options, request, arrays["x"])
-    arrays = align(op.rule, arrays)
-    y = op.plain(arrays)["y"] if request.implementation == "xla" else _fused(op, arrays)
+    y = Op(_FORWARD, _rule(arrays["x"]), options, request)(arrays)["y"]
     return y[0] if is_vector else y
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(op: Op, arrays: Arrays) -> jax.Array:
-    return op(arrays)["y"]
-
-
-def _fused_forward(op: Op, primals: dict[str, Any]) -> tuple[jax.Array, tuple]:
-    arrays = {name: primal.value for name, primal in primals.items()}
-    trained = {name: primal.value for name, primal in primals.items() if primal.perturbed}
-    results = op(arrays)
-    # The keys of a dict are static, so the backward pass sees which gradients are wanted.
-    return results["y"], (arrays, results["hidden"], dict.fromkeys(trained, ()))
-
-
-def _fused_backward(op: Op, saved: tuple, d_y: Any) -> tuple[dict[str, jax.Array | None]]:
-    arrays, hidden, trained = saved
-    if isinstance(d_y, jax.custom_derivatives.SymbolicZero):
-        return (dict.fromkeys(arrays),)
-    options = dataclasses.replace(op.options, transposed=True)
-    operands = {"x": d_y, "w": arrays["w"], "a": arrays["b"], "b": arrays["a"]}
-    transposed = _op(options, op.request, d_y)(operands)
-
-    def outer_sum(left: jax.Array, right: jax.Array, weight: jax.Array) -> jax.Array:
-        rows = tuple(range(left.ndim - 1))
-        return jax.lax.dot_general(
-            left,
-            right,
-            ((rows, rows), ((), ())),
-            precision=options.precision,
-            preferred_element_type=left.dtype if weight.dtype == left.dtype else jnp.float32,
-            out_sharding=sharding_like(weight),
-        )
-
-    gradients = {
-        "x": lambda: transposed["y"],
-        "w": lambda: outer_sum(arrays["x"], d_y, arrays["w"]),
-        "a": lambda: outer_sum(arrays["x"], transposed["hidden"], arrays["a"]),
-        "b": lambda: outer_sum(hidden, d_y, arrays["b"]),
-        "bias": lambda: d_y.sum(tuple(range(d_y.ndim - 1)), dtype=jnp.float32),
-    }
-    return (
-        {
-            name: gradients[name]().astype(array.dtype) if name in trained else None
-            for name, array in arrays.items()
-        },
-    )
-
-
-_fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)

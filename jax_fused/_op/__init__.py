@@ -1,10 +1,12 @@
-"""One generic op: a per-shard function and a rule give it types, vmap and sharding.
+"""One generic op: a per-shard function and a rule give it types, vmap, derivatives and sharding.
 
-Knows no Triton and no particular op. The layers, outermost first:
+Knows no Triton and no particular op.
 
-    explicit.align     gives operands common types; it goes outside custom_vjp
-    op.Op              each vmap adds a factor to the rule
-    auto               custom_partitioning, only where Auto mesh axes may exist
-    primitive          the type rule; its lowering wraps Explicit axes in a shard_map
-    dispatch           picks a kernel or XLA for one shard on one platform
+    rule               names each dimension, and says which may be split and which are summed
+    op                 a definition with its rule and options: what an op family calls
+    primitive          registers the JAX primitive, with its types
+    batching           each vmap adds a factor to the rule
+    derivative         a forward op that saves residuals, and a backward op derived from the rule
+    lowering           has dispatch pick a kernel or XLA, and runs a kernel on each shard
+    explicit, auto     the two ways in which a mesh says what the shards are
 """

@@ -1,40 +1,76 @@
 """Auto mesh axes: Shardy chooses the layout from the rule, then the op is lowered for one shard."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
-from jax_fused._op.explicit import mesh_of, result_shardings
-from jax_fused._op.rule import Rule, shardings
+from jax_fused._abi.releases import compiler_digest
+from jax_fused._abi.settings import Backend
+from jax_fused._op import proposed
+from jax_fused._op.rule import Arrays, Axes, Rule, named, ordered, shardings
+
+if TYPE_CHECKING:
+    from jax_fused._op.op import Op
 
 
-def partitioned(bind: Callable, rule: Rule, fingerprint: str, *arrays: jax.Array) -> tuple:
-    types = [jax.typeof(array) for array in arrays]
-    mesh = mesh_of(types)
-    # With no mesh in sight, jit may still be given sharded arguments.
-    if not mesh.empty and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
-        return bind(*arrays)
-    if mesh.manual_axes:
+def has_auto_axes(context: Any, mesh: AbstractMesh) -> bool:
+    """Whether XLA, and not the operands' types, will decide how they are split."""
+    program = context.module_context.axis_context
+    if mesh.empty:  # With no mesh in sight, jit may still be given sharded arguments.
+        if getattr(program, "num_devices", 1) == 1:
+            return False
+        mesh = program.abstract_mesh
+    return mesh is None or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def with_devices(context: Any, name: str) -> Any:
+    """`custom_partitioning` wants devices, which JAX supplies only if it sees it in the jaxpr.
+
+    Shardings refer to devices by position, so any that are distinct will do.
+    """
+    module = context.module_context
+    count, mesh = module.axis_context.num_devices, module.axis_context.abstract_mesh
+    devices = tuple((module.backend.devices() if module.backend else jax.devices())[:count])
+    if module.lowering_parameters.for_export or len(devices) < count:
         raise NotImplementedError(
-            f"shard_map leaves the mesh axes {mesh.auto_axes} Auto. Make them manual or Explicit "
-            'too, or use implementation="xla".'
+            f"{name} cannot be exported, or lowered without its devices, under Auto mesh axes: its "
+            "kernel is compiled only once XLA has chosen the shards. Use Explicit axes, as "
+            'jax.make_mesh does by default, or shard_map, or implementation="xla".'
         )
-    call: Any = custom_partitioning(lambda *operands: bind(*operands))
-    call.def_partition(
-        lambda mesh, operands, _: _partition(bind, rule, mesh, operands),
-        decode_shardings=False,
-        **_shardy_rule(rule),
+    mesh = mesh or AbstractMesh((count,), ("devices",))
+    program = dataclasses.replace(
+        module.axis_context, device_assignment=devices, abstract_mesh=mesh
     )
-    if mesh.explicit_axes:
-        call = jax.sharding.auto_axes(call.__call__, out_sharding=result_shardings(rule, types))
+    return context.replace(module_context=module.replace(axis_context=program))
+
+
+def partitioned(op: Op, backend: Backend) -> Callable[[Arrays], Arrays]:
+    rule = op.rule
+    # Only its types are used. Tracing the kernel here would compile it for the whole arrays.
+    call: Any = custom_partitioning(
+        lambda *operands: ordered(rule.results, op.bind(named(rule.operands, operands)))
+    )
+    partition = functools.partial(_partition, op.function(backend), rule)
+    call.def_partition(partition, decode_shardings=False, **_shardy_rule(rule))
     # The kernel is compiled after JAX's cache key is taken, so the key needs this in its place.
-    with set_xla_metadata(jax_fused_op=fingerprint):
-        return call(*arrays)
+    parts = (compiler_digest(), op.definition.name, op.options, rule, op.vmaps, backend)
+    fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def function(arrays: Arrays) -> Arrays:
+        with set_xla_metadata(jax_fused_op=fingerprint):
+            return named(rule.results, call(*ordered(rule.operands, arrays)))
+
+    return function
 
 
 def _shardy_rule(rule: Rule) -> dict[str, Any]:
@@ -48,48 +84,28 @@ def _shardy_rule(rule: Rule) -> dict[str, Any]:
     }
 
 
-def _partition(bind: Callable, rule: Rule, mesh: Mesh, operands: Sequence[Any]) -> tuple:
-    mesh, sizes = _prime_mesh(mesh), rule.sizes(operands)
-    axes = {
-        factor: names
-        for factor, names in rule.assign([_axis_names(mesh, x) for x in operands]).items()
-        # XLA pads uneven shards with garbage, which would leak into sums.
-        if sizes[factor] % math.prod(mesh.shape[name] for name in names) == 0
-    }
+def _partition(function: Callable, rule: Rule, mesh: Mesh, operands: tuple, results: tuple) -> Any:
+    types = named(rule.arrays, (*operands, *results))
+    mesh, specs = proposed.as_specs(mesh.devices, types)
+    axes = rule.assign(specs)
+    sizes, layout = rule.sizes(types), shardings(mesh, rule.arrays, axes)
 
     def per_shard(*shards: jax.Array) -> tuple:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # The caller's may be ambient.
-            return rule.completing_sums(bind, axes)(*shards)
+            arrays = {
+                operand.name: _zero_padding(shard, operand.factors, axes, sizes)
+                for operand, shard in zip(rule.operands, shards, strict=True)
+            }
+            return ordered(rule.results, rule.completing_sums(function, axes)(arrays))
 
-    return (
-        mesh,
-        per_shard,
-        shardings(mesh, rule.results, axes),
-        shardings(mesh, rule.operands, axes),
-    )
-
-
-def _prime_factors(n: int) -> tuple[int, ...]:
-    prime = next((p for p in range(2, n + 1) if n % p == 0), None)
-    return (prime, *_prime_factors(n // prime)) if prime else ()
+    return mesh, per_shard, ordered(rule.results, layout), ordered(rule.operands, layout)
 
 
-def _prime_mesh(mesh: Mesh) -> Mesh:
-    """Shardy may shard over part of an axis. A PartitionSpec cannot, unless the parts are axes."""
-    shape = [prime for size in mesh.axis_sizes for prime in _prime_factors(size)]
-    return Mesh(mesh.devices.reshape(shape), [f"p{i}" for i in range(len(shape))])
-
-
-def _axis_names(mesh: Mesh, operand: Any) -> list[tuple[str, ...]]:
-    """Reads a spec off a sharding, from the shard that one step along each mesh axis reaches."""
-    slices = operand.sharding.devices_indices_map((mesh.size,) * operand.ndim)
-    step = {
-        name: slices[mesh.devices.flat[math.prod(mesh.axis_sizes[i + 1 :])]]
-        for i, name in enumerate(mesh.axis_names)
-    }
-
-    def names_along(dimension: int) -> tuple[str, ...]:
-        starts = {name: shard[dimension].start for name, shard in step.items()}
-        return tuple(sorted((name for name in starts if starts[name]), key=lambda n: -starts[n]))
-
-    return [names_along(dimension) for dimension in range(operand.ndim)]
+def _zero_padding(shard: jax.Array, factors: str, axes: Axes, sizes: dict[str, int]) -> jax.Array:
+    """XLA pads uneven shards with garbage, which would leak into sums. Zeros add nothing."""
+    for axis, factor in enumerate(factors):
+        if factor in axes and sizes[factor] % jax.lax.axis_size(axes[factor]) != 0:
+            start = jax.lax.axis_index(axes[factor]) * shard.shape[axis]
+            position = start + jax.lax.broadcasted_iota(start.dtype, shard.shape, axis)
+            shard = jnp.where(position < sizes[factor], shard, jnp.zeros_like(shard))
+    return shard

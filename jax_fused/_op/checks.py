@@ -69,6 +69,11 @@ def scalar(name: str, value: Any) -> float | jax.Array:
     return float(value)
 
 
+def exceeds(size: Any, limit: int) -> bool:
+    """A symbolic size does not: a kernel refuses it when it is lowered."""
+    return not jax.export.is_symbolic_dim(size) and size > limit
+
+
 def dtype_limit(arrays: Mapping[str, jax.Array]) -> str | None:
     for name, array in arrays.items():
         if array.dtype.name not in _KERNEL_DTYPES:

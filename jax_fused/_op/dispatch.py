@@ -5,34 +5,22 @@ import dataclasses
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 import jax
 
+from jax_fused._abi import cache
 from jax_fused._abi.handler import register_platform
+from jax_fused._abi.interpreter import register_interpreter
 from jax_fused._abi.releases import require_triton
 from jax_fused._abi.settings import Backend, Settings, current_settings
 from jax_fused._abi.targets import TARGETS, KernelsUnavailableError, local_target
 
 Implementation = Literal["triton", "xla", "interpret"]
-Arrays = dict[str, jax.Array]
 
 _logger = logging.getLogger("jax_fused")
 _INTERPRETED_TARGET = TARGETS["sm_80"]  # Whose tiles the interpreter runs.
-
-
-@dataclasses.dataclass(frozen=True)
-class Definition:
-    """The two ways to compute an op on one shard. Arrays come and go by name."""
-
-    name: str
-    reference: Callable[..., Arrays]  # (options, **arrays)
-    kernel: Callable[..., Arrays]  # (backend, options, **arrays)
-
-    def run_reference(self, options: Any, **arrays: jax.Array) -> Arrays:
-        with jax.numpy_rank_promotion("allow"):  # The caller's rule is for the caller's code.
-            return self.reference(options, **arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,55 +47,48 @@ def make_request(name: str, implementation: Implementation | None, limit: str | 
 
 
 def choose(
-    definition: Definition,
-    request: Request,
-    platform: str | None,
-    arrays: Mapping[str, jax.Array],
-    *,
-    is_empty: bool,
-) -> Callable[..., Arrays]:
-    """Returns a function of (options, **arrays) for the platform being lowered for."""
-    name = definition.name
-
-    def plain_jax(reason: str) -> Callable[..., Arrays]:
-        _log(name, "xla", reason)
-        return definition.run_reference
-
-    if is_empty:
-        return plain_jax("an empty array needs no launch")
+    name: str, request: Request, platform: str | None, types: Mapping[str, Any]
+) -> Backend | None:
+    """What runs the op on the platform being lowered for. None stands for plain JAX."""
+    if any(array_type.size == 0 for array_type in types.values()):
+        _log(name, "xla", "an empty array needs no launch")
+        return None
     if request.implementation is None and platform not in ("cuda", "rocm"):
-        return plain_jax("not lowering for a GPU")
+        _log(name, "xla", "not lowering for a GPU")
+        return None
     try:
         backend = _backend(request, platform)
     except KernelsUnavailableError as error:
         if request.implementation is not None:
             raise KernelsUnavailableError(f"{name} cannot run its kernel: {error}") from error
         _warn_once(f"jax_fused runs plain XLA, which is slower: {error}")
-        return plain_jax(str(error))
-    for operand, array in arrays.items():
-        if not all(isinstance(size, int) for size in array.shape):
+        _log(name, "xla", str(error))
+        return None
+    for operand, array_type in types.items():
+        if any(map(jax.export.is_symbolic_dim, array_type.shape)):
             raise ValueError(
-                f"{operand} has the symbolic shape {array.shape}, but kernels are compiled for "
-                'fixed shapes. Export each shape, or use implementation="xla".'
+                f"{name}: {operand} has the symbolic shape {array_type.shape}, but kernels are "
+                'compiled for fixed shapes. Export each shape, or use implementation="xla".'
             )
     if backend.interpreted:
         _log(name, "interpret", "asked for")
     else:
         _log(name, "triton", f"compiled for {backend.target.architecture}")
-    return functools.partial(definition.kernel, backend)
+    return backend
 
 
 def _backend(request: Request, platform: str | None) -> Backend:
     settings = request.settings
     if request.implementation == "interpret":
-        require_triton()
-        return Backend(_INTERPRETED_TARGET, settings, interpreted=True)
+        require_triton(load=True)
+        is_native = platform == "cpu" and register_interpreter()
+        return Backend(_INTERPRETED_TARGET, settings, "interpreter" if is_native else "callback")
     if platform not in ("cuda", "rocm"):
         raise KernelsUnavailableError(
             f"it is lowered for {platform or 'another platform'}, not for a GPU. Install a GPU "
             'extra such as jax_fused[cuda13], or use implementation=None or "interpret".'
         )
-    require_triton()
+    require_triton(load=not cache.is_warm())
     target = settings.target or current_settings().target
     if target is None:
         target = local_target(platform)

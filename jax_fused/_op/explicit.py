@@ -6,81 +6,110 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_fused._op.rule import Axes, Rule, shardings, specs
+from jax_fused._op.rule import Arrays, Axes, Names, Rule, shardings, specs
+
+Types = Mapping[str, Any]
 
 
-def mesh_of(types: Sequence[Any]) -> AbstractMesh:
-    meshes = (jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types))
+def types_of(arrays: Mapping[str, jax.Array]) -> dict[str, Any]:
+    return {name: jax.typeof(array) for name, array in arrays.items()}
+
+
+def mesh_of(types: Types) -> AbstractMesh:
+    meshes = (jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types.values()))
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def axis_names(array_type: Any) -> list[tuple[str, ...]]:
+def axis_names(array_type: Any) -> list[Names]:
     entries = list(array_type.sharding.spec.partitions)
     entries += [None] * (array_type.ndim - len(entries))
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
 
-def sharding_like(
-    array: jax.Array, names: Sequence[tuple[str, ...]] | None = None
-) -> NamedSharding | None:
+def sharding_like(array: jax.Array, names: Sequence[Names] | None = None) -> NamedSharding | None:
     """An `out_sharding` on the array's mesh, with its own axis names unless others are given."""
     array_type = jax.typeof(array)
-    mesh = mesh_of([array_type])
+    mesh = mesh_of({"array": array_type})
     names = axis_names(array_type) if names is None else names
     spec = PartitionSpec(*(entry or None for entry in names))
     return NamedSharding(mesh, spec) if mesh.explicit_axes else None
 
 
-def explicit_axes(rule: Rule, types: Sequence[Any]) -> Axes:
-    """Raises where an operand other than a weight would have to be gathered."""
-    names_by_operand = [axis_names(t) for t in types]
-    axes = rule.assign(names_by_operand)
-    for operand, array_type, spec in zip(rule.operands, types, names_by_operand, strict=True):
-        for factor, names in zip(operand.factors, spec, strict=True):
-            if names and names != axes.get(factor) and not operand.is_weight:
-                why = "other operands differ" if factor in rule.split else "the op needs all of it"
-                raise ValueError(
-                    f"{operand.name} ({array_type.str_short(True)}) has its {factor!r} dimension "
-                    f"sharded over {names}, but {why}. Gather it with jax.reshard first."
-                )
-    return axes
+def layout(rule: Rule, types: Types) -> dict[str, NamedSharding]:
+    """How each operand and result is sharded while the op runs."""
+    return shardings(mesh_of(types), rule.arrays, _explicit_axes(rule, types))
 
 
-def result_shardings(rule: Rule, types: Sequence[Any]) -> tuple[NamedSharding, ...]:
-    return shardings(mesh_of(types), rule.results, explicit_axes(rule, types))
-
-
-def align(rule: Rule, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """Gives operands the types that their cotangents will have. Only weights are moved.
-
-    It goes outside `custom_vjp`, so that JAX transposes it into the sums across devices.
-    """
-    rule = rule.keeping(arrays)
-    values = [arrays[operand.name] for operand in rule.operands]
-    types = [jax.typeof(value) for value in values]
-    if any(any(axis_names(t)) for t in types):
-        wanted = shardings(mesh_of(types), rule.operands, explicit_axes(rule, types))
-        values = list(map(jax.reshard, values, wanted))
-    varying = [t.manual_axis_type.varying for t in types]
-    union = frozenset().union(*varying)
+def resharded(arrays: Arrays, wanted: Mapping[str, NamedSharding]) -> Arrays:
     return {
-        operand.name: jax.lax.pcast(value, tuple(sorted(union - own)), to="varying")
-        for operand, value, own in zip(rule.operands, values, varying, strict=True)
+        name: jax.reshard(x, wanted[name]) if wanted[name].mesh.explicit_axes else x
+        for name, x in arrays.items()
     }
 
 
-def over_shards(per_shard: Callable, rule: Rule, types: Sequence[Any]) -> Callable:
+def aligned(arrays: Arrays) -> Arrays:
+    """Has all operands vary over the same manual axes, and completes any unreduced sum.
+
+    It goes outside the primitive, so that JAX transposes it into the gradients' sums.
+    """
+    types = types_of(arrays)
+    union = frozenset().union(*(t.manual_axis_type.varying for t in types.values()))
+
+    def align(array: jax.Array, array_type: Any) -> jax.Array:
+        if array_type.sharding.spec.unreduced or array_type.sharding.spec.reduced:
+            array = jax.reshard(array, sharding_like(array))
+        missing = tuple(sorted(union - array_type.manual_axis_type.varying))
+        return jax.lax.pcast(array, missing, to="varying")
+
+    return {name: align(array, types[name]) for name, array in arrays.items()}
+
+
+def refuse_partly_manual(name: str, arrays: Arrays) -> None:
+    mesh = mesh_of(types_of(arrays))
+    if mesh.manual_axes and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        raise NotImplementedError(
+            f"{name} is inside a shard_map that leaves the mesh axes {mesh.auto_axes} Auto. "
+            'Make them manual or Explicit too, or use implementation="xla".'
+        )
+
+
+def over_whole(function: Callable[[Arrays], Arrays], rule: Rule, types: Types) -> Callable:
+    """Hides the Explicit axes from a function of whole arrays, and has XLA partition it."""
+    if not (axes := mesh_of(types).explicit_axes):
+        return function
+    wanted = layout(rule, types)
+    results = {result.name: wanted[result.name] for result in rule.results}
+    automatic = jax.sharding.auto_axes(function, axes=axes, out_sharding=results)
+    return lambda arrays: automatic(resharded(arrays, wanted))
+
+
+def over_shards(per_shard: Callable[[Arrays], Arrays], rule: Rule, types: Types) -> Callable:
     """Applies a function of shards to whole arrays of these types."""
     mesh = mesh_of(types)
     if not mesh.explicit_axes:
         return per_shard
-    axes = explicit_axes(rule, types)
+    axes = _explicit_axes(rule, types)
     mapped = jax.shard_map(
         rule.completing_sums(per_shard, axes),
         mesh=mesh,
         axis_names=set(mesh.explicit_axes),
-        in_specs=specs(rule.operands, axes),
+        in_specs=(specs(rule.operands, axes),),
         out_specs=specs(rule.results, axes),
         check_vma=False,
     )
-    return lambda *arrays: mapped(*map(jax.reshard, arrays, shardings(mesh, rule.operands, axes)))
+    return lambda arrays: mapped(resharded(arrays, layout(rule, types)))
+
+
+def _explicit_axes(rule: Rule, types: Types) -> Axes:
+    """Raises where an operand other than a weight would have to be gathered."""
+    given = {name: axis_names(array_type) for name, array_type in types.items()}
+    axes = rule.assign(given)
+    for operand in rule.operands:
+        for factor, names in zip(operand.factors, given[operand.name], strict=True):
+            if names and names != axes.get(factor) and not operand.is_weight:
+                why = "other operands differ" if factor in rule.split else "the op needs all of it"
+                raise ValueError(
+                    f"{operand.name} ({types[operand.name].str_short(True)}) has its {factor!r} "
+                    f"dimension sharded over {names}, but {why}. Gather it with jax.reshard first."
+                )
+    return axes

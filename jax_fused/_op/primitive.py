@@ -1,4 +1,4 @@
-"""The JAX primitive behind each op: its output types, and a lowering for each platform."""
+"""The JAX primitive behind each op: its result types, and which rule serves each transformation."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir, partial_eval
+from jax.interpreters.batching import primitive_batchers
 
-from jax_fused._op.explicit import over_shards, result_shardings
+from jax_fused._op import batching, derivative, explicit, lowering
+from jax_fused._op.rule import named
 
 if TYPE_CHECKING:
     from jax_fused._op.op import Op
@@ -17,38 +19,50 @@ if TYPE_CHECKING:
 
 @functools.cache
 def primitive_named(name: str) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(_run)
-    primitive.def_abstract_eval(_result_types)
-    mlir.register_lowering(primitive, functools.partial(_lower, None))
+    primitive = _following_its_rule(Primitive(name))
+    primitive.def_impl(functools.partial(_run, primitive))
+    ad.primitive_jvps[primitive] = derivative.jvp
+    partial_eval.dce_rules[primitive] = derivative.drop_unused_residuals
+    mlir.register_lowering(primitive, functools.partial(lowering.lower, None))
     for platform in ("cpu", "cuda", "rocm"):
-        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
+        mlir.register_lowering(primitive, functools.partial(lowering.lower, platform), platform)
     return primitive
 
 
-def _run(*arrays: jax.Array, op: Op) -> tuple:
-    with jax.disable_jit(False):
-        return op.apply(*arrays)
+def _following_its_rule(primitive: Primitive) -> Primitive:
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(_result_types)
+    primitive_batchers[primitive] = functools.partial(batching.batch, primitive)
+    return primitive
 
 
-def _result_types(*types: Any, op: Op) -> list[Any]:
-    sizes = op.rule.sizes(types)
-    # After `align`, every operand varies over the same manual axes, and so do the results.
+def _result_types(*operand_types: Any, op: Op) -> list[Any]:
+    types = named(op.rule.operands, operand_types)
+    sizes, layout = op.rule.sizes(types), explicit.layout(op.rule, types)
+    # Operands are aligned to vary over the same manual axes, and the results vary as they do.
     return [
-        types[0].update(
+        operand_types[0].update(
             shape=tuple(sizes[factor] for factor in result.factors),
             dtype=result.dtype,
-            sharding=sharding,
+            sharding=layout[result.name],
             weak_type=False,
         )
-        for result, sharding in zip(op.rule.results, result_shardings(op.rule, types), strict=True)
+        for result in op.rule.results
     ]
 
 
-def _lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
-    # A shard_map made here, not while tracing, also works under a vmap over a sharded axis.
-    function = over_shards(functools.partial(op.on_shard, platform), op.rule, context.avals_in)
-    # Varying axes are hidden, so that no implementation has to know of them.
-    plain = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in context.avals_in]
-    return mlir.lower_fun(function)(context.replace(avals_in=plain), *values)
+def _run(primitive: Primitive, *operands: jax.Array, op: Op) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(primitive, op, *operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(primitive: Primitive, op: Op, *operands: jax.Array) -> Any:
+    return primitive.bind(*operands, op=op)
+
+
+_tangent_p = _following_its_rule(derivative.tangent_p)
+_tangent_p.def_impl(derivative.refuse)
+ad.primitive_jvps[_tangent_p] = derivative.refuse
+ad.primitive_transposes[_tangent_p] = derivative.transpose
+mlir.register_lowering(_tangent_p, derivative.refuse)

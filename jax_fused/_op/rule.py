@@ -1,15 +1,17 @@
 """How an op's arrays relate: one letter, a factor, for each dimension, as in einsum."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-# The mesh axes over which each sharded factor is split.
-Axes = dict[str, tuple[str, ...]]
+Arrays = dict[str, jax.Array]
+Names = tuple[str, ...]
+Axes = dict[str, Names]  # The mesh axes over which each sharded factor is split.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Result:
     factors: str
     dtype: Any
     summed: str = ""  # Shards of these factors give partial sums. Other missing ones give copies.
+    is_saved: bool = False  # The backward pass reads it.
+    is_output: bool = True  # If not, it has no derivative, and is made only for a backward pass.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,57 +39,80 @@ class Rule:
     split: str  # Factors that may be sharded. A shard sees the whole of every other one.
     result_sizes: tuple[tuple[str, int], ...] = ()  # Factors that no operand has.
 
-    def keeping(self, names: Iterable[str]) -> "Rule":
+    @property
+    def arrays(self) -> tuple[Operand | Result, ...]:
+        return self.operands + self.results
+
+    def keeping(self, names: Collection[str]) -> "Rule":
         """Drops the optional operands that a call does not have."""
-        names = set(names)
         return dataclasses.replace(
             self, operands=tuple(x for x in self.operands if x.name in names)
         )
 
-    def sizes(self, arrays: Sequence[Any]) -> dict[str, int]:
+    def widened(self, factor: str, shared: Collection[str]) -> "Rule":
+        """Puts a split factor in front of all but the `shared` arrays. Such a result is a sum."""
+
+        def widen(array: Any) -> Any:
+            if array.name not in shared:
+                return dataclasses.replace(array, factors=factor + array.factors)
+            if isinstance(array, Result):
+                return dataclasses.replace(array, summed=factor + array.summed)
+            return array
+
+        operands, results = (tuple(map(widen, side)) for side in (self.operands, self.results))
+        return Rule(operands, results, self.split + factor, self.result_sizes)
+
+    def sizes(self, types: Mapping[str, Any]) -> dict[str, int]:
         sizes = dict(self.result_sizes)
-        for operand, array in zip(self.operands, arrays, strict=True):
-            sizes.update(zip(operand.factors, array.shape, strict=True))
+        for operand in self.operands:
+            sizes.update(zip(operand.factors, types[operand.name].shape, strict=True))
         return sizes
 
-    def assign(self, specs: Sequence[Sequence[tuple[str, ...]]]) -> Axes:
-        """Maps split factors to mesh axes. The first operand to claim a factor or an axis wins."""
+    def assign(self, specs: Mapping[str, Sequence[Names]]) -> Axes:
+        """Maps split factors to mesh axes. The first array to claim a factor or an axis wins."""
+        summed = "".join(result.summed for result in self.results)
         axes: Axes = {}
-        for operand, spec in zip(self.operands, specs, strict=True):
-            for factor, names in zip(operand.factors, spec, strict=True):
-                taken = {name for claimed in axes.values() for name in claimed}
-                if names and factor in self.split and taken.isdisjoint(names):
-                    axes.setdefault(factor, names)
+        for array in (array for array in self.arrays if array.name in specs):
+            is_weight = isinstance(array, Operand) and array.is_weight
+            for factor, names in zip(array.factors, specs[array.name], strict=True):
+                # As a plain matmul does, gather a weight rather than sum activations for its sake.
+                if factor not in self.split or (is_weight and factor in summed):
+                    continue
+                unclaimed = set(names).difference(*axes.values())
+                if free := tuple(itertools.takewhile(unclaimed.__contains__, names)):
+                    axes.setdefault(factor, free)
         return axes
 
-    def completing_sums(self, per_shard: Callable, axes: Axes) -> Callable:
+    def completing_sums(self, per_shard: Callable[[Arrays], Arrays], axes: Axes) -> Callable:
         """Wraps a function of shards so that its partial sums are added across the mesh."""
 
-        def over(factors: Iterable[str]) -> tuple[str, ...]:
+        def over(factors: Iterable[str]) -> Names:
             return tuple(name for factor in factors for name in axes.get(factor, ()))
 
         every_sum = over(dict.fromkeys("".join(result.summed for result in self.results)))
+        addends = [operand.name for operand in self.operands if operand.is_addend and every_sum]
 
-        def complete(*shards: jax.Array) -> tuple[jax.Array, ...]:
-            operands = [
-                jnp.where(jax.lax.axis_index(every_sum) == 0, shard, 0)
-                if operand.is_addend and every_sum
-                else shard
-                for operand, shard in zip(self.operands, shards, strict=True)
-            ]
-            return tuple(
-                jax.lax.psum(part, over(result.summed)) if over(result.summed) else part
-                for result, part in zip(self.results, per_shard(*operands), strict=True)
-            )
+        def complete(shards: Arrays) -> Arrays:
+            once = {x: jnp.where(jax.lax.axis_index(every_sum) == 0, shards[x], 0) for x in addends}
+            parts = per_shard(shards | once)
+            return {x.name: jax.lax.psum(parts[x.name], over(x.summed)) for x in self.results}
 
         return complete
 
 
-def specs(arrays: Sequence[Operand | Result], axes: Axes) -> tuple[PartitionSpec, ...]:
-    return tuple(PartitionSpec(*map(axes.get, array.factors)) for array in arrays)
+def named(arrays: Sequence[Operand | Result], values: Iterable[Any]) -> dict[str, Any]:
+    return {array.name: value for array, value in zip(arrays, values, strict=True)}
+
+
+def ordered(arrays: Sequence[Operand | Result], values: Mapping[str, Any]) -> tuple:
+    return tuple(values[array.name] for array in arrays)
+
+
+def specs(arrays: Sequence[Operand | Result], axes: Axes) -> dict[str, PartitionSpec]:
+    return {array.name: PartitionSpec(*map(axes.get, array.factors)) for array in arrays}
 
 
 def shardings(
     mesh: Any, arrays: Sequence[Operand | Result], axes: Axes
-) -> tuple[NamedSharding, ...]:
-    return tuple(NamedSharding(mesh, spec) for spec in specs(arrays, axes))
+) -> dict[str, NamedSharding]:
+    return {name: NamedSharding(mesh, spec) for name, spec in specs(arrays, axes).items()}

@@ -6,7 +6,8 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_fused._op import checks
-from jax_fused._op.dispatch import Arrays, Implementation, make_request
+from jax_fused._op.dispatch import Implementation, make_request
+from jax_fused._op.rule import Arrays
 from jax_fused._scan.op import scan
 from jax_fused._scan.options import Options
 from jax_fused._scan.tiles import MAX_STATE_SIZE
@@ -93,7 +94,7 @@ def selective_scan(
     return_final_state = checks.flag("return_final_state", return_final_state)
     options = Options(checks.flag("dt_softplus", dt_softplus))
     limit = checks.dtype_limit(arrays)
-    if (state_size := arrays["A"].shape[1]) > MAX_STATE_SIZE:
+    if checks.exceeds(state_size := arrays["A"].shape[1], MAX_STATE_SIZE):
         limit = f"A has state size {state_size}, but kernels take up to {MAX_STATE_SIZE}"
     request = make_request("fused_selective_scan", implementation, limit)
     y, final_state = scan(options, request, arrays)

@@ -1,10 +1,12 @@
 """Plans and launches the scan kernels for one shard. op.py has the shapes."""
 
+from collections.abc import Collection
+
 import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
-from jax_fused._op.dispatch import Arrays
+from jax_fused._op.rule import Arrays
 from jax_fused._scan import tiles as tables
 from jax_fused._scan.options import CHUNK, Options
 from jax_fused._triton.arguments import cdiv
@@ -15,22 +17,22 @@ def _float32(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def forward(backend: Backend, options: Options, **arrays: jax.Array) -> Arrays:
-    from jax_fused._scan.kernels.forward import selective_scan_forward
-
+def forward(
+    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+) -> Arrays:
     batch, length, groups, channels = arrays["x"].shape
     state = arrays["A"].shape
     tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
     checkpoints = _float32(batch, cdiv(length, CHUNK), groups, state[-1], channels)
     return launch(
-        selective_scan_forward,
+        "jax_fused._scan.kernels.forward:selective_scan_forward",
         backend,
         grid=(batch, groups, cdiv(channels, tiles.channels)),
         inputs={**dict.fromkeys(["D", "z", "dt_bias", "initial_state"]), **arrays},
         outputs={
             "y": like(arrays["x"]),
             "final_state": _float32(batch, *state),
-            "checkpoints": checkpoints if options.saves_checkpoints else None,
+            "checkpoints": checkpoints if "checkpoints" in wanted else None,
         },
         constants={"softplus": options.dt_softplus, "tiles": tiles},
         warps=tiles.warps,
@@ -41,12 +43,11 @@ def forward(backend: Backend, options: Options, **arrays: jax.Array) -> Arrays:
 def backward(
     backend: Backend,
     options: Options,
+    wanted: Collection[str],
     *,
     initial_state: jax.Array | None = None,
     **arrays: jax.Array,
 ) -> Arrays:
-    from jax_fused._scan.kernels.backward import selective_scan_backward
-
     del initial_state  # It is the first checkpoint.
     batch, _, groups, channels = arrays["x"].shape
     tiles = tables.backward_tiles(backend.target, arrays["x"].shape, arrays["A"].shape[-1])
@@ -60,7 +61,7 @@ def backward(
         for name, count in counts.items()
     }
     results = launch(
-        selective_scan_backward,
+        "jax_fused._scan.kernels.backward:selective_scan_backward",
         backend,
         grid=(batch, groups, blocks),
         inputs={**dict.fromkeys(["D", "z", "dt_bias"]), **arrays},

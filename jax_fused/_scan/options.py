@@ -10,4 +10,3 @@ CHUNK = 16
 @dataclasses.dataclass(frozen=True)
 class Options:
     dt_softplus: bool
-    saves_checkpoints: bool = False

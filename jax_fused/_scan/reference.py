@@ -6,8 +6,9 @@ It goes chunk by chunk, and a derivative recomputes each chunk, so no state is k
 import jax
 import jax.numpy as jnp
 
-from jax_fused._op.dispatch import Arrays
+from jax_fused._op.rule import Arrays
 from jax_fused._scan.options import CHUNK, Options
+from jax_fused._triton.arguments import cdiv
 
 
 def forward(
@@ -44,7 +45,7 @@ def forward(
     # Padding has a step of 0, which leaves the state as it is.
     chunks = tuple(map(_chunked, (step, signal, B, C)))
     final_state, (y, checkpoints) = jax.lax.scan(advance_chunk, initial_state, chunks)
-    y = jax.lax.collapse(y, 0, 2)[: x.shape[1]].swapaxes(0, 1)
+    y = _with_length(jax.lax.collapse(y, 0, 2), x.shape[1]).swapaxes(0, 1)
     if D is not None:
         y += D * signal
     if z is not None:
@@ -76,5 +77,12 @@ def backward(
 
 def _chunked(array: jax.Array) -> jax.Array:
     """[b, t, ...] to [c, CHUNK, b, ...], padded with zeros."""
-    array = jnp.pad(array.swapaxes(0, 1), [(0, -array.shape[1] % CHUNK), (0, 0), (0, 0), (0, 0)])
-    return array.reshape(array.shape[0] // CHUNK, CHUNK, *array.shape[1:])
+    chunks = cdiv(array.shape[1], CHUNK)
+    array = _with_length(array.swapaxes(0, 1), chunks * CHUNK)
+    return array.reshape(chunks, CHUNK, *array.shape[1:])
+
+
+def _with_length(array: jax.Array, length: int) -> jax.Array:
+    """Pads or cuts the first axis. Unlike a slice, it takes a symbolic length."""
+    padding = [(0, length - array.shape[0], 0)] + [(0, 0, 0)] * (array.ndim - 1)
+    return jax.lax.pad(array, jnp.zeros((), array.dtype), padding)

@@ -1,10 +1,13 @@
 """What a kernel receives. Shapes are compile-time constants, so a call passes only addresses."""
 
 import dataclasses
+import json
 import math
+import types
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 
 def cdiv(size: int, tile: int) -> int:
@@ -75,14 +78,14 @@ class Buffer:
     @property
     def array_type(self) -> jax.ShapeDtypeStruct:
         mapped = tuple(elements for _, elements, _ in self.layout.mapping)
-        return jax.ShapeDtypeStruct(mapped + self.layout.shape, self.dtype)
+        return jax.ShapeDtypeStruct((*mapped, *self.layout.shape), self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
     """One launch with nothing left open: the input of the compiler and of the interpreter."""
 
-    kernel: Any
+    kernel: str  # "module:function". Only compiling or interpreting it imports Triton.
     grid: Grid
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
@@ -92,9 +95,26 @@ class KernelCall:
     persistent: bool
 
     @property
+    def name(self) -> str:
+        return self.kernel.partition(":")[2]
+
+    @property
     def buffers(self) -> tuple[Buffer, ...]:
         return self.inputs + self.outputs
 
     def other_arguments(self) -> dict[str, Any]:
         """The kernel's arguments that are not arrays."""
         return {"grid": self.grid, **dict(self.constants)}
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "KernelCall":
+        """For the interpreter, which reads only the fields of the grid and of the constants."""
+        call = json.loads(text, object_hook=lambda fields: types.SimpleNamespace(**fields))
+        call.inputs, call.outputs = (
+            tuple(Buffer(x.name, np.dtype(x.dtype), Layout(**vars(x.layout)), x.box) for x in side)
+            for side in (call.inputs, call.outputs)
+        )
+        return cls(**vars(call))

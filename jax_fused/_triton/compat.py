@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import pkgutil
 import sys
 import threading
 import types
@@ -75,6 +76,11 @@ def _constant(value: Any) -> Any:
     if isinstance(value, tuple):
         return tl.tuple([_constant(item) for item in value])
     return _Constant(value) if dataclasses.is_dataclass(value) else tl.constexpr(value)
+
+
+def kernel_named(name: str) -> Any:
+    with _language_lock:
+        return pkgutil.resolve_name(name)
 
 
 def descriptor_type(element: str, block: list[int]) -> str:
@@ -157,6 +163,10 @@ def interpreting(kernel: Any, programs: int) -> Iterator[Callable[..., None]]:
         try:
             scope.set_attr(triton.JITFunction, "__call__", _call_helper)
             scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+            # Its overflow checks take a sixth of the time, and report only in debug mode.
+            scope.set_attr(
+                builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)
+            )
             builder.set_grid_dim(programs, 1, 1)
             yield run_program
         finally:

@@ -46,12 +46,13 @@ def plan_launch(call: KernelCall, target: Target, *, prefilled: bool = False) ->
 @functools.lru_cache(maxsize=1024)
 def compile_call(call: KernelCall, target: Target) -> compat.Binary:
     """Cached here for the process, and by Triton on disk."""
+    kernel = compat.kernel_named(call.kernel)
     buffers = {buffer.name: buffer for buffer in call.buffers}
     others = call.other_arguments()
     signature: dict[str, Any] = {}
     constants: dict[tuple[int, ...], Any] = {}
     promises: dict[tuple[int, ...], Any] = {}
-    for position, name in enumerate(call.kernel.arg_names):
+    for position, name in enumerate(kernel.arg_names):
         if name in others:
             signature[name], constants[position,] = "constexpr", others[name]
             continue
@@ -60,7 +61,7 @@ def compile_call(call: KernelCall, target: Target) -> compat.Binary:
         if buffer.box is None:
             promises[position, 0] = [["tt.divisibility", 16]]  # The handler checks it.
     options = {"num_warps": call.warps, "num_stages": call.stages}
-    return compat.compile_kernel(call.kernel, signature, constants, promises, target, options)
+    return compat.compile_kernel(kernel, signature, constants, promises, target, options)
 
 
 def _type(buffer: Buffer) -> str:
@@ -76,7 +77,8 @@ def _parameters(
 ) -> Iterator[Parameter]:
     index_of = {buffer.name: index for index, buffer in enumerate(buffers)}
     descriptors = iter(binary.descriptors)
-    for index in (index_of[name] for name in call.kernel.arg_names if name in index_of):
+    names = compat.kernel_named(call.kernel).arg_names
+    for index in (index_of[name] for name in names if name in index_of):
         buffer = buffers[index]
         if buffer.box is None:
             yield Pointer(index)

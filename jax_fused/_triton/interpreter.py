@@ -1,5 +1,6 @@
 """Runs a portable kernel on the CPU, between NaN guard bands that expose stray accesses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,31 @@ def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
         buffer.name: View(compat.interpreted_pointer(contents[buffer.name]), buffer.layout)
         for buffer in call.buffers
     }
+    kernel = compat.kernel_named(call.kernel)
     # A GPU does not warn about infinities either.
-    with compat.interpreting(call.kernel, call.grid.total) as run, np.errstate(all="ignore"):
+    with compat.interpreting(kernel, call.grid.total) as run, np.errstate(all="ignore"):
         for program in range(call.grid.total):
             run(program, **views, **call.other_arguments())
     for name, array in memory.items():
         if not (np.isnan(array[:_GUARD]).all() and np.isnan(array[-_GUARD:]).all()):
-            raise RuntimeError(f"{call.kernel.__name__} wrote outside {name}.")
+            raise RuntimeError(f"{call.name} wrote outside {name}.")
     with np.errstate(over="ignore"):
         return [
             contents[buffer.name].reshape(buffer.array_type.shape).astype(buffer.dtype)
             for buffer in call.outputs
         ]
+
+
+def interpret_in_place(description: bytes, memory: Sequence[np.ndarray]) -> None:
+    """Serves the handler. `memory` has the bytes of each operand and then of each result."""
+    call = KernelCall.from_json(description)
+    planned, actual = [x.nbytes for x in call.buffers], [x.nbytes for x in memory]
+    if planned != actual:
+        raise ValueError(f"{call.name} was planned for buffers of {planned} bytes, not {actual}.")
+    arrays = [raw.view(buffer.dtype) for raw, buffer in zip(memory, call.buffers, strict=True)]
+    inputs, outputs = arrays[: len(call.inputs)], arrays[len(call.inputs) :]
+    for output, result in zip(outputs, interpret(call, *inputs), strict=True):
+        output[:] = result.ravel()
 
 
 def _guarded(buffer: Buffer) -> np.ndarray:

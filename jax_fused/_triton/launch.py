@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fused._abi import cache
+from jax_fused._abi.interpreter import INTERPRETER_TARGET
 from jax_fused._abi.plan import CALL_TARGET, call_attributes
 from jax_fused._abi.settings import Backend
 from jax_fused._triton.arguments import Box, Buffer, Grid, KernelCall, Layout
@@ -24,7 +26,7 @@ def like(array: jax.Array | None) -> jax.ShapeDtypeStruct | None:
 
 
 def launch(
-    kernel: Any,
+    kernel: str,
     backend: Backend,
     *,
     grid: tuple[int, ...],
@@ -36,7 +38,7 @@ def launch(
     boxes: Mapping[str, Box] | None = None,
     persistent: bool = False,
 ) -> dict[str, jax.Array]:
-    """Runs `kernel` once for each point of `grid`, and returns the outputs by name.
+    """Runs `kernel`, as "module:function", at each point of `grid`. Returns the outputs by name.
 
     Arguments are matched by name. The kernel takes `grid` and the `constants` as constexprs, and
     each array as a `View`, or as None where it is None here. A persistent kernel gets at most one
@@ -68,7 +70,7 @@ def launch(
         )
         _check_limits(call, backend)
         if backend.interpreted:
-            return _interpret(call, arrays)
+            return _interpret(call, backend, arrays)
         return _custom_call(call, backend, arrays)
 
     results = _batchable(run, tuple(given), tuple(wanted), ())(*given.values())
@@ -106,7 +108,7 @@ def _check_limits(call: KernelCall, backend: Backend) -> None:
         limit = (2**32 - 1) // (call.warps * backend.target.warp_size)
     if call.grid.total > limit:
         raise ValueError(
-            f"{call.kernel.__name__} needs {call.grid.total} programs, but "
+            f"{call.name} needs {call.grid.total} programs, but "
             f"{backend.target.architecture} allows {limit}. Split the batch."
         )
     for buffer in call.buffers:
@@ -117,25 +119,36 @@ def _check_limits(call: KernelCall, backend: Backend) -> None:
             )
 
 
-def _interpret(call: KernelCall, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def _interpret(
+    call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
     from jax_fused._triton.interpreter import interpret
 
     types = [buffer.array_type for buffer in call.outputs]
-    return jax.pure_callback(functools.partial(interpret, call), types, *arrays)
+    if backend.launcher == "callback":
+        return jax.pure_callback(functools.partial(interpret, call), types, *arrays)
+    with jax.named_scope(call.name):
+        return jax.ffi.ffi_call(INTERPRETER_TARGET, types)(*arrays, call=call.to_json())
 
 
 def _custom_call(
     call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
-    from jax_fused._triton.compiler import plan_launch
-
     types = [buffer.array_type for buffer in call.outputs]
     poison = []
     if backend.settings.poison_outputs:
         poison = [jnp.full(t.shape, jnp.nan, t.dtype) for t in types]
-    plan = plan_launch(call, backend.target, prefilled=bool(poison))
+
+    def compile_now() -> dict[str, bytes]:
+        from jax_fused._triton.compiler import plan_launch
+
+        return call_attributes(plan_launch(call, backend.target, prefilled=bool(poison)))
+
+    key = repr((call, backend.target, bool(poison)))
+    is_ours = call.kernel.startswith("jax_fused.")  # The cache sees edits to this package only.
+    attributes = cache.read_or_make(key, compile_now) if is_ours else compile_now()
     aliases = {len(arrays) + i: i for i in range(len(poison))}
     # ffi_call declares row-major layouts for every operand and result.
     custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=aliases)
-    with jax.named_scope(plan.kernel_name):
-        return custom_call(*arrays, *poison, **call_attributes(plan))
+    with jax.named_scope(call.name):
+        return custom_call(*arrays, *poison, **attributes)

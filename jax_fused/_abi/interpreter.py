@@ -1,0 +1,56 @@
+"""Lets XLA's CPU backend call the kernel interpreter through the native handler.
+
+Unlike a host callback, such a call is self-contained: it can be partitioned and cached as a GPU's.
+"""
+
+import ctypes
+import functools
+import pkgutil
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_fused._abi.handler import library
+from jax_fused._abi.targets import KernelsUnavailableError
+
+INTERPRETER_TARGET = "jax_fused_interpret"
+_INTERPRET = "jax_fused._triton.interpreter:interpret_in_place"  # Named, as it imports Triton.
+_registration_lock = threading.Lock()
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = (("data", ctypes.POINTER(ctypes.c_uint8)), ("bytes", ctypes.c_uint64))
+
+
+_TEXT = (ctypes.c_void_p, ctypes.c_size_t)
+_Callback = ctypes.CFUNCTYPE(None, *_TEXT, ctypes.POINTER(_Buffer), ctypes.c_size_t, *_TEXT)
+
+
+@_Callback
+def _serve(call: int, size: int, buffers: Any, count: int, message: int, room: int) -> None:
+    try:
+        memory = [np.ctypeslib.as_array(x.data, (x.bytes,)) for x in buffers[:count]]
+        pkgutil.resolve_name(_INTERPRET)(ctypes.string_at(call, size), memory)
+    except BaseException as error:  # ctypes would print it, and report success.
+        text = f"{type(error).__name__}: {error}".encode(errors="replace")[:room]
+        ctypes.memmove(message, text, len(text))
+
+
+def register_interpreter() -> bool:
+    """Returns whether the handler can serve."""
+    with _registration_lock:
+        return _register_once()
+
+
+@functools.cache
+def _register_once() -> bool:
+    jax.devices("cpu")  # As for a GPU, a refusal must not come during the backend's start-up.
+    try:
+        library().jax_fused_set_interpreter(_serve)
+        handler = jax.ffi.pycapsule(library().jax_fused_interpret)
+        jax.ffi.register_ffi_target(INTERPRETER_TARGET, handler, platform="cpu")
+    except (KernelsUnavailableError, jax.errors.JaxRuntimeError):
+        return False
+    return True

@@ -1,0 +1,67 @@
+"""vmap: the primitive takes a new leading axis, and one launch covers it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._op.rule import Arrays, Names, Operand, Result, Rule, named
+
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
+
+    from jax_fused._op.op import Op
+
+Function = Callable[[Arrays], Arrays]
+
+
+def batch(
+    primitive: Primitive, operands: Sequence[jax.Array], axes: Sequence[int | None], *, op: Op
+) -> tuple[Sequence[jax.Array], list[int]]:
+    shared = tuple(name for name, axis in named(op.rule.operands, axes).items() if axis is None)
+    pairs = zip(operands, axes, strict=True)
+    in_front = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+    results = primitive.bind(*in_front, op=dataclasses.replace(op, vmaps=(*op.vmaps, shared)))
+    return results, [0] * len(results)
+
+
+def mapped(function: Function, shared: Names) -> Function:
+    """A launch inside `function` widens its grid, and gives the shared operands stride 0."""
+
+    def over_axis(arrays: Arrays) -> Arrays:
+        axes = {name: None if name in shared else 0 for name in arrays}
+        results = jax.vmap(function, in_axes=(axes,))(arrays)
+        return {name: x.sum(0) if name in shared else x for name, x in results.items()}
+
+    return over_axis
+
+
+def can_fold(rule: Rule, shared: Names) -> bool:
+    """Whether the new axis can merge into the leading one, with no copy."""
+    lead = next(x.factors[:1] for x in rule.arrays if x.name not in shared)
+
+    def fits(array: Operand | Result) -> bool:
+        if array.name not in shared:
+            return array.factors.startswith(lead)
+        return lead in array.summed if isinstance(array, Result) else lead not in array.factors
+
+    return bool(lead) and lead in rule.split and all(map(fits, rule.arrays))
+
+
+def folded(function: Function, shared: Names) -> Function:
+    """A longer batch fills tiles better than many short ones."""
+
+    def over_merged_axis(arrays: Arrays) -> Arrays:
+        own = {name: x for name, x in arrays.items() if name not in shared}
+        leading = next(iter(own.values())).shape[:2]
+        results = function(arrays | {name: jax.lax.collapse(x, 0, 2) for name, x in own.items()})
+        return {
+            name: x if name in shared else x.reshape(*leading, *x.shape[1:])
+            for name, x in results.items()
+        }
+
+    return over_merged_axis

@@ -1,0 +1,120 @@
+"""Reverse-mode derivatives, derived from the rule. "d_x" names x's tangent or cotangent.
+
+An op's JVP is the op itself, saving residuals, and then a linear op on tangents. That one never
+runs: JAX transposes it into the backward op. Unlike a `custom_vjp`, it is batched before it is
+transposed, so the backward op knows which gradients to sum over a vmap and need not make one for
+each element.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+from jax.sharding import NamedSharding
+
+from jax_fused._op import explicit
+from jax_fused._op.rule import Arrays, Operand, Result, named, ordered
+
+if TYPE_CHECKING:
+    from jax_fused._op.op import Definition, Op
+
+# (backward op, its operands, the shardings that its results should end in) -> its results
+Gradients = Callable[["Op", Arrays, dict[str, NamedSharding]], Arrays]
+
+tangent_p = Primitive("fused_tangent")
+
+
+def by_op(definition: Definition) -> Gradients:
+    """Where one backward op gives every gradient."""
+    return lambda op, arrays, _: dataclasses.replace(op, definition=definition)(arrays)
+
+
+def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op) -> tuple[tuple, tuple]:
+    inputs = named(op.rule.operands, primals)
+    if op.definition.gradients is not None and not op.saves:
+        prefix = "d_"
+        results = op.named_for_checkpoint(dataclasses.replace(op, saves=True).bind(inputs))
+    else:  # It is refused only if it is used, which stop_gradient may yet prevent.
+        prefix, results = "refused_", op.bind(inputs)
+    perturbed = {
+        prefix + name: tangent
+        for name, tangent in named(op.rule.operands, tangents).items()
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
+    arrays = inputs | results | perturbed
+    linear = _linear_op(op, prefix, arrays)
+    d_results = tangent_p.bind(*ordered(linear.rule.operands, arrays), op=linear)
+    return ordered(op.rule.results, results), tuple(d_results)
+
+
+def transpose(cotangents: Sequence[Any], *operands: Any, op: Op) -> list[jax.Array | None]:
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)
+    if op.saves or op.definition.gradients is None:
+        refuse(op=op)
+    given = named(op.rule.operands, operands)
+    wanted = {name: x.aval for name, x in given.items() if ad.is_undefined_primal(x)}
+    arrays = {name: x for name, x in given.items() if name not in wanted}
+    layout = explicit.layout(op.rule, explicit.types_of(arrays) | wanted)
+    arrays |= named(op.rule.results, map(ad.instantiate_zeros, cotangents))
+    # Both passes split alike. A weight is gathered anew, so its whole is never kept between them.
+    arrays = explicit.resharded(arrays, layout)
+    shardings = {name: array_type.sharding for name, array_type in wanted.items()}
+    gradients = op.definition.gradients(_backward_op(op, wanted), arrays, shardings)
+    gradients = explicit.resharded(gradients, shardings)
+    return [gradients[name] if name in wanted else None for name in given]
+
+
+def refuse(*_: Any, op: Op) -> NoReturn:
+    raise NotImplementedError(
+        f"{op.definition.name} has first reverse-mode derivatives only. For forward mode (jvp, "
+        'jacfwd) and higher derivatives, use implementation="xla".'
+    )
+
+
+def drop_unused_residuals(used: Sequence[bool], *others: Any) -> tuple[list[bool], Any]:
+    """Under `jax.checkpoint`, the first forward pass need not write what the second will."""
+    equation = others[-1]  # JAX 0.12 passes one more argument before it.
+    op = equation.params["op"]
+    is_output = [result.is_output for result in op.rule.results]
+    if op.saves and not any(u for u, output in zip(used, is_output, strict=True) if not output):
+        outputs = [x for x, output in zip(equation.outvars, is_output, strict=True) if output]
+        params = {"op": dataclasses.replace(op, saves=False)}
+        equation = equation.replace(outvars=outputs, params=params)
+    return [any(used)] * len(equation.invars), equation if any(used) else None
+
+
+def _linear_op(op: Op, prefix: str, arrays: Arrays) -> Op:
+    """(inputs, saved results, tangents of inputs) -> tangents of results."""
+    rule = op.element_rule
+    saved = (Operand(x.name, x.factors) for x in rule.results if x.is_saved)
+    tangents = (dataclasses.replace(x, name=prefix + x.name) for x in rule.operands)
+    results = (dataclasses.replace(x, name=prefix + x.name) for x in rule.results)
+    rule = dataclasses.replace(
+        rule, operands=(*rule.operands, *saved, *tangents), results=tuple(results)
+    )
+    vmaps = tuple((*shared, *(prefix + name for name in shared)) for shared in op.vmaps)
+    return dataclasses.replace(op, element_rule=rule.keeping(arrays), vmaps=vmaps)
+
+
+def _backward_op(linear: Op, wanted: dict[str, Any]) -> Op:
+    """(inputs, saved results, cotangents of outputs) -> the wanted gradients."""
+    rule = linear.element_rule
+
+    def lacking(operand: Operand) -> str:
+        return "".join(factor for factor in rule.split if factor not in operand.factors)
+
+    operands = [x for x in rule.operands if not x.name.startswith("d_")]
+    operands += [Operand(x.name, x.factors) for x in rule.results if x.is_output]
+    results = (
+        Result(x.name, x.factors, wanted[x.name].dtype, summed=lacking(x))
+        for x in rule.operands
+        if x.name in wanted
+    )
+    rule = dataclasses.replace(rule, operands=tuple(operands), results=tuple(results))
+    return dataclasses.replace(linear, element_rule=rule)

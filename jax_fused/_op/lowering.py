@@ -1,0 +1,41 @@
+"""Lowers the primitive. Only here are the platform and the number of devices known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_fused._op import auto, explicit
+from jax_fused._op.dispatch import choose
+from jax_fused._op.rule import Arrays, named, ordered
+
+if TYPE_CHECKING:
+    from jax_fused._op.op import Op
+
+
+def lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
+    rule = op.rule
+    # Varying axes are hidden, so that no implementation has to know of them.
+    plain = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in context.avals_in]
+    context, types = context.replace(avals_in=plain), named(rule.operands, plain)
+    backend = choose(op.definition.name, op.request, platform, types)
+    has_auto_axes = auto.has_auto_axes(context, explicit.mesh_of(types))
+
+    function: Callable[[Arrays], Arrays]
+    # XLA partitions plain JAX by itself. It crashes on a host callback made while it partitions.
+    if backend is None or (has_auto_axes and backend.launcher == "callback"):
+        function = explicit.over_whole(op.function(backend), rule, types)
+    elif has_auto_axes:
+        context = auto.with_devices(context, op.definition.name)
+        function = explicit.over_whole(auto.partitioned(op, backend), rule, types)
+    else:
+        # A shard_map made here, not while tracing, also works under a vmap over a sharded axis.
+        function = explicit.over_shards(op.function(backend), rule, types)
+
+    def positional(*operands: jax.Array) -> tuple:
+        return ordered(rule.results, function(named(rule.operands, operands)))
+
+    return mlir.lower_fun(positional)(context, *values)

@@ -1,0 +1,55 @@
+"""Runs every op's gradient with JAX's persistent cache on, and reports what the cache did."""
+
+import dataclasses
+import hashlib
+
+import jax
+
+import jax_fused
+import meshes
+from accuracy import assert_close
+from catalog import with_gradients
+
+_HIT = "/jax/compilation_cache/cache_hits"
+
+
+def use_cache(folder):
+    """Returns a list that grows by one at each hit."""
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    hits = []
+    jax.monitoring.register_event_listener(lambda event, **_: event == _HIT and hits.append(event))
+    return hits
+
+
+def inputs_on(op, mesh_kind, dtype):
+    if mesh_kind == "none":
+        return op.inputs(dtype)
+    layout = next(x for x in op.layouts if x.mesh == (2, 2))
+    mesh = meshes.make_mesh(layout.mesh, meshes.AUTO if mesh_kind == "auto" else meshes.EXPLICIT)
+    return meshes.placed(op.inputs(dtype), mesh, meshes.input_specs(op, layout))
+
+
+def run(op, mesh_kind, hits, implementation, **options):
+    """Returns whether the program came from the cache, after checking its results."""
+    op = dataclasses.replace(op, options=op.options | options)
+    arrays = inputs_on(op, mesh_kind, "float32")
+    with jax.default_matmul_precision("highest"):
+        lowered = jax.jit(with_gradients(op.using(implementation))).lower(arrays)
+        expected = jax.jit(with_gradients(op.oracle))(op.inputs("float32"))
+    before = len(hits)
+    compiled = lowered.compile()
+    was_hit = len(hits) > before
+    assert_close(compiled(arrays), expected)
+    return was_hit
+
+
+def digest_for_gpu(op, mesh_kind):
+    """Of all that JAX's cache key reads from a program: the text without source locations."""
+    function = jax.jit(with_gradients(op.using("triton")))
+    with jax_fused.compile_for("sm_90"):
+        traced = function.trace(inputs_on(op, mesh_kind, "float16"))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,78 @@
+"""Reads launches and collectives out of programs, and runs scripts in fresh processes."""
+
+import collections
+import json
+import math
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+
+import jax_fused
+
+TESTS = pathlib.Path(__file__).parent
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute)(?:-start)?\("
+)
+
+
+def interpreted_launches(compiled):
+    """The description of each launch: its kernel, grid, tiles and the shape of each buffer."""
+    lines = re.findall(r'custom_call_target="jax_fused_interpret".*', compiled.as_text())
+    return sorted(re.search(r'call = "(.*?)"', line)[1] for line in lines)
+
+
+def moved_shapes(compiled):
+    """The arrays that each kind of collective moves. XLA may put several in one instruction."""
+    shapes = collections.defaultdict(list)
+    for types, kind in _COLLECTIVE.findall(compiled.as_text()):
+        kind = "all-reduce" if kind == "reduce-scatter" else kind
+        shapes[kind] += map(json.loads, re.findall(r"\[[\d,]*\]", types))
+    return dict(shapes)
+
+
+def collectives(compiled):
+    return {kind: len(shapes) for kind, shapes in moved_shapes(compiled).items()}
+
+
+def elements_copied(compiled):
+    """By collectives other than sums."""
+    moved = moved_shapes(compiled)
+    return sum(math.prod(shape) for kind in moved if kind != "all-reduce" for shape in moved[kind])
+
+
+def lowered_for_cpu(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
+
+
+def exported_text(function, *arguments, target="sm_90"):
+    return jax_fused.export(jax.jit(function), target=target)(*arguments).mlir_module()
+
+
+def start_python(script, *arguments, cwd=None, **variables):
+    """The script can import the test helpers, and a copy of jax_fused in `cwd` comes first."""
+    prelude = f"""import os, sys
+sys.path.append({str(TESTS)!r})
+if os.path.isdir("jax_fused/_op"):
+    sys.meta_path = [x for x in sys.meta_path if "ScikitBuild" not in type(x).__name__]
+if True:"""
+    command = [sys.executable, "-c", prelude + script, *map(str, arguments)]
+    env = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.Popen(command, cwd=cwd or TESTS, env=env, stdout=subprocess.PIPE, text=True)
+
+
+def outputs_of(*processes):
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    return outputs
+
+
+def python(script, *arguments, **options):
+    return outputs_of(start_python(script, *arguments, **options))[0]

@@ -1,0 +1,163 @@
+"""JAX's persistent cache, reproducible lowering, and our own cache of custom calls."""
+
+import json
+import shutil
+
+import jax
+import pytest
+
+import jax_fused
+from catalog import OPS, for_each_op, total
+from jax_fused._abi import cache, releases
+from programs import exported_text, outputs_of, python, start_python
+
+PRELUDE = """
+    import jax, json
+    jax.config.update("jax_num_cpu_devices", 4)
+    import cached_steps, jax_fused
+    from catalog import LORA, OPS
+    assert jax_fused.__file__.startswith(os.getcwd())
+    hits = cached_steps.use_cache(sys.argv[1])
+"""
+
+
+def install(folder, *edit):
+    """A copy of the package, with at most one (file, old text, new text) changed."""
+    for source in jax_fused.__path__:  # An editable install keeps the handler apart.
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, folder / "jax_fused", dirs_exist_ok=True, ignore=ignored)
+    if edit:
+        path, old, new = folder / "jax_fused" / edit[0], *edit[1:]
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+    return folder
+
+
+def test_the_persistent_cache_hits_across_processes_and_install_paths(tmp_path):
+    script = """
+    kinds = ["none", "explicit", "auto"]
+    print(json.dumps({
+        "hits": [cached_steps.run(op, x, hits, "interpret") for x in kinds[::-1] for op in OPS],
+        "digests": [cached_steps.digest_for_gpu(op, x) for x in kinds[:2] for op in OPS],
+    }))"""
+
+    def run(folder, seed):
+        variables = {"JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": seed}
+        cwd = install(tmp_path / folder)
+        return json.loads(python(PRELUDE + script, tmp_path / "cache", cwd=cwd, **variables))
+
+    first, second = run("here", 1), run("far/away", 2)
+    assert (first["hits"], second["hits"]) == ([False] * 3 * len(OPS), [True] * 3 * len(OPS))
+    assert first["digests"] == second["digests"]
+    assert len(set(first["digests"])) == 2 * len(OPS)
+
+
+def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_path):
+    """Under Auto axes the program holds a fingerprint, and elsewhere the kernel itself."""
+    script = """
+    scales = map(float, sys.argv[2:])
+    print(json.dumps({
+        "hits": [cached_steps.run(LORA, "auto", hits, "interpret", scale=x) for x in scales],
+        "digest": cached_steps.digest_for_gpu(LORA, "none"),
+    }))"""
+
+    def start(folder, scales, *edit):
+        cwd = install(tmp_path / folder, *edit)
+        arguments = (tmp_path / "cache", *scales)
+        return start_python(PRELUDE + script, *arguments, cwd=cwd, JAX_PLATFORMS="cpu")
+
+    (first,) = map(json.loads, outputs_of(start("first", [2])))
+    later = outputs_of(
+        start("options", [2, 3]),
+        start("source", [2], "_lora/kernels/hopper_matmul.py", "total += load", "total -= load"),
+        start("tiles", [2], "_lora/tiles.py", "warps=4, stages=8", "warps=4, stages=7"),
+    )
+    options, source, tiles = map(json.loads, later)
+    assert (options["hits"], source["hits"], tiles["hits"]) == ([True, False], [False], [False])
+    assert options["digest"] == first["digest"]
+    assert len({first["digest"], source["digest"], tiles["digest"]}) == 3
+
+
+@pytest.mark.gpu
+def test_a_cached_gpu_program_runs_in_a_fresh_process(tmp_path):
+    script = """
+    print(json.dumps([cached_steps.run(op, "none", hits, "triton") for op in OPS]))"""
+    first, second = (
+        json.loads(python(PRELUDE + script, tmp_path / "cache", cwd=install(tmp_path / folder)))
+        for folder in "ab"
+    )
+    assert (first, second) == ([False] * len(OPS), [True] * len(OPS))
+
+
+def test_a_call_is_the_same_from_any_path_and_a_warm_cache_needs_no_triton(tmp_path):
+    script = """
+        import cached_steps, catalog, jax_fused
+        assert jax_fused.__file__.startswith(os.getcwd())
+        print(cached_steps.digest_for_gpu(catalog.LORA, "none"), "triton" in sys.modules)"""
+
+    def start(folder, cache):
+        variables = {"TRITON_CACHE_DIR": tmp_path / cache, "JAX_PLATFORMS": "cpu"}
+        return start_python(script, cwd=install(tmp_path / folder), **variables)
+
+    outputs = outputs_of(start("a", "cache"), start("b", "other")) + outputs_of(start("c", "cache"))
+    digests, imported = zip(*map(str.split, outputs), strict=True)
+    assert len(set(digests)) == 1
+    assert imported == ("True", "True", str(bool(releases.compiler_variables())))
+
+
+@for_each_op
+def test_a_deep_model_compiles_each_kernel_once(op, kernels_planned):
+    first = next(iter(op.dimensions))
+
+    def model(layers, x):
+        for weights in layers:
+            x = jax.tree.leaves(op.using("triton")(**weights | {first: x}))[0][..., : x.shape[-1]]
+        return total(x)
+
+    arrays = op.inputs("bfloat16")
+    exported_text(jax.value_and_grad(model, (0, 1)), [arrays] * 32, arrays[first])
+    assert len(kernels_planned) == 1 + op.backward_launches
+
+
+class Maker:
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self):
+        self.count += 1
+        return {"plan": b"plan\0", "image": bytes(range(256))}
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    for name, _ in releases.compiler_variables():
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    return Maker()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:50] + b"!" + x[51:]]
+)
+def test_a_damaged_entry_is_made_again(make, tmp_path, damage):
+    expected = cache.read_or_make("key", make)
+    (entry,) = tmp_path.glob("cache/jax_fused/*/*")
+    assert (cache.read_or_make("key", make), make.count) == (expected, 1)
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [cache.read_or_make("key", make) for _ in range(2)] == [expected] * 2
+    assert make.count == 2
+
+
+@pytest.mark.parametrize(
+    "hinder",
+    [
+        lambda patch, folder: (folder / "cache").write_text("not a folder"),
+        lambda patch, folder: patch.setenv("TRITON_ALWAYS_COMPILE", "1"),
+        lambda patch, folder: patch.setattr(releases, "_IMPORTED_SOURCE", "an earlier release"),
+    ],
+    ids=["unwritable", "compiler-variable", "source-replaced"],
+)
+def test_nothing_is_stored_when(make, monkeypatch, tmp_path, hinder):
+    hinder(monkeypatch, tmp_path)
+    assert cache.read_or_make("key", make) == cache.read_or_make("key", make)
+    assert make.count == 2
