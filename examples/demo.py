@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import pathlib
 import sys
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ import numpy as np
 
 import jax_fused
 import training
-from text_data import batches, read_text
+from text_data import batches, project_docs
 
 WIDTH, HEADS, STATE, RANK, VOCABULARY = 96, 3, 8, 8, 256
 BATCH, LENGTH = 16, 64
@@ -72,9 +71,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     parser.add_argument("--implementation", choices=["triton", "xla"], help="default: by platform")
     args = parser.parse_args(argv)
 
-    root = pathlib.Path(__file__).resolve().parents[1]
-    text = "".join(map(read_text, [root / "README.md", *sorted(root.glob("docs/*.md"))]))
-    data = batches(np.frombuffer(text.encode(), np.uint8), BATCH, LENGTH)
+    data = batches(project_docs(), BATCH, LENGTH)
     run = functools.partial(model, implementation=args.implementation)
     trained, frozen = initial_parameters()
     with training.reporting_implementations():

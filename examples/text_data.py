@@ -31,6 +31,13 @@ def read_text(path: pathlib.Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def project_docs() -> np.ndarray:
+    """The bytes of this project's README and docs, as tokens."""
+    root = pathlib.Path(__file__).resolve().parents[1]
+    text = "".join(map(read_text, [root / "README.md", *sorted(root.glob("docs/*.md"))]))
+    return np.frombuffer(text.encode(), np.uint8)
+
+
 def batches(tokens: np.ndarray, batch: int, length: int, seed: int = 0) -> Iterator[np.ndarray]:
     """Random windows [batch, length + 1], without end: the inputs, and one more target."""
     if len(tokens) <= length:

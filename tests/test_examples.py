@@ -1,10 +1,12 @@
 import re
 
+import jax
 import numpy as np
 import pytest
 
 import demo
 import finetune_llama
+import sharded_training
 import tiny_llama
 from text_data import read_text
 
@@ -25,6 +27,27 @@ def test_the_demo_learns_with_all_three_ops(capsys):
     assert losses[-1] < 0.75 * losses[0]
     reported = set(re.findall(r"fused_(\w+)_backward: (?:xla|triton)", capsys.readouterr().out))
     assert reported == {"attention", "lora_matmul", "selective_scan"}
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+def test_sharded_training_learns_as_one_device_does(capsys):
+    losses = sharded_training.main(["--steps=8", "--model=4"])
+    assert "2 data x 4 model" in capsys.readouterr().out
+    assert losses[-1] < 0.8 * losses[0]
+    one_device = sharded_training.main(
+        ["--steps=8", "--data=1", "--model=1", "--implementation=xla"]
+    )
+    np.testing.assert_allclose(losses, one_device, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--model=3", "must divide the 4 heads"), ("--data=99", "needs more than")],
+)
+def test_a_mesh_that_does_not_fit_gets_a_message(flag, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sharded_training.main([flag])
+    assert message in capsys.readouterr().err
 
 
 def test_finetuning_learns_as_the_xla_path_does(finetune, capsys):
