@@ -33,6 +33,7 @@ test-install:
 
 benchmark: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/lowering.py
 
 lint: $(VENV)/has-lint$(SUFFIX)
 	$(BIN)/ruff check .

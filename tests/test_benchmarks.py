@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import lowering
 import measure
 import run
 
@@ -12,6 +13,13 @@ def test_it_writes_json_and_markdown(tmp_path):
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert [row["pass"] for row in rows] == ["forward", "both"]
     assert f"| {rows[1]['peer']['ms']:.3f} |" in (tmp_path / "results.md").read_text()
+
+
+def test_the_lowering_benchmark_counts_compilations(tmp_path):
+    lowering.main(["--small", "--only=lora", f"--output={tmp_path}"])
+    (row,) = json.loads((tmp_path / "lowering.json").read_text())["rows"]
+    assert row["compilations"] == 2
+    assert f"| {row['warm_seconds']:.3f} |" in (tmp_path / "lowering.md").read_text()
 
 
 @pytest.mark.parametrize("wrong", [1.05, np.nan])

@@ -1,0 +1,119 @@
+"""What it costs to trace and lower, with Triton's disk cache cold and warm. It needs no GPU."""
+
+import argparse
+import concurrent.futures
+import json
+import multiprocessing
+import os
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+import cases
+import jax_fused
+from run import environment
+
+LAYERS = 32
+WARM_RUNS = 5
+HEADER = """\
+| Program, forward and backward | Distinct kernels | Compilations | Cold, s | Warm, s |
+|---|--:|--:|--:|--:|"""
+
+
+def _one_of_each(small: bool) -> dict[str, cases.Case]:
+    found = cases.small() if small else cases.full_size()
+    return {case.name.split(",")[0]: case for case in reversed(list(found)) if case.trained}
+
+
+def _model(chosen: list[cases.Case], layers: int) -> tuple[Callable, Any]:
+    """Unrolled, with arrays of its own for each layer."""
+
+    def loss(stack: list[list[cases.Arrays]]) -> jax.Array:
+        outputs = (case.ours(**x) for layer in stack for case, x in zip(chosen, layer, strict=True))
+        return sum(out.astype("float32").sum() for out in outputs)
+
+    return jax.value_and_grad(loss), [[jax.eval_shape(x.make_inputs) for x in chosen]] * layers
+
+
+def _count_compilations() -> list[None]:
+    """Returns a list that grows at each call of Triton's compiler, even if its cache serves it."""
+    import triton
+
+    calls: list[None] = []
+    triton.knobs.compilation.listener = lambda **_: calls.append(None)
+    return calls
+
+
+def _lower(
+    names: list[str], layers: int, small: bool, cache: str, is_cold: bool
+) -> dict[str, float]:
+    """Runs in a fresh process, so that the time has every import that lowering needs."""
+    os.environ["TRITON_CACHE_DIR"] = cache
+    jax.config.update("jax_platforms", "cpu")
+    function, arguments = _model([_one_of_each(small)[name] for name in names], layers)
+    jax.jit(lambda x: x + 1).lower(1.0)  # JAX's own start-up is not the op's.
+    start = time.perf_counter()
+    compilations = _count_compilations() if is_cold else []
+    with jax_fused.compile_for("sm_90"):
+        traced = jax.jit(function).trace(arguments)
+    lowered = traced.lower(lowering_platforms=("cuda",))
+    seconds = time.perf_counter() - start
+    calls = [x for x in lowered.as_text().splitlines() if "@jax_fused_launch" in x]
+    return {
+        "seconds": seconds,
+        "distinct": len({call.partition('plan = "')[2].partition('"')[0] for call in calls}),
+        "compilations": len(compilations),
+    }
+
+
+def _in_fresh_process(*arguments: Any) -> dict[str, float]:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_lower, *arguments).result()
+
+
+def measure(small: bool, only: str) -> Iterator[dict[str, Any]]:
+    """One row for each op, and one for a deep model of them all."""
+    names = sorted(_one_of_each(small), key=str.lower)
+    programs = {name: ([name], 1) for name in names} | {f"{LAYERS} layers": (names, LAYERS)}
+    for program, (chosen, layers) in programs.items():
+        if only.lower() not in program.lower():
+            continue
+        with tempfile.TemporaryDirectory() as cache:
+            cold = _in_fresh_process(chosen, layers, small, cache, True)
+            runs = range(1 if small else WARM_RUNS)
+            warm = [_in_fresh_process(chosen, layers, small, cache, False)["seconds"] for _ in runs]
+        yield {"program": program, **cold, "warm_seconds": statistics.median(warm)}
+
+
+def table_row(row: dict[str, Any]) -> str:
+    counts = f"{row['distinct']} | {row['compilations']}"
+    return f"| {row['program']} | {counts} | {row['seconds']:.1f} | {row['warm_seconds']:.3f} |"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=pathlib.Path, default="build/benchmarks", help="a folder")
+    parser.add_argument("--only", default="", help="run the programs whose name contains this")
+    parser.add_argument("--small", action="store_true", help="tiny shapes, and one warm run")
+    args = parser.parse_args(argv)
+    print(HEADER, flush=True)
+    rows = []
+    for row in measure(args.small, args.only):
+        rows.append(row)
+        print(table_row(row), flush=True)
+    if not rows:
+        parser.error(f"--only {args.only!r} matches no program.")
+    args.output.mkdir(parents=True, exist_ok=True)
+    results = {"environment": environment(), "rows": rows}
+    (args.output / "lowering.json").write_text(json.dumps(results, indent=1) + "\n")
+    (args.output / "lowering.md").write_text("\n".join([HEADER, *map(table_row, rows)]) + "\n")
+
+
+if __name__ == "__main__":
+    main()
