@@ -1,13 +1,12 @@
 // The XLA FFI entry points: one handler for every kernel.
-#include <atomic>
 #include <exception>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "driver.h"
 #include "error.h"
+#include "interpreter.h"
 #include "launcher.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -74,20 +73,9 @@ ffi::Error Execute(OpaqueStream* stream, ffi::RemainingArgs operands, ffi::Remai
       [&] { LauncherFor<open>().Launch(plan, image, Buffers(operands, results), stream); });
 }
 
-// Runs a kernel in Python. It writes into `message` only if it fails.
-using Interpreter = void (*)(const char* call, size_t call_size, const Buffer* buffers,
-                             size_t buffer_count, char* message, size_t message_capacity);
-std::atomic<Interpreter> interpreter;
-
 ffi::Error Interpret(ffi::RemainingArgs operands, ffi::RemainingRets results,
                      std::string_view call) {
-  return Reporting([&] {
-    std::vector<Buffer> buffers = Buffers(operands, results);
-    char message[1024] = {};
-    interpreter.load()(call.data(), call.size(), buffers.data(), buffers.size(), message,
-                       sizeof message - 1);
-    if (message[0]) throw std::runtime_error(message);
-  });
+  return Reporting([&] { RunInterpreter(call, Buffers(operands, results), operands.size()); });
 }
 
 auto BindInterpret() {
@@ -118,8 +106,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_cuda_execute, Execute<OpenCudaDriver>, B
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_interpret, Interpret, BindInterpret());
 
-// Must be called before jax_fused_interpret is registered.
-extern "C" void jax_fused_set_interpreter(Interpreter function) { interpreter = function; }
+extern "C" void jax_fused_set_interpreter(Interpreter function) { SetInterpreter(function); }
 
 // Lets the GPU tests see that XLA's initialize stage did all the loading. -1 without a driver.
 extern "C" int64_t jax_fused_cuda_late_loads() {

@@ -42,7 +42,7 @@ def run(op, mesh_kind, hits, implementation, **options):
     before = len(hits)
     compiled = lowered.compile()
     was_hit = len(hits) > before
-    assert_close(compiled(arrays), expected)
+    assert_close(compiled(arrays), expected, 1e-4)
     return was_hit
 
 

@@ -73,7 +73,7 @@ def run_shards_on_gpus(cache_folder):
             compiled = lowered.compile()
             was_hit.append(len(hits) > before)
             assert "jax_fused_launch" in compiled.as_text()
-            with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            with jax.default_matmul_precision("highest"):
                 expected = both(op.oracle, {k: x.astype("float32") for k, x in arrays.items()})
             assert_own_shards_close(compiled(sharded), expected, 1e-2)
     return was_hit

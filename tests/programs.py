@@ -22,7 +22,7 @@ _COLLECTIVE = re.compile(
 def interpreted_launches(compiled):
     """The description of each launch: its kernel, grid, tiles and the shape of each buffer."""
     lines = re.findall(r'custom_call_target="jax_fused_interpret".*', compiled.as_text())
-    return sorted(re.search(r'call = "(.*?)"', line)[1] for line in lines)
+    return sorted(re.search(r'call = "(.*?)"', line)[1].replace("\\22", '"') for line in lines)
 
 
 def moved_shapes(compiled):

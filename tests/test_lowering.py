@@ -10,8 +10,9 @@ import pytest
 import accuracy
 import jax_fused
 from catalog import ATTENTION, LORA, SCAN, for_each_op, with_gradients
+from jax_fused._abi.interpreter import INTERPRETER_TARGET
 from jax_fused._abi.targets import TARGETS
-from programs import exported_text, python
+from programs import exported_text, interpreted_launches, python
 
 
 @pytest.fixture
@@ -118,3 +119,22 @@ def test_without_triton_the_default_warns_once_and_a_request_raises():
     warning, error = python(script).splitlines()
     assert re.fullmatch("jax_fused runs plain XLA.*pip install 'triton.*", warning)
     assert re.fullmatch("fused_lora_matmul cannot run its kernel.*pip install 'triton.*", error)
+
+
+def test_python_may_exit_while_the_interpreter_runs():
+    script = """
+        import catalog, jax
+        op = catalog.ATTENTION
+        jax.jit(catalog.with_gradients(op.using("interpret")))(op.inputs("float32"))
+        print("dispatched")"""
+    assert python(script, JAX_PLATFORMS="cpu") == "dispatched\n"
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_the_interpreter_refuses_buffers_that_it_was_not_planned_for():
+    arrays = LORA.inputs("float32")
+    compiled = jax.jit(LORA.using("interpret")).lower(**arrays).compile()
+    (description,) = interpreted_launches(compiled)
+    launch = jax.ffi.ffi_call(INTERPRETER_TARGET, jax.ShapeDtypeStruct((12, 32), "float32"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="lora_matmul was planned for buffers of"):
+        launch(*arrays.values(), call=description).block_until_ready()

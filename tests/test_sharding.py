@@ -333,6 +333,15 @@ def test_kv_heads_over_the_first_of_the_query_heads_axes():
         ATTENTION.function(**placed(arrays, make_mesh((2, 4), EXPLICIT), specs))
 
 
+def test_shards_of_one_operand_that_cut_through_groups():
+    arrays, mesh = accuracy.scan_inputs(1, 3, 12, 2, 2), make_mesh((3, 1), EXPLICIT)
+    function = jax.jit(with_gradients(SCAN.using("interpret")))
+    actual = function(placed(arrays, mesh, {"A": P("data")}))
+    assert_close(actual, with_gradients(SCAN.oracle)(arrays))
+    with pytest.raises(ValueError, match="cut through its 2 groups"):
+        function(placed(arrays, mesh, {"dt": P(None, None, "data")}))
+
+
 def test_fsdp_keeps_only_its_shard_of_a_weight_between_the_passes():
     mesh = make_mesh((4, 1), EXPLICIT)
     arrays = placed(LORA.inputs("float32"), mesh, {"x": P("data"), "w": P("data")})

@@ -135,6 +135,12 @@ def x64(function, arrays):
     return out, gradients
 
 
+def jax_self_checks(function, arrays):
+    jax.clear_caches()
+    with jax.enable_checks(), jax.checking_leaks():
+        return jit(function, arrays)
+
+
 def transposed_layouts(function, arrays):
     """XLA would leave a transpose undone before a call that declares no layout."""
 
@@ -172,6 +178,7 @@ def unused_second_derivative(function, arrays):
         cond,
         donation,
         x64,
+        jax_self_checks,
         transposed_layouts,
         unused_second_derivative,
     ],

@@ -3,6 +3,7 @@
 Unlike a host callback, such a call is self-contained: it can be partitioned and cached as a GPU's.
 """
 
+import atexit
 import ctypes
 import functools
 import pkgutil
@@ -53,4 +54,5 @@ def _register_once() -> bool:
         jax.ffi.register_ffi_target(INTERPRETER_TARGET, handler, platform="cpu")
     except (KernelsUnavailableError, jax.errors.JaxRuntimeError):
         return False
+    atexit.register(library().jax_fused_set_interpreter, None)
     return True

@@ -44,9 +44,19 @@ def repeat_groups(
     return jnp.where(spread(picks, [axis, axis + 1]), copies, 0).sum(axis)
 
 
-def split_groups(members: jax.Array, axis: int, groups: int) -> jax.Array:
+def split_groups(
+    members: jax.Array, axis: int, groups: int, *, is_weight: bool = False
+) -> jax.Array:
     """Reshapes `axis` into (group, member). Mesh axes that the groups do not need split members."""
     shape, names = list(members.shape), axis_names(jax.typeof(members))
+    if shardable_groups(groups, members, axis) != groups:
+        if not is_weight:
+            raise ValueError(
+                f"An operand ({jax.typeof(members).str_short(True)}) has shards that cut through "
+                f"its {groups} groups, but other operands differ. Gather it with jax.reshard first."
+            )
+        names[axis] = ()
+        members = jax.reshard(members, sharding_like(members, names))
     counts = _shard_counts(members, axis)
     needed = counts.index(groups) if groups in counts else len(names[axis])
     shape[axis : axis + 1] = groups, shape[axis] // groups

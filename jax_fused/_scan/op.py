@@ -62,7 +62,8 @@ def _grouped(arrays: Arrays) -> Arrays:
         if operand.factors != _STEPS:
             array = array.astype(wide)
         if "e" in operand.factors:
-            return split_groups(array, operand.factors.index("g"), groups)
+            axis = operand.factors.index("g")
+            return split_groups(array, axis, groups, is_weight=operand.is_weight)
         array = array if array.ndim == 4 else array[:, :, None]
         return repeat_groups(operand.name, array, arrays["x"], 2, groups)
 

@@ -49,6 +49,7 @@ def launch(
     absent = {name: None for name, x in {**inputs, **outputs}.items() if x is None}
     present: dict[str, Any] = {**given, **wanted}
     types = {name: (x.shape, x.dtype) for name, x in present.items()}
+    input_names = tuple(given)  # `run` outlives this trace, so it must hold no tracer.
 
     def run(vmaps: Sequence[_Vmap], *arrays: jax.Array) -> Sequence[jax.Array]:
         programs = math.prod(grid)
@@ -61,7 +62,7 @@ def launch(
         call = KernelCall(
             kernel,
             Grid(grid, programs * math.prod(size for size, _ in vmaps)),
-            tuple(map(buffer, given)),
+            tuple(map(buffer, input_names)),
             tuple(map(buffer, wanted)),
             tuple({**constants, **absent}.items()),
             warps,
@@ -73,7 +74,7 @@ def launch(
             return _interpret(call, backend, arrays)
         return _custom_call(call, backend, arrays)
 
-    results = _batchable(run, tuple(given), tuple(wanted), ())(*given.values())
+    results = _batchable(run, input_names, tuple(wanted), ())(*given.values())
     return dict(zip(wanted, results, strict=True))
 
 
