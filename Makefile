@@ -17,7 +17,7 @@ SUFFIX := $(if $(EXTRA),$(COMMA)$(EXTRA))
 WORKERS ?= $(if $(EXTRA),4,auto)
 CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/*.cc)
 
-.PHONY: demo test test-llama test-install benchmark lint
+.PHONY: demo test test-llama test-install test-releases benchmark lint
 
 demo: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,9 @@ test-llama: $(VENV)/has-test$(COMMA)transformers$(SUFFIX)
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
+
+test-releases:
+	PYTHON=$(PYTHON) tests/releases.sh
 
 benchmark: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python benchmarks/run.py

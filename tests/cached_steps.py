@@ -13,15 +13,20 @@ from catalog import with_gradients
 _HIT = "/jax/compilation_cache/cache_hits"
 
 
-def use_cache(folder):
-    """Returns a list that grows by one at each hit."""
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
-    hits = []
-    jax.monitoring.register_event_listener(lambda event, **_: event == _HIT and hits.append(event))
-    return hits
+class WatchedCache:
+    def __init__(self, folder):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+        self.was_hit, self._events = [], []
+        jax.monitoring.register_event_listener(lambda event, **_: self._events.append(event))
+
+    def compile(self, lowered):
+        self._events.clear()
+        compiled = lowered.compile()
+        self.was_hit.append(_HIT in self._events)
+        return compiled
 
 
 def inputs_on(op, mesh_kind, dtype):
@@ -32,18 +37,15 @@ def inputs_on(op, mesh_kind, dtype):
     return meshes.placed(op.inputs(dtype), mesh, meshes.input_specs(op, layout))
 
 
-def run(op, mesh_kind, hits, implementation, **options):
+def run(op, mesh_kind, cache, implementation, **options):
     """Returns whether the program came from the cache, after checking its results."""
     op = dataclasses.replace(op, options=op.options | options)
     arrays = inputs_on(op, mesh_kind, "float32")
     with jax.default_matmul_precision("highest"):
         lowered = jax.jit(with_gradients(op.using(implementation))).lower(arrays)
         expected = jax.jit(with_gradients(op.oracle))(op.inputs("float32"))
-    before = len(hits)
-    compiled = lowered.compile()
-    was_hit = len(hits) > before
-    assert_close(compiled(arrays), expected, 1e-4)
-    return was_hit
+    assert_close(cache.compile(lowered)(arrays), expected, 1e-4)
+    return cache.was_hit[-1]
 
 
 def digest_for_gpu(op, mesh_kind):

@@ -81,7 +81,7 @@ LORA = Entry(
     jax_fused.lora_matmul,
     oracles.lora,
     {"scale": 0.5},
-    functools.partial(accuracy.lora_inputs, (4, 3), 16, 32, 5),
+    functools.partial(accuracy.lora_inputs, (4, 2), 16, 32, 5),
     {"x": "btk", "w": "kn", "a": "kr", "b": "rn", "bias": "n"},
     "btn",
     [
@@ -89,6 +89,7 @@ LORA = Entry(
         Layout("columns", {"n": "model"}, {}, sums(2), mesh=(1, 4)),
         Layout("rows", {"k": "model"}, sums(1), sums(2), mesh=(1, 4)),
         Layout("batch-rows", BATCH | {"k": "model"}, sums(1), sums(6)),
+        Layout("tokens", BATCH | {"t": "model"}, {}, sums(8)),  # XLA sums axis by axis.
         Layout("fsdp-columns", BATCH | {"n": "model"}, sums(0, 3), sums(6), _FSDP),
     ],
 )

@@ -9,6 +9,8 @@ import pytest
 
 from jax_fused._abi import cache
 from jax_fused._abi.settings import override_settings
+from jax_fused._abi.targets import local_target
+from programs import python
 
 jax.config.update("jax_num_cpu_devices", 8)
 # On a CPU, most tests spend longer in LLVM than in the tiny programs that it optimises.
@@ -68,3 +70,13 @@ def kernels_planned(monkeypatch):
     monkeypatch.setattr(cache, "read_or_make", lambda _, make: make())
     jax.clear_caches()
     return binaries
+
+
+@pytest.fixture
+def stored_folder(tmp_path):
+    """Programs for this host's GPU, exported by a process that sees none."""
+    script = """
+        import stored_programs
+        stored_programs.write(*sys.argv[1:])"""
+    python(script, tmp_path, local_target("cuda").architecture, JAX_PLATFORMS="cpu")
+    return tmp_path

@@ -57,3 +57,11 @@ def one_shard(op, layout, mesh_shape, dtype="float32"):
         return jax.ShapeDtypeStruct(shape, array.dtype)
 
     return {name: shard(name, array) for name, array in op.inputs(dtype).items()}
+
+
+def abstract_inputs(op, layout, mesh):
+    shardings = on(mesh, input_specs(op, layout))
+    return {
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shardings[name])
+        for name, x in op.inputs("float16").items()
+    }

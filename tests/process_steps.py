@@ -1,11 +1,13 @@
-"""What each process of test_processes.py does. The "data" axis runs across the processes."""
+"""Steps that tests run in fresh processes. The "data" axis runs across the processes."""
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 import cached_steps
+import jax_fused
 import meshes
+import stored_programs
 from accuracy import assert_close
 from catalog import OPS, total, with_gradients
 
@@ -19,7 +21,7 @@ def spread(arrays, shardings):
 
 def assert_own_shards_close(actual, expected, tolerance=1e-5):
     def compare(actual, expected):
-        assert not actual.is_fully_addressable
+        assert actual.is_fully_addressable == (jax.process_count() == 1)
         for shard in actual.addressable_shards:
             assert_close(shard.data, np.asarray(expected)[shard.index], tolerance)
 
@@ -27,7 +29,7 @@ def assert_own_shards_close(actual, expected, tolerance=1e-5):
 
 
 def meshes_of(shape):
-    devices = np.reshape(jax.devices(), shape)
+    devices = np.reshape(jax.devices()[: np.prod(shape)], shape)
     return [Mesh(devices, meshes.AXES, (kind,) * 2) for kind in (meshes.AUTO, meshes.EXPLICIT)]
 
 
@@ -56,24 +58,35 @@ def train_on_cpus():
     return losses
 
 
+def check_on_gpus(op, function, mesh, compile_step=lambda lowered: lowered.compile()):
+    """Splits the batch. Processes share one GPU, which NCCL refuses, so no sum may cross them."""
+    arrays, specs = op.inputs("float16"), meshes.input_specs(op, op.layouts[0])
+    wanted = [name for name in specs if "data" in specs[name] or jax.process_count() == 1]
+
+    def both(function, arrays):
+        out, gradients = with_gradients(function)(arrays)
+        return out, {name: gradients[name] for name in wanted}
+
+    with jax.default_matmul_precision("highest"):
+        expected = both(op.oracle, {name: x.astype("float32") for name, x in arrays.items()})
+    arrays = spread(arrays, meshes.on(mesh, specs)) if mesh else arrays
+    compiled = compile_step(jax.jit(both, static_argnums=0).lower(function, arrays))
+    assert "jax_fused_launch" in compiled.as_text()
+    assert_own_shards_close(compiled(arrays), expected, 1e-2)
+
+
 def run_shards_on_gpus(cache_folder):
     """Returns whether each program came from the cache."""
-    hits, was_hit = cached_steps.use_cache(cache_folder), []
+    cache = cached_steps.WatchedCache(cache_folder)
     for mesh in meshes_of((2, 1)):
         for op in OPS:
-            arrays, specs = op.inputs("float16"), meshes.input_specs(op, op.layouts[0])
-            batched = [name for name, spec in specs.items() if "data" in spec]
+            check_on_gpus(op, op.using("triton"), mesh, cache.compile)
+    return cache.was_hit
 
-            def both(function, arrays, batched=batched):
-                out, gradients = with_gradients(function)(arrays)
-                return out, {name: gradients[name] for name in batched}
 
-            sharded, run = spread(arrays, meshes.on(mesh, specs)), jax.jit(both, static_argnums=0)
-            lowered, before = run.lower(op.using("triton"), sharded), len(hits)
-            compiled = lowered.compile()
-            was_hit.append(len(hits) > before)
-            assert "jax_fused_launch" in compiled.as_text()
-            with jax.default_matmul_precision("highest"):
-                expected = both(op.oracle, {k: x.astype("float32") for k, x in arrays.items()})
-            assert_own_shards_close(compiled(sharded), expected, 1e-2)
-    return was_hit
+def run_stored(folder, name):
+    jax_fused.register()
+    shape = stored_programs.MESHES[name]
+    for op in OPS:
+        program = stored_programs.read(folder, op, name)
+        check_on_gpus(op, program.call, shape and meshes_of(shape)[1])

@@ -1,6 +1,7 @@
 """JAX's persistent cache, reproducible lowering, and our own cache of custom calls."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -17,7 +18,7 @@ PRELUDE = """
     import cached_steps, jax_fused
     from catalog import LORA, OPS
     assert jax_fused.__file__.startswith(os.getcwd())
-    hits = cached_steps.use_cache(sys.argv[1])
+    cache = cached_steps.WatchedCache(sys.argv[1])
 """
 
 
@@ -37,7 +38,7 @@ def test_the_persistent_cache_hits_across_processes_and_install_paths(tmp_path):
     script = """
     kinds = ["none", "explicit", "auto"]
     print(json.dumps({
-        "hits": [cached_steps.run(op, x, hits, "interpret") for x in kinds[::-1] for op in OPS],
+        "hits": [cached_steps.run(op, x, cache, "interpret") for x in kinds[::-1] for op in OPS],
         "digests": [cached_steps.digest_for_gpu(op, x) for x in kinds[:2] for op in OPS],
     }))"""
 
@@ -57,7 +58,7 @@ def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_pat
     script = """
     scales = map(float, sys.argv[2:])
     print(json.dumps({
-        "hits": [cached_steps.run(LORA, "auto", hits, "interpret", scale=x) for x in scales],
+        "hits": [cached_steps.run(LORA, "auto", cache, "interpret", scale=x) for x in scales],
         "digest": cached_steps.digest_for_gpu(LORA, "none"),
     }))"""
 
@@ -78,10 +79,24 @@ def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_pat
     assert len({first["digest"], source["digest"], tiles["digest"]}) == 3
 
 
+def test_auto_axes_warn_when_the_persistent_cache_cannot_hit(tmp_path):
+    script = """
+        import jax, warnings
+        jax.config.update("jax_num_cpu_devices", 4)
+        import cached_steps, catalog
+        warnings.showwarning = lambda message, *_: print(message)
+        for mesh_kind, op in zip(["explicit", "auto", "auto"], catalog.OPS):
+            print(mesh_kind)
+            arrays = cached_steps.inputs_on(op, mesh_kind, "float32")
+            jax.jit(op.using("interpret")).lower(**arrays)"""
+    output = python(script, JAX_PLATFORMS="cpu", JAX_COMPILATION_CACHE_DIR=tmp_path)
+    assert re.fullmatch("explicit\nauto\nUnder Auto .*ptr_from_cache_key.*\nauto\n", output)
+
+
 @pytest.mark.gpu
 def test_a_cached_gpu_program_runs_in_a_fresh_process(tmp_path):
     script = """
-    print(json.dumps([cached_steps.run(op, "none", hits, "triton") for op in OPS]))"""
+    print(json.dumps([cached_steps.run(op, "none", cache, "triton") for op in OPS]))"""
     first, second = (
         json.loads(python(PRELUDE + script, tmp_path / "cache", cwd=install(tmp_path / folder)))
         for folder in "ab"

@@ -1,18 +1,16 @@
 """Programs are exported on this host, which needs no GPU, and run where there is no Triton."""
 
 import functools
-import pickle
 
 import jax
 import pytest
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh
 
 import jax_fused
 import meshes
 from accuracy import assert_close
 from catalog import LORA, for_each_op, with_gradients
 from jax_fused._abi.interpreter import INTERPRETER_TARGET
-from jax_fused._abi.targets import local_target
 from meshes import AUTO, EXPLICIT
 from programs import python
 
@@ -23,14 +21,6 @@ def by_position(function):
 
 def reloaded(exported):
     return jax.export.deserialize(exported.serialize(vjp_order=1))
-
-
-def abstract(op, layout, mesh, dtype="float16"):
-    specs = meshes.input_specs(op, layout)
-    return {
-        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, specs[name]))
-        for name, x in op.inputs(dtype).items()
-    }
 
 
 def plans(exported):
@@ -53,7 +43,7 @@ def test_a_sharded_export_needs_no_devices_and_plans_for_one_shard(op):
     layout = next(x for x in op.layouts if x.mesh == (2, 2))
     mesh = AbstractMesh((2, 2), meshes.AXES, (EXPLICIT,) * 2)
     export = jax_fused.export(by_position(op.using("triton")), target="sm_90")
-    sharded = reloaded(export(abstract(op, layout, mesh)))
+    sharded = reloaded(export(meshes.abstract_inputs(op, layout, mesh)))
     one_shard = reloaded(export(meshes.one_shard(op, layout, layout.mesh, "float16")))
     assert sharded.nr_devices == 4
     assert plans(sharded) == plans(one_shard)
@@ -87,7 +77,7 @@ def test_auto_axes_are_refused_with_the_fix(op):
     layout = op.layouts[0]
     mesh = meshes.make_mesh(layout.mesh, AUTO)
     for mesh_kind in (mesh, mesh.abstract_mesh):
-        arrays = abstract(op, layout, mesh_kind)
+        arrays = meshes.abstract_inputs(op, layout, mesh_kind)
         with pytest.raises(NotImplementedError, match=r"Auto mesh axes.*Use Explicit axes"):
             jax_fused.export(by_position(op.function), target="sm_90")(arrays)
     plain = jax_fused.export(by_position(op.using("xla")), target="sm_90")(arrays)
@@ -148,35 +138,10 @@ def test_any_symbolic_dimension_is_refused_by_a_kernel(op, implementation):
 
 
 @pytest.mark.gpu
-@for_each_op
-@pytest.mark.parametrize("on_mesh", [False, True], ids=["one-device", "on-a-mesh"])
-def test_exported_without_a_gpu_and_run_without_triton(op, on_mesh, tmp_path):
-    exporting = """
-        import catalog, jax, jax_fused, meshes, pickle
-        from test_export import abstract, by_position
-        name, target, on_mesh = sys.argv[1:]
-        op = next(op for op in catalog.OPS if op.name == name)
-        mesh = jax.sharding.AbstractMesh((1, 1), meshes.AXES, (meshes.EXPLICIT,) * 2)
-        types = abstract(op, op.layouts[1], mesh) if on_mesh == "True" else op.inputs("float16")
-        exported = jax_fused.export(by_position(op.using("triton")), target=target)(types)
-        specs = meshes.input_specs(op, op.layouts[1]) if on_mesh == "True" else None
-        with open("job", "wb") as file:
-            pickle.dump((exported.serialize(vjp_order=1), op.inputs("float16"), specs), file)"""
-    running = """
-        import jax, jax_fused, pickle
-        jax_fused.register()
-        with open("job", "rb") as file:
-            data, arrays, specs = pickle.load(file)
-        if specs:
-            jax.set_mesh(jax.make_mesh((1, 1), ("data", "model")))
-            arrays = jax.device_put(arrays, specs)
-        out, pull_back = jax.vjp(jax.export.deserialize(data).call, arrays)
-        with open("results", "wb") as file:
-            pickle.dump(jax.device_get((out, *pull_back(out))), file)
+def test_exported_without_a_gpu_and_run_without_triton(stored_folder):
+    script = """
+        import process_steps
+        process_steps.run_stored(sys.argv[1], "no-mesh")
+        process_steps.run_stored(sys.argv[1], "1x1")
         print("triton" in sys.modules)"""
-    target = local_target("cuda").architecture
-    python(exporting, op.name, target, on_mesh, cwd=tmp_path, JAX_PLATFORMS="cpu")
-    assert python(running, cwd=tmp_path) == "False\n"
-    wide = {name: x.astype("float32") for name, x in op.inputs("float16").items()}
-    actual = pickle.loads((tmp_path / "results").read_bytes())
-    assert_close(actual, with_gradients(op.oracle)(wide), 1e-2)
+    assert python(script, stored_folder) == "False\n"

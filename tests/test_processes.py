@@ -32,10 +32,18 @@ def test_a_training_step_equals_the_one_device_step():
 
 @pytest.mark.gpu
 def test_two_processes_that_share_a_gpu_run_their_shards(tmp_path):
-    """NCCL refuses to join a GPU to itself, so these layouts have no collective."""
     script = """
         import process_steps
         print(json.dumps(process_steps.run_shards_on_gpus(sys.argv[2])))"""
     cold, warm = (run_in_two_processes(script, tmp_path, JAX_PLATFORMS="cuda") for _ in range(2))
     assert not any(cold[0])
     assert all(warm[0])  # JAX writes the cache from the first process only.
+
+
+@pytest.mark.gpu
+def test_a_sharded_export_runs_on_two_processes_without_triton(stored_folder):
+    script = """
+        import process_steps
+        process_steps.run_stored(sys.argv[2], "2x1")
+        print(json.dumps("triton" in sys.modules))"""
+    assert run_in_two_processes(script, stored_folder, JAX_PLATFORMS="cuda") == [False, False]

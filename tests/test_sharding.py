@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import accuracy
 import meshes
 from accuracy import assert_close
-from catalog import ATTENTION, LORA, SCAN, for_each_op, total, with_gradients
+from catalog import ATTENTION, LORA, OPS, SCAN, for_each_op, total, with_gradients
 from meshes import AUTO, EXPLICIT, for_each_layout, make_mesh, on, placed
 from programs import collectives, elements_copied, interpreted_launches, moved_shapes
 
@@ -281,23 +281,49 @@ def test_shards_that_cut_through_groups(axis_type, gathers):
     assert bool(collectives(forward)) == gathers
 
 
-@for_each_op
-def test_every_other_dimension_is_gathered_under_auto_and_refused_under_explicit(op):
-    (first, letters), *_ = op.dimensions.items()
-    splittable = {letter for layout in op.layouts for letter in layout.split}
+@pytest.mark.parametrize(
+    ("op", "name", "letter"),
+    [
+        pytest.param(op, name, letter, id=f"{op.name}-{name}-{letter}")
+        for op in OPS
+        for name, letters in op.dimensions.items()
+        for letter in letters
+        if letters[0] == "b" and not any(letter in layout.split for layout in op.layouts)
+    ],
+)
+def test_another_dimension_is_gathered_under_auto_and_refused_under_explicit(op, name, letter):
     arrays = {  # Even sizes, so that two devices can share any dimension.
         name: np.pad(x, [(0, size % 2) for size in x.shape], "wrap")
         for name, x in op.inputs("float32").items()
     }
-    function = jax.jit(with_gradients(op.using("interpret")))
-    for axis in (i for i, letter in enumerate(letters) if letter not in splittable):
-        specs = {first: P(*[None] * axis, "data")}
-        sharded = placed(arrays, make_mesh((2, 1), AUTO), specs)
-        assert_close(function(sharded), with_gradients(op.oracle)(arrays))
-        if op is not LORA:  # Any of its leading dimensions may be split.
-            assert "all-gather" in collectives(function.lower(sharded).compile())
-            with pytest.raises(ValueError, match=f"{first} .* the op needs all of it"):
-                function(placed(arrays, make_mesh((2, 1), EXPLICIT), specs))
+    arrays = {k: x[:1] if op.dimensions[k][0] == "b" else x for k, x in arrays.items()}
+    specs = {name: P(*("data" if x == letter else None for x in op.dimensions[name]))}
+    function, sharded = (
+        jax.jit(op.using("interpret")),
+        placed(arrays, make_mesh((2, 1), AUTO), specs),
+    )
+    compiled = function.lower(**sharded).compile()
+    assert_close(compiled(**sharded), jax.jit(op.oracle)(**arrays))
+    assert "all-gather" in collectives(compiled)
+    with pytest.raises(ValueError, match=f"^{name} .* the op needs all of it"):
+        function(**placed(arrays, make_mesh((2, 1), EXPLICIT), specs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "query", "key"),
+    [
+        ((2, 1), P(None, None, ("data", "model")), P(None, None, ("data", "model"))),
+        ((2, 1), P("data", "model"), P("data", "model")),
+        ((2, 2), P(("data", "model")), P("data")),
+    ],
+    ids=["heads-over-an-axis-of-1", "time-over-an-axis-of-1", "coarser-keys"],
+)
+def test_specs_that_need_no_gather_are_accepted(shape, query, key):
+    specs = {"query": query, "key": key, "value": key}
+    arrays = placed(ATTENTION.inputs("float32"), make_mesh(shape, EXPLICIT), specs)
+    function = ATTENTION.using("interpret")
+    assert_close(jax.jit(with_gradients(function))(arrays), expected_from(ATTENTION))
+    assert collectives(jax.jit(function).lower(**arrays).compile()) == {}
 
 
 def test_activations_that_disagree_are_refused_under_explicit_axes():

@@ -248,8 +248,11 @@ def test_vmap_with_an_operand_left_to_its_default(op, kernel, mapped, absent):
 
 
 def launches(text):
-    """The operand types of each launch."""
-    return re.findall(r"@jax_fused_interpret.* : \((.*)\) ->", text)
+    return re.findall("@jax_fused_interpret", text)
+
+
+def elements(tensor_type):
+    return math.prod(map(int, tensor_type.split("x")[:-1]))
 
 
 @for_each_op
@@ -258,17 +261,14 @@ def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
     arrays, axes = op.inputs("float32"), mapped_axes(op, choice)
     function = vmapped(lambda arrays: op.using("interpret")(**arrays), axes)
 
-    def elements_read(copies):
-        text = lowered_for_cpu(lambda x: function(**x), arrays | stacked(arrays, axes, copies))
-        (operands,) = launches(text)
-        assert "stablehlo.while" not in text
-        shapes = re.findall(r"tensor<((?:\d+x)*)", operands)
-        return [math.prod(map(int, shape.split("x")[:-1])) for shape in shapes]
-
-    # An operand that XLA computes from a mapped one, such as x @ a, grows as well.
-    sizes = list(zip(elements_read(2), elements_read(4), strict=True))
-    assert sum(two == four for two, four in sizes) >= len(arrays) - len(axes) - (op is LORA)
-    both = lowered_for_cpu(with_gradients(function), arrays | stacked(arrays, axes))
+    stack = arrays | stacked(arrays, axes, 7)
+    forward = lowered_for_cpu(lambda x: function(**x), stack)
+    assert len(launches(forward)) == 1
+    assert "stablehlo.while" not in forward
+    broadcasts = re.findall(r"broadcast_in_dim.*tensor<(.*)>\) -> tensor<(.*)>", forward)
+    grown = {(elements(before), elements(after)) for before, after in broadcasts}
+    assert grown.isdisjoint((x.size, 7 * x.size) for name, x in arrays.items() if name not in axes)
+    both = lowered_for_cpu(with_gradients(function), stack)
     assert len(launches(both)) == 1 + op.backward_launches
 
 

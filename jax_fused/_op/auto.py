@@ -17,10 +17,14 @@ from jax.sharding import AbstractMesh, Mesh
 from jax_fused._abi.releases import compiler_digest
 from jax_fused._abi.settings import Backend
 from jax_fused._op import proposed
+from jax_fused._op.dispatch import warn_once
 from jax_fused._op.rule import Arrays, Axes, Rule, named, ordered, shardings
 
 if TYPE_CHECKING:
     from jax_fused._op.op import Op
+
+# It is safe for our ops, but not for every other library's, so only the user may set it.
+_CACHE_FLAG = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def has_auto_axes(context: Any, mesh: AbstractMesh) -> bool:
@@ -55,6 +59,7 @@ def with_devices(context: Any, name: str) -> Any:
 
 
 def partitioned(op: Op, backend: Backend) -> Callable[[Arrays], Arrays]:
+    _warn_if_never_cached()
     rule = op.rule
     # Only its types are used. Tracing the kernel here would compile it for the whole arrays.
     call: Any = custom_partitioning(
@@ -71,6 +76,16 @@ def partitioned(op: Op, backend: Backend) -> Callable[[Arrays], Arrays]:
             return named(rule.results, call(*ordered(rule.operands, arrays)))
 
     return function
+
+
+def _warn_if_never_cached() -> None:
+    config = jax.config.values
+    uses_cache = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
+    if uses_cache and not config[_CACHE_FLAG]:
+        warn_once(
+            "Under Auto mesh axes, programs with jax_fused kernels miss JAX's persistent cache. "
+            f'Use Explicit axes or shard_map, or set jax.config.update("{_CACHE_FLAG}", True).'
+        )
 
 
 def _shardy_rule(rule: Rule) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def choose(
     except KernelsUnavailableError as error:
         if request.implementation is not None:
             raise KernelsUnavailableError(f"{name} cannot run its kernel: {error}") from error
-        _warn_once(f"jax_fused runs plain XLA, which is slower: {error}")
+        warn_once(f"jax_fused runs plain XLA, which is slower: {error}")
         _log(name, "xla", str(error))
         return None
     for operand, array_type in types.items():
@@ -75,6 +75,11 @@ def choose(
     else:
         _log(name, "triton", f"compiled for {backend.target.architecture}")
     return backend
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _backend(request: Request, platform: str | None) -> Backend:
@@ -106,8 +111,3 @@ def _backend(request: Request, platform: str | None) -> Backend:
 
 def _log(name: str, implementation: str, reason: str) -> None:
     _logger.debug("%s: %s (%s)", name, implementation, reason)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -64,8 +64,8 @@ def aligned(arrays: Arrays) -> Arrays:
     return {name: align(array, types[name]) for name, array in arrays.items()}
 
 
-def refuse_partly_manual(name: str, arrays: Arrays) -> None:
-    mesh = mesh_of(types_of(arrays))
+def refuse_partly_manual(name: str, types: Types) -> None:
+    mesh = mesh_of(types)
     if mesh.manual_axes and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         raise NotImplementedError(
             f"{name} is inside a shard_map that leaves the mesh axes {mesh.auto_axes} Auto. "
@@ -104,9 +104,14 @@ def _explicit_axes(rule: Rule, types: Types) -> Axes:
     """Raises where an operand other than a weight would have to be gathered."""
     given = {name: axis_names(array_type) for name, array_type in types.items()}
     axes = rule.assign(given)
-    for operand in rule.operands:
+
+    def cuts(names: Names) -> Names:
+        return tuple(name for name in names if mesh_of(types).shape[name] > 1)
+
+    for operand in (operand for operand in rule.operands if not operand.is_weight):
         for factor, names in zip(operand.factors, given[operand.name], strict=True):
-            if names and names != axes.get(factor) and not operand.is_weight:
+            # Where they are the first of the op's axes, a shard only has to be sliced further.
+            if cuts(names) != cuts(axes.get(factor, ()))[: len(cuts(names))]:
                 why = "other operands differ" if factor in rule.split else "the op needs all of it"
                 raise ValueError(
                     f"{operand.name} ({types[operand.name].str_short(True)}) has its {factor!r} "

@@ -58,7 +58,7 @@ def split_groups(
         names[axis] = ()
         members = jax.reshard(members, sharding_like(members, names))
     counts = _shard_counts(members, axis)
-    needed = counts.index(groups) if groups in counts else len(names[axis])
+    needed = max(i for i, count in enumerate(counts) if groups % count == 0)
     shape[axis : axis + 1] = groups, shape[axis] // groups
     names[axis : axis + 1] = names[axis][:needed], names[axis][needed:]
     return jax.lax.reshape(members, shape, out_sharding=sharding_like(members, names))

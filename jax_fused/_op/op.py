@@ -46,7 +46,6 @@ class Op:
         op = dataclasses.replace(self, element_rule=self.element_rule.keeping(arrays))
         operands = explicit.aligned({x.name: arrays[x.name] for x in op.rule.operands})
         if op.request.implementation != "xla":
-            explicit.refuse_partly_manual(op.definition.name, operands)
             return op.bind(operands)
         # Outside the primitive, so that JAX can transform it freely.
         reference = explicit.over_whole(op.function(None), op.rule, explicit.types_of(operands))
