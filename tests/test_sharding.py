@@ -108,18 +108,20 @@ def test_uneven_shards(op, layout):
     """JAX allows them under Auto axes, and only inside a program."""
     mesh = make_mesh((3, 2) if "data" in layout.split.values() else (1, 3), AUTO)
 
-    def constrained(arrays, specs):  # XLA pads with zeros, which this turns into infinities.
-        inverses = jax.tree.map(lambda x: 1 / x, arrays)
-        return jax.tree.map(lambda x: 1 / x, jax.lax.with_sharding_constraint(inverses, specs))
+    def plus_one(arrays, specs):  # XLA pads with zeros, which this turns into ones.
+        arrays = jax.lax.with_sharding_constraint(arrays, on(mesh, specs))
+        return jax.tree.map(lambda x: x + 1, arrays)
 
-    def both(arrays):
-        arrays = constrained(arrays, on(mesh, meshes.input_specs(op, layout)))
-        out, pull_back = jax.vjp(lambda x: op.using("interpret")(**x), arrays)
-        return out, pull_back(constrained(out, on(mesh, meshes.output_specs(op, layout))))[0]
+    def both(function, arrays):
+        def shifted(**arrays):
+            out = function(**plus_one(arrays, meshes.input_specs(op, layout)))
+            return plus_one(out, meshes.output_specs(op, layout))
 
-    arrays = placed(op.inputs("float32"), mesh, {})
-    compiled = jax.jit(both).lower(arrays).compile()
-    assert_close(compiled(arrays), expected_from(op))
+        return with_gradients(shifted)(arrays)
+
+    arrays = placed({name: x - 1 for name, x in op.inputs("float32").items()}, mesh, {})
+    compiled = jax.jit(both, static_argnums=0).lower(op.using("interpret"), arrays).compile()
+    assert_close(compiled(arrays), jax.jit(both, static_argnums=0)(op.oracle, arrays))
     assert interpreted_launches(compiled) == launches_for_one_shard(op, layout, mesh.axis_sizes)
 
 
