@@ -104,9 +104,12 @@ def test_importing_starts_no_backend_and_no_triton():
     assert python(script) == "False\n"
 
 
-def test_without_triton_the_default_warns_once_and_a_request_raises():
+@pytest.mark.parametrize("state", ["missing", "broken"])
+def test_without_triton_the_default_warns_once_and_a_request_raises(state, tmp_path):
+    (tmp_path / "triton.py").write_text("__version__ = '3.6.0'; raise ImportError('no libtriton')")
     script = """
-        import sys; sys.modules["triton"] = None
+        if sys.argv[1] == "missing":
+            sys.modules["triton"] = None
         import jax, jax_fused, numpy, warnings
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: print(message)
@@ -116,7 +119,8 @@ def test_without_triton_the_default_warns_once_and_a_request_raises():
                 jax_fused.export(f, target="sm_90")(numpy.ones((size, size), "float16"))
             except RuntimeError as error:
                 print(error)"""
-    warning, error = python(script).splitlines()
+    warning, error = python(script, state, cwd=tmp_path).splitlines()
+    assert {"missing": "not installed", "broken": "no libtriton"}[state] in error
     assert re.fullmatch("jax_fused runs plain XLA.*pip install 'triton.*", warning)
     assert re.fullmatch("fused_lora_matmul cannot run its kernel.*pip install 'triton.*", error)
 

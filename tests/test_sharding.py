@@ -17,6 +17,7 @@ import accuracy
 import meshes
 from accuracy import assert_close
 from catalog import ATTENTION, LORA, OPS, SCAN, for_each_op, total, with_gradients
+from jax_fused._op import dispatch
 from meshes import AUTO, EXPLICIT, for_each_layout, make_mesh, on, placed
 from programs import collectives, elements_copied, interpreted_launches, moved_shapes
 
@@ -90,6 +91,39 @@ def test_the_xla_path_takes_the_same_layouts(op, layout, axis_type, implementati
     with jax.set_mesh(mesh):
         actual = jax.jit(with_gradients(op.using(implementation)))(arrays)
     assert_close(actual, expected_from(op))
+
+
+@for_each_axis_type
+@pytest.mark.parametrize(
+    ("shape", "key_heads", "local"),
+    [
+        ((8, 1), 8, (1, 128, 128, 8, 8)),
+        ((1, 8), 8, (8, 128, 128, 1, 1)),
+        ((2, 4), 2, (4, 128, 128, 2, 1)),
+    ],
+)
+def test_attention_over_eight_devices_is_planned_for_one(axis_type, shape, key_heads, local):
+    spec = P("data", None, "model")
+    specs = {"query": spec} | dict.fromkeys(["key", "value"], spec if key_heads == 8 else P("data"))
+    arrays = accuracy.attention_inputs(8, 128, 128, 8, key_heads, 32)
+    function = jax.jit(with_gradients(ATTENTION.using("interpret")))
+    compiled = function.lower(placed(arrays, make_mesh(shape, axis_type), specs)).compile()
+    one_shard = function.lower(accuracy.attention_inputs(*local, 32)).compile()
+    assert interpreted_launches(compiled) == interpreted_launches(one_shard)
+    if key_heads == 8:
+        assert collectives(compiled) == {}
+
+
+@for_each_axis_type
+def test_without_the_native_library_the_interpreter_is_a_host_callback(axis_type, monkeypatch):
+    monkeypatch.setattr(dispatch, "register_interpreter", lambda: False)
+    layout = LORA.layouts[2]
+    mesh = make_mesh(layout.mesh, axis_type)
+    arrays = placed(LORA.inputs("float32"), mesh, meshes.input_specs(LORA, layout))
+    compiled = jax.jit(with_gradients(LORA.using("interpret"))).lower(arrays).compile()
+    assert interpreted_launches(compiled) == []
+    assert_close(compiled(arrays), expected_from(LORA))
+    assert ("all-gather" in collectives(compiled)) == (axis_type == AUTO)
 
 
 @for_each_op
