@@ -1,1 +1,1 @@
-"""Targets, the format of a custom call, and the native handler that runs it."""
+"""Targets, the format of a custom call, its cache, and the native handler that runs it."""

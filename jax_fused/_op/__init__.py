@@ -9,4 +9,5 @@ Knows no Triton and no particular op.
     derivative         a forward op that saves residuals, and a backward op derived from the rule
     lowering           has dispatch pick a kernel or XLA, and runs a kernel on each shard
     explicit, auto     the two ways in which a mesh says what the shards are
+    proposed           reads the shardings that XLA proposes under Auto axes
 """
