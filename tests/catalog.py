@@ -81,7 +81,7 @@ LORA = Entry(
     jax_fused.lora_matmul,
     oracles.lora,
     {"scale": 0.5},
-    functools.partial(accuracy.lora_inputs, (4, 2), 16, 32, 5),
+    functools.partial(accuracy.lora_inputs, (4, 6), 16, 32, 5),
     {"x": "btk", "w": "kn", "a": "kr", "b": "rn", "bias": "n"},
     "btn",
     [

@@ -58,19 +58,19 @@ def train_on_cpus():
     return losses
 
 
-def check_on_gpus(op, function, mesh, compile_step=lambda lowered: lowered.compile()):
+def check_on_gpus(op, differentiated, mesh, compile_step=lambda lowered: lowered.compile()):
     """Splits the batch. Processes share one GPU, which NCCL refuses, so no sum may cross them."""
     arrays, specs = op.inputs("float16"), meshes.input_specs(op, op.layouts[0])
     wanted = [name for name in specs if "data" in specs[name] or jax.process_count() == 1]
 
-    def both(function, arrays):
-        out, gradients = with_gradients(function)(arrays)
+    def both(differentiated, arrays):
+        out, gradients = differentiated(arrays)
         return out, {name: gradients[name] for name in wanted}
 
     with jax.default_matmul_precision("highest"):
-        expected = both(op.oracle, {name: x.astype("float32") for name, x in arrays.items()})
+        expected = both(with_gradients(op.oracle), jax.tree.map(np.float32, arrays))
     arrays = spread(arrays, meshes.on(mesh, specs)) if mesh else arrays
-    compiled = compile_step(jax.jit(both, static_argnums=0).lower(function, arrays))
+    compiled = compile_step(jax.jit(both, static_argnums=0).lower(differentiated, arrays))
     assert "jax_fused_launch" in compiled.as_text()
     assert_own_shards_close(compiled(arrays), expected, 1e-2)
 
@@ -80,7 +80,7 @@ def run_shards_on_gpus(cache_folder):
     cache = cached_steps.WatchedCache(cache_folder)
     for mesh in meshes_of((2, 1)):
         for op in OPS:
-            check_on_gpus(op, op.using("triton"), mesh, cache.compile)
+            check_on_gpus(op, with_gradients(op.using("triton")), mesh, cache.compile)
     return cache.was_hit
 
 
@@ -89,4 +89,7 @@ def run_stored(folder, name):
     shape = stored_programs.MESHES[name]
     for op in OPS:
         program = stored_programs.read(folder, op, name)
-        check_on_gpus(op, program.call, shape and meshes_of(shape)[1])
+        if shape is None:
+            check_on_gpus(op, with_gradients(program.call), None)
+        else:
+            check_on_gpus(op, stored_programs.with_stored_vjp(program), meshes_of(shape)[1])

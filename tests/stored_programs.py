@@ -36,6 +36,17 @@ def read(folder, op, name):
     return jax.export.deserialize(bytearray(pathlib.Path(folder, f"{op.name}.{name}").read_bytes()))
 
 
+def with_stored_vjp(program):
+    """Under jit, jax.vjp refuses a mesh that names another kind of device than the export's did."""
+
+    def both(arrays):
+        out = program.call(**arrays)
+        gradients = program.vjp().call(*jax.tree.leaves((arrays, out)))
+        return out, jax.tree.unflatten(jax.tree.structure(arrays), gradients)
+
+    return both
+
+
 def lower(folder):
     for op in OPS:
         for name, shape in MESHES.items():
