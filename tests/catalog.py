@@ -126,3 +126,8 @@ def with_gradients(function):
 def total(outputs):
     """A loss in which every output takes part."""
     return sum(jax.numpy.square(x.astype("float32")).sum() for x in jax.tree.leaves(outputs)) / 2
+
+
+@functools.cache
+def expected_from(op):
+    return jax.jit(with_gradients(op.oracle))(op.inputs("float32"))

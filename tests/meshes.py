@@ -13,6 +13,10 @@ from catalog import OPS
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 AXES = ("data", "model")
 
+for_each_axis_type = pytest.mark.parametrize(
+    "axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"]
+)
+
 
 def for_each_layout(keep=lambda layout: True):
     pairs = [(op, layout) for op in OPS for layout in op.layouts if keep(layout)]

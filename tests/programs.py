@@ -48,6 +48,10 @@ def lowered_for_cpu(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
 
 
+def launch_count(lowered_text):
+    return lowered_text.count("@jax_fused_interpret")
+
+
 def exported_text(function, *arguments, target="sm_90"):
     return jax_fused.export(jax.jit(function), target=target)(*arguments).mlir_module()
 

@@ -11,8 +11,9 @@ run_matrix() {  # (name, Python, requirement)
   "$2" -m venv "$work/$1"
   "$work/$1/bin/pip" install --quiet --disable-pip-version-check --editable ".[test]" "$3"
   "$work/$1/bin/python" -c 'import jax; print("JAX", jax.__version__)'
-  "$work/$1/bin/pytest" -q -n auto --dist worksteal -m "not gpu" tests/test_transformations.py \
-    tests/test_sharding.py tests/test_processes.py tests/test_export.py tests/test_caches.py
+  "$work/$1/bin/pytest" -q -n auto --dist worksteal -m "not gpu" \
+    tests/test_transformations.py tests/test_vmap.py tests/test_sharding.py \
+    tests/test_special_layouts.py tests/test_processes.py tests/test_export.py tests/test_caches.py
 }
 
 run_matrix oldest "${PYTHON:-python3}" "jax==$oldest"

@@ -1,7 +1,6 @@
 """Each transformation of each op's kernels equals the same transformation of its oracle."""
 
 import functools
-import math
 import re
 
 import jax
@@ -11,30 +10,8 @@ import pytest
 
 from accuracy import assert_close
 from catalog import LORA, SCAN, for_each_op, total, with_gradients
-from programs import exported_text, lowered_for_cpu
-
-COPIES = 3  # No input has a dimension of this size in front.
-
-
-def stacked(arrays, axes, copies=COPIES):
-    """Different values in each element. `axes` maps names to axes, or lists names for axis 0."""
-    axes = dict.fromkeys(axes, 0) if isinstance(axes, list) else axes
-    return {
-        name: np.stack([np.roll(arrays[name], i) for i in range(copies)], axis)
-        for name, axis in axes.items()
-    }
-
-
-def assert_transforms_alike(transformation, op, kernel):
-    # The Hopper kernels take 16-bit dtypes only.
-    dtype, tolerance = ("float32", 2e-5) if kernel == "interpret" else ("float16", 1e-2)
-    arrays = {  # Half the batch, since the interpreter is slow.
-        name: x[:2] if op.dimensions[name][0] == "b" else x for name, x in op.inputs(dtype).items()
-    }
-    with jax.default_matmul_precision("highest"):
-        actual = transformation(op.using(kernel), arrays)
-        expected = transformation(op.oracle, {k: x.astype("float32") for k, x in arrays.items()})
-    assert_close(actual, expected, tolerance)
+from programs import exported_text, launch_count, lowered_for_cpu
+from transformed import assert_transforms_alike, stacked
 
 
 def eager(function, arrays):
@@ -187,101 +164,6 @@ def test_transformation(op, kernel, transformation):
     assert_transforms_alike(transformation, op, kernel)
 
 
-def mapped_axes(op, choice):
-    """Which operands a vmap maps, and along which axis."""
-    names = list(op.dimensions)
-    if choice == "all":
-        return dict.fromkeys(names, 0)
-    if choice == "batched":  # The weights are shared.
-        return {name: 0 for name in names if op.dimensions[name][0] == "b"}
-    if choice == "first":
-        return {names[0]: -1}
-    generator = np.random.default_rng(choice)
-    chosen = generator.choice(names[1:], generator.integers(1, len(names)), replace=False)
-    return {str(name): int(generator.integers(len(op.dimensions[name]) + 1)) for name in chosen}
-
-
-def vmapped(function, axes):
-    def over(**arrays):
-        in_axes = {name: axes.get(name) for name in arrays}
-        return jax.vmap(function, (in_axes,))(arrays)
-
-    return over
-
-
-def grad_of_vmap(function, axes):
-    return with_gradients(vmapped(lambda arrays: function(**arrays), axes))
-
-
-def vmap_of_grad(function, axes):
-    return lambda arrays: vmapped(with_gradients(function), axes)(**arrays)
-
-
-for_each_subset = pytest.mark.parametrize("choice", ["all", "batched", "first", 1, 2])
-
-
-@for_each_op
-@for_each_subset
-@pytest.mark.parametrize("order", [grad_of_vmap, vmap_of_grad])
-def test_vmap(op, kernel, choice, order):
-    axes = mapped_axes(op, choice)
-
-    def transformation(function, arrays):
-        return jax.jit(order(function, axes))(arrays | stacked(arrays, axes))
-
-    assert_transforms_alike(transformation, op, kernel)
-
-
-@pytest.mark.parametrize(
-    ("op", "mapped", "absent"),
-    [(SCAN, ["x"], "initial_state"), (LORA, ["a", "b"], "bias")],
-    ids=["default-state", "adapters"],
-)
-def test_vmap_with_an_operand_left_to_its_default(op, kernel, mapped, absent):
-    def transformation(function, arrays):
-        arrays = {
-            name: x for name, x in (arrays | stacked(arrays, mapped)).items() if name != absent
-        }
-        return jax.jit(grad_of_vmap(function, dict.fromkeys(mapped, 0)))(arrays)
-
-    assert_transforms_alike(transformation, op, kernel)
-
-
-def launches(text):
-    return re.findall("@jax_fused_interpret", text)
-
-
-def elements(tensor_type):
-    return math.prod(map(int, tensor_type.split("x")[:-1]))
-
-
-@for_each_op
-@for_each_subset
-def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
-    arrays, axes = op.inputs("float32"), mapped_axes(op, choice)
-    function = vmapped(lambda arrays: op.using("interpret")(**arrays), axes)
-
-    stack = arrays | stacked(arrays, axes, 7)
-    forward = lowered_for_cpu(lambda x: function(**x), stack)
-    assert len(launches(forward)) == 1
-    assert "stablehlo.while" not in forward
-    broadcasts = re.findall(r"broadcast_in_dim.*tensor<(.*)>\) -> tensor<(.*)>", forward)
-    grown = {(elements(before), elements(after)) for before, after in broadcasts}
-    assert grown.isdisjoint((x.size, 7 * x.size) for name, x in arrays.items() if name not in axes)
-    both = lowered_for_cpu(with_gradients(function), stack)
-    assert len(launches(both)) == 1 + op.backward_launches
-
-
-@pytest.mark.parametrize("mapped", [["x"], ["a", "b"], ["x", "a", "b", "bias"]], ids="-".join)
-def test_a_shared_matrix_gets_no_gradient_for_each_element(mapped):
-    arrays = LORA.inputs("float32")
-    function = grad_of_vmap(LORA.using("interpret"), dict.fromkeys(mapped, 0))
-    text = lowered_for_cpu(function, arrays | stacked(arrays, mapped, 7))
-    shapes = [sorted(map(int, x.split("x"))) for x in re.findall(r"<([\dx]+)xf32>", text)]
-    assert sorted(arrays["w"].shape) in shapes
-    assert sorted([7, *arrays["w"].shape]) not in shapes
-
-
 @for_each_op
 def test_every_launch_declares_its_layouts(op):
     text = exported_text(with_gradients(op.using("triton")), op.inputs("float16"))
@@ -300,8 +182,8 @@ def checkpointed(op, implementation, *names):
 def test_a_checkpoint_policy_can_keep_the_residuals(op):
     arrays = op.inputs("float32")
     kept, redone = (checkpointed(op, "interpret", name) for name in (f"fused_{op.name}", "other"))
-    assert len(launches(lowered_for_cpu(kept, arrays))) == 1 + op.backward_launches
-    assert len(launches(lowered_for_cpu(redone, arrays))) == 2 + op.backward_launches
+    assert launch_count(lowered_for_cpu(kept, arrays)) == 1 + op.backward_launches
+    assert launch_count(lowered_for_cpu(redone, arrays)) == 2 + op.backward_launches
     expected = jax.value_and_grad(lambda x: total(op.oracle(**x)))(arrays)
     with jax.default_matmul_precision("highest"):
         assert_close(jax.jit(kept)(arrays), expected, 2e-3)

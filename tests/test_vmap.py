@@ -1,0 +1,103 @@
+"""vmap over any operands and axes, inside and outside grad."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from catalog import LORA, SCAN, for_each_op, with_gradients
+from programs import launch_count, lowered_for_cpu
+from transformed import assert_transforms_alike, stacked
+
+
+def mapped_axes(op, choice):
+    """Which operands a vmap maps, and along which axis."""
+    names = list(op.dimensions)
+    if choice == "all":
+        return dict.fromkeys(names, 0)
+    if choice == "batched":  # The weights are shared.
+        return {name: 0 for name in names if op.dimensions[name][0] == "b"}
+    if choice == "first":
+        return {names[0]: -1}
+    generator = np.random.default_rng(choice)
+    chosen = generator.choice(names[1:], generator.integers(1, len(names)), replace=False)
+    return {str(name): int(generator.integers(len(op.dimensions[name]) + 1)) for name in chosen}
+
+
+def vmapped(function, axes):
+    def over(**arrays):
+        in_axes = {name: axes.get(name) for name in arrays}
+        return jax.vmap(function, (in_axes,))(arrays)
+
+    return over
+
+
+def grad_of_vmap(function, axes):
+    return with_gradients(vmapped(lambda arrays: function(**arrays), axes))
+
+
+def vmap_of_grad(function, axes):
+    return lambda arrays: vmapped(with_gradients(function), axes)(**arrays)
+
+
+for_each_subset = pytest.mark.parametrize("choice", ["all", "batched", "first", 1, 2])
+
+
+@for_each_op
+@for_each_subset
+@pytest.mark.parametrize("order", [grad_of_vmap, vmap_of_grad])
+def test_vmap(op, kernel, choice, order):
+    axes = mapped_axes(op, choice)
+
+    def transformation(function, arrays):
+        return jax.jit(order(function, axes))(arrays | stacked(arrays, axes))
+
+    assert_transforms_alike(transformation, op, kernel)
+
+
+@pytest.mark.parametrize(
+    ("op", "mapped", "absent"),
+    [(SCAN, ["x"], "initial_state"), (LORA, ["a", "b"], "bias")],
+    ids=["default-state", "adapters"],
+)
+def test_vmap_with_an_operand_left_to_its_default(op, kernel, mapped, absent):
+    def transformation(function, arrays):
+        arrays = {
+            name: x for name, x in (arrays | stacked(arrays, mapped)).items() if name != absent
+        }
+        return jax.jit(grad_of_vmap(function, dict.fromkeys(mapped, 0)))(arrays)
+
+    assert_transforms_alike(transformation, op, kernel)
+
+
+def elements(tensor_type):
+    return math.prod(map(int, tensor_type.split("x")[:-1]))
+
+
+@for_each_op
+@for_each_subset
+def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
+    arrays, axes = op.inputs("float32"), mapped_axes(op, choice)
+    function = vmapped(lambda arrays: op.using("interpret")(**arrays), axes)
+
+    stack = arrays | stacked(arrays, axes, 7)
+    forward = lowered_for_cpu(lambda x: function(**x), stack)
+    assert launch_count(forward) == 1
+    assert "stablehlo.while" not in forward
+    broadcasts = re.findall(r"broadcast_in_dim.*tensor<(.*)>\) -> tensor<(.*)>", forward)
+    grown = {(elements(before), elements(after)) for before, after in broadcasts}
+    assert grown.isdisjoint((x.size, 7 * x.size) for name, x in arrays.items() if name not in axes)
+    both = lowered_for_cpu(with_gradients(function), stack)
+    assert launch_count(both) == 1 + op.backward_launches
+
+
+@pytest.mark.parametrize("mapped", [["x"], ["a", "b"], ["x", "a", "b", "bias"]], ids="-".join)
+def test_a_shared_matrix_gets_no_gradient_for_each_element(mapped):
+    arrays = LORA.inputs("float32")
+    function = grad_of_vmap(LORA.using("interpret"), dict.fromkeys(mapped, 0))
+    text = lowered_for_cpu(function, arrays | stacked(arrays, mapped, 7))
+    shapes = [sorted(map(int, x.split("x"))) for x in re.findall(r"<([\dx]+)xf32>", text)]
+    assert sorted(arrays["w"].shape) in shapes
+    assert sorted([7, *arrays["w"].shape]) not in shapes
