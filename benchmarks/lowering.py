@@ -1,11 +1,9 @@
-"""What it costs to trace and lower, with Triton's disk cache cold and warm. It needs no GPU."""
+"""What it costs to trace and lower, with the kernel cache cold and warm. It needs no GPU."""
 
-import argparse
 import concurrent.futures
 import json
 import multiprocessing
 import os
-import pathlib
 import statistics
 import tempfile
 import time
@@ -16,7 +14,7 @@ import jax
 
 import cases
 import jax_fused
-from run import environment
+from run import argument_parser, environment
 
 LAYERS = 32
 WARM_RUNS = 5
@@ -97,10 +95,7 @@ def table_row(row: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=pathlib.Path, default="build/benchmarks", help="a folder")
-    parser.add_argument("--only", default="", help="run the programs whose name contains this")
-    parser.add_argument("--small", action="store_true", help="tiny shapes, and one warm run")
+    parser = argument_parser(__doc__)
     args = parser.parse_args(argv)
     print(HEADER, flush=True)
     rows = []

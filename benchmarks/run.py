@@ -82,11 +82,16 @@ def environment() -> dict[str, str]:
     return {"device": jax.devices()[0].device_kind, **dict(sorted(versions.items()))}
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--output", type=pathlib.Path, default="build/benchmarks", help="a folder")
-    parser.add_argument("--only", default="", help="run the cases whose name contains this")
-    parser.add_argument("--small", action="store_true", help="tiny shapes, to try it on a CPU")
+    parser.add_argument("--only", default="", help="run the rows whose name contains this")
+    parser.add_argument("--small", action="store_true", help="tiny shapes, to try it quickly")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argument_parser(__doc__)
     args = parser.parse_args(argv)
     if not args.small and jax.default_backend() != "gpu":
         parser.error("JAX found no GPU. Install a GPU extra, or pass --small.")

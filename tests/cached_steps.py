@@ -32,7 +32,7 @@ class WatchedCache:
 def inputs_on(op, mesh_kind, dtype):
     if mesh_kind == "none":
         return op.inputs(dtype)
-    layout = next(x for x in op.layouts if x.mesh == (2, 2))
+    layout = op.square_layout
     mesh = meshes.make_mesh(layout.mesh, meshes.AUTO if mesh_kind == "auto" else meshes.EXPLICIT)
     return meshes.placed(op.inputs(dtype), mesh, meshes.input_specs(op, layout))
 

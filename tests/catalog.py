@@ -48,6 +48,11 @@ class Entry:
     def oracle(self):
         return functools.partial(self.definition, **self.options)
 
+    @property
+    def square_layout(self):
+        """The first on a 2 x 2 mesh, which uses both axes."""
+        return next(layout for layout in self.layouts if layout.mesh == (2, 2))
+
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
 

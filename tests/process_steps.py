@@ -45,7 +45,7 @@ def train_on_cpus():
     """Returns the loss before and after a step, for each op on each kind of mesh."""
     losses = []
     for op in OPS:
-        layout = next(x for x in op.layouts if x.mesh == (2, 2))
+        layout = op.square_layout
         expected = jax.device_get(step(op.oracle)(op.inputs("float32")))
         for mesh in meshes_of(layout.mesh):
             arrays = spread(op.inputs("float32"), meshes.on(mesh, meshes.input_specs(op, layout)))

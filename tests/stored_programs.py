@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh
 import jax_fused
 import meshes
 from catalog import OPS, with_gradients
+from programs import exported_text
 
 MESHES = {"no-mesh": None, "1x1": (1, 1), "2x1": (2, 1)}
 
@@ -50,8 +51,9 @@ def with_stored_vjp(program):
 def lower(folder):
     for op in OPS:
         for name, shape in MESHES.items():
-            function = jax.jit(with_gradients(read(folder, op, name).call))
-            text = jax_fused.export(function, target="sm_90")(input_types(op, shape)).mlir_module()
+            text = exported_text(
+                with_gradients(read(folder, op, name).call), input_types(op, shape)
+            )
             assert text.count("@jax_fused_launch") > op.backward_launches
     assert "triton" not in sys.modules
     print(f"The stored programs load under JAX {jax.__version__}.")

@@ -40,7 +40,7 @@ def test_the_vjp_is_compiled_for_the_same_target(op, target):
 
 @for_each_op
 def test_a_sharded_export_needs_no_devices_and_plans_for_one_shard(op):
-    layout = next(x for x in op.layouts if x.mesh == (2, 2))
+    layout = op.square_layout
     mesh = AbstractMesh((2, 2), meshes.AXES, (EXPLICIT,) * 2)
     export = jax_fused.export(by_position(op.using("triton")), target="sm_90")
     sharded = reloaded(export(meshes.abstract_inputs(op, layout, mesh)))

@@ -148,7 +148,7 @@ def test_grad_inside_shard_map_sums_for_shared_weights(op):
 
 @for_each_op
 def test_shard_map_may_leave_axes_explicit_but_not_auto(op):
-    layout = next(x for x in op.layouts if x.mesh == (2, 2))
+    layout = op.square_layout
     specs = meshes.input_specs(op, layout)
 
     def only_data(specs):
@@ -198,7 +198,7 @@ def test_nested_vmap_over_sharded_axes(op, axis_type, implementation):
 @for_each_op
 @for_each_axis_type
 def test_a_checkpointed_scan_over_sharded_layers(op, axis_type):
-    layout = next(x for x in op.layouts if x.mesh == (2, 2))
+    layout = op.square_layout
     mesh, specs = make_mesh(layout.mesh, axis_type), meshes.input_specs(op, layout)
     layers = {name: np.stack([x, x / 2]) for name, x in op.inputs("float32").items()}
 

@@ -18,6 +18,7 @@ from jax_fused._abi.releases import compiler_digest
 from jax_fused._abi.settings import Backend
 from jax_fused._op import proposed
 from jax_fused._op.dispatch import warn_once
+from jax_fused._op.explicit import splits_automatically
 from jax_fused._op.rule import Arrays, Axes, Rule, named, ordered, shardings
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def has_auto_axes(context: Any, mesh: AbstractMesh) -> bool:
         if getattr(program, "num_devices", 1) == 1:
             return False
         mesh = program.abstract_mesh
-    return mesh is None or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    return mesh is None or splits_automatically(mesh)
 
 
 def with_devices(context: Any, name: str) -> Any:

@@ -20,6 +20,10 @@ def mesh_of(types: Types) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def splits_automatically(mesh: AbstractMesh) -> bool:
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def axis_names(array_type: Any) -> list[Names]:
     entries = list(array_type.sharding.spec.partitions)
     entries += [None] * (array_type.ndim - len(entries))
@@ -66,7 +70,7 @@ def aligned(arrays: Arrays) -> Arrays:
 
 def refuse_partly_manual(name: str, types: Types) -> None:
     mesh = mesh_of(types)
-    if mesh.manual_axes and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+    if mesh.manual_axes and splits_automatically(mesh):
         raise NotImplementedError(
             f"{name} is inside a shard_map that leaves the mesh axes {mesh.auto_axes} Auto. "
             'Make them manual or Explicit too, or use implementation="xla".'
