@@ -1,12 +1,10 @@
 // All that the launcher asks of a GPU vendor. A platform is one implementation of Driver,
-// bound to its pair of entry points in handler.cc.
+// bound to its entry points in handler.cc.
 #ifndef JAX_FUSED_FFI_DRIVER_H_
 #define JAX_FUSED_FFI_DRIVER_H_
 
 #include <cstdint>
-#include <memory>
 #include <string>
-#include <string_view>
 
 #include "plan.h"
 #include "stamp.h"
@@ -23,22 +21,27 @@ struct LaunchShape {
   uint32_t shared_bytes;
 };
 
-// Methods act on the device that XLA made current on the calling thread, and throw Error.
+// Methods that take a stream run inside a call from XLA. All throw Error.
 class Driver {
  public:
   virtual ~Driver() = default;
 
   // These three run during graph capture too, so they must not allocate or synchronise.
-  virtual uintptr_t CurrentDevice() = 0;
+  virtual uintptr_t ContextOf(void* stream) = 0;  // What a loaded module belongs to.
   virtual void EncodeTensorMap(const TensorMap& map, void* data, EncodedTensorMap* encoded) = 0;
   virtual void Launch(void* function, LaunchShape shape, void* stream, void** parameters) = 0;
 
-  virtual DeviceInfo Describe() = 0;
-  virtual void* LoadFunction(std::string_view image, const std::string& name,
-                             uint32_t shared_bytes) = 0;
+  virtual int DeviceOf(void* stream) = 0;
+  virtual DeviceInfo Describe(int device) = 0;
+  // The image must outlive the function.
+  virtual void* LoadFunction(const std::string& image, const std::string& name,
+                             uint32_t shared_bytes, void* stream) = 0;
 };
 
-std::unique_ptr<Driver> OpenCudaDriver();
+// Each opens its library at the first call that succeeds, and is never destroyed: XLA's threads
+// may outlive static destructors.
+Driver& CudaDriver();
+Driver& HipDriver();
 
 }  // namespace jax_fused
 

@@ -29,6 +29,11 @@ class Error : public std::runtime_error {
   Kind kind_;
 };
 
+inline Error DriverError(const char* function, int status, const char* name, const char* text) {
+  return Error(Error::kDriver, function, " failed with ", name ? name : "an unknown error", " (",
+               status, "): ", text ? text : "no description");
+}
+
 }  // namespace jax_fused
 
 #endif  // JAX_FUSED_FFI_ERROR_H_

@@ -16,12 +16,12 @@ namespace {
 namespace ffi = xla::ffi;
 
 struct OpaqueStream;
-using DriverFactory = std::unique_ptr<Driver> (*)();
+using Platform = Driver& (*)();
 
 // Never destroyed: XLA's threads may outlive static destructors.
-template <DriverFactory open>
+template <Platform platform>
 Launcher& LauncherFor() {
-  static Launcher* const launcher = new Launcher(open());
+  static Launcher* const launcher = new Launcher(platform());
   return *launcher;
 }
 
@@ -61,16 +61,16 @@ std::vector<Buffer> Buffers(ffi::RemainingArgs operands, ffi::RemainingRets resu
   return buffers;
 }
 
-template <DriverFactory open>
-ffi::Error Initialize(std::string_view plan, std::string_view image) {
-  return Reporting([&] { LauncherFor<open>().Initialize(plan, image); });
+template <Platform platform>
+ffi::Error Initialize(OpaqueStream* stream, std::string_view plan, std::string_view image) {
+  return Reporting([&] { LauncherFor<platform>().Initialize(plan, image, stream); });
 }
 
-template <DriverFactory open>
+template <Platform platform>
 ffi::Error Execute(OpaqueStream* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view plan, std::string_view image) {
   return Reporting(
-      [&] { LauncherFor<open>().Launch(plan, image, Buffers(operands, results), stream); });
+      [&] { LauncherFor<platform>().Launch(plan, image, Buffers(operands, results), stream); });
 }
 
 ffi::Error Interpret(ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -83,7 +83,10 @@ auto BindInterpret() {
 }
 
 auto BindInitialize() {
-  return ffi::Ffi::BindInitialize().Attr<std::string_view>("plan").Attr<std::string_view>("image");
+  return ffi::Ffi::BindInitialize()
+      .Ctx<ffi::PlatformStream<OpaqueStream*>>()
+      .Attr<std::string_view>("plan")
+      .Attr<std::string_view>("image");
 }
 
 auto BindExecute() {
@@ -99,22 +102,21 @@ auto BindExecute() {
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_cuda_initialize, Initialize<OpenCudaDriver>,
-                              BindInitialize(), {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_cuda_execute, Execute<OpenCudaDriver>, BindExecute(),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_cuda_initialize, Initialize<CudaDriver>, BindInitialize(),
+                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_cuda_execute, Execute<CudaDriver>, BindExecute(),
+                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_rocm_initialize, Initialize<HipDriver>, BindInitialize(),
+                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_rocm_execute, Execute<HipDriver>, BindExecute(),
                               {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fused_interpret, Interpret, BindInterpret());
 
 extern "C" void jax_fused_set_interpreter(Interpreter function) { SetInterpreter(function); }
 
-// Lets the GPU tests see that XLA's initialize stage did all the loading. -1 without a driver.
-extern "C" int64_t jax_fused_cuda_late_loads() {
-  int64_t count = -1;
-  (void)Reporting(
-      [&] { count = static_cast<int64_t>(LauncherFor<OpenCudaDriver>().late_loads()); });
-  return count;
-}
+// Lets the GPU tests see that XLA's initialize stage did all the loading.
+extern "C" uint64_t jax_fused_late_loads() { return Launcher::late_loads(); }
 
 #pragma GCC visibility pop
 

@@ -43,24 +43,24 @@ LaunchShape ShapeOn(const DeviceInfo& device, const Plan& plan) {
 
 }  // namespace
 
-void Launcher::Initialize(std::string_view plan, std::string_view image) {
-  Device& device = CurrentDevice();
-  if (!Find(device, plan)) Load(device, plan, image);
+void Launcher::Initialize(std::string_view plan, std::string_view image, void* stream) {
+  Device& device = DeviceOf(stream);
+  if (!Find(device, plan)) Load(device, plan, image, stream);
 }
 
 void Launcher::Launch(std::string_view plan, std::string_view image,
                       const std::vector<Buffer>& buffers, void* stream) {
-  Device& device = CurrentDevice();
+  Device& device = DeviceOf(stream);
   const Call* call = Find(device, plan);
   if (!call) {
     ++late_loads_;
-    call = &Load(device, plan, image);
+    call = &Load(device, plan, image, stream);
   }
   NamingKernel(call->plan, [&] { Run(*call, buffers, stream); });
 }
 
-Launcher::Device& Launcher::CurrentDevice() {
-  uintptr_t key = driver_->CurrentDevice();
+Launcher::Device& Launcher::DeviceOf(void* stream) {
+  uintptr_t key = driver_.ContextOf(stream);
   std::lock_guard lock(devices_mutex_);
   return devices_[key];
 }
@@ -71,20 +71,22 @@ const Launcher::Call* Launcher::Find(Device& device, std::string_view plan) {
   return found == device.calls_by_plan.end() ? nullptr : &found->second;
 }
 
-const Launcher::Call& Launcher::Load(Device& device, std::string_view plan,
-                                     std::string_view image) {
+const Launcher::Call& Launcher::Load(Device& device, std::string_view plan, std::string_view image,
+                                     void* stream) {
   Call call{DecodePlan(plan), nullptr, {}};
   std::unique_lock lock(device.mutex);
   NamingKernel(call.plan, [&] {
-    DeviceInfo info = driver_->Describe();
+    DeviceInfo info = driver_.Describe(driver_.DeviceOf(stream));
     CheckCompatible(call.plan.stamp, info);
     CheckImage(call.plan, image);
     call.shape = ShapeOn(info, call.plan);
-    void*& function = device.functions_by_digest[call.plan.image_digest];
-    if (!function) {
-      function = driver_->LoadFunction(image, call.plan.kernel_name, call.shape.shared_bytes);
+    Module& module = device.modules_by_digest[call.plan.image_digest];
+    if (!module.function) {
+      module.image = image;
+      module.function = driver_.LoadFunction(module.image, call.plan.kernel_name,
+                                             call.shape.shared_bytes, stream);
     }
-    call.function = function;
+    call.function = module.function;
   });
   return device.calls_by_plan.try_emplace(std::string(plan), std::move(call)).first->second;
 }
@@ -105,11 +107,11 @@ void Launcher::Run(const Call& call, const std::vector<Buffer>& buffers, void* s
       words[i] = scalar->bits;
     } else {
       const auto& map = std::get<TensorMap>(parameter);
-      driver_->EncodeTensorMap(map, buffers[map.buffer].data, next_map);
+      driver_.EncodeTensorMap(map, buffers[map.buffer].data, next_map);
       parameters[i] = next_map++;
     }
   }
-  driver_->Launch(call.function, call.shape, stream, parameters);
+  driver_.Launch(call.function, call.shape, stream, parameters);
 }
 
 }  // namespace jax_fused

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <shared_mutex>
 #include <string>
@@ -26,15 +25,15 @@ struct Buffer {
 // may refer to them at any later time.
 class Launcher {
  public:
-  explicit Launcher(std::unique_ptr<Driver> driver) : driver_(std::move(driver)) {}
+  explicit Launcher(Driver& driver) : driver_(driver) {}
 
-  // Checks the call and loads its binary on the current device, the first time only.
-  void Initialize(std::string_view plan, std::string_view image);
+  // Checks the call and loads its binary on the stream's device, the first time only.
+  void Initialize(std::string_view plan, std::string_view image, void* stream);
   void Launch(std::string_view plan, std::string_view image, const std::vector<Buffer>& buffers,
               void* stream);
 
   // Launches that Initialize had not seen. Loading then can deadlock with a collective.
-  uint64_t late_loads() const { return late_loads_; }
+  static uint64_t late_loads() { return late_loads_; }
 
  private:
   struct Call {
@@ -43,22 +42,27 @@ class Launcher {
     LaunchShape shape;
   };
 
+  struct Module {
+    std::string image;  // HIP may read it after the load, and XLA promises no alignment.
+    void* function = nullptr;
+  };
+
   // One lock for each device, so that a load on one never waits for another.
   struct Device {
     std::shared_mutex mutex;
     std::map<std::string, Call, std::less<>> calls_by_plan;
-    std::map<std::string, void*> functions_by_digest;
+    std::map<std::string, Module> modules_by_digest;
   };
 
-  Device& CurrentDevice();
+  Device& DeviceOf(void* stream);
   static const Call* Find(Device& device, std::string_view plan);
-  const Call& Load(Device& device, std::string_view plan, std::string_view image);
+  const Call& Load(Device& device, std::string_view plan, std::string_view image, void* stream);
   void Run(const Call& call, const std::vector<Buffer>& buffers, void* stream);
 
-  std::unique_ptr<Driver> driver_;
+  Driver& driver_;
   std::mutex devices_mutex_;
   std::map<uintptr_t, Device> devices_;
-  std::atomic<uint64_t> late_loads_ = 0;
+  static inline std::atomic<uint64_t> late_loads_ = 0;
 };
 
 }  // namespace jax_fused

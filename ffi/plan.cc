@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "error.h"
@@ -58,7 +59,17 @@ class Reader {
     return static_cast<uint32_t>(value);
   }
 
-  std::string Text() { return std::string(Take(Word())); }
+  std::string Bytes() { return std::string(Take(Word())); }
+
+  // Names reach the driver as C strings, and the user inside error messages.
+  std::string Name(const char* field) {
+    std::string name = Bytes();
+    auto is_printable = [](char c) { return c > ' ' && c <= '~'; };
+    if (name.empty() || !std::all_of(name.begin(), name.end(), is_printable)) {
+      throw Corrupt(field, " is not a name");
+    }
+    return name;
+  }
 
  private:
   std::string_view rest_;
@@ -76,8 +87,8 @@ void ReadHeader(Reader& reader) {
 
 Stamp ReadStamp(Reader& reader) {
   Stamp stamp;
-  stamp.platform = reader.Text();
-  stamp.architecture = reader.Text();
+  stamp.platform = reader.Name("the platform");
+  stamp.architecture = reader.Name("the architecture");
   stamp.toolchain_major = reader.Between("the toolchain's major version");
   stamp.toolchain_minor = reader.Between("the toolchain's minor version");
   stamp.warp_size = reader.Between("the warp size", 1, kMaxThreads);
@@ -130,13 +141,16 @@ Plan DecodePlan(std::string_view bytes) {
   ReadHeader(reader);
   Plan plan;
   plan.stamp = ReadStamp(reader);
-  plan.kernel_name = reader.Text();
-  plan.image_digest = reader.Text();
+  plan.kernel_name = reader.Name("the kernel");
+  plan.image_digest = reader.Bytes();
   plan.image_bytes = reader.Word();
   plan.image_checksum = reader.Between("the binary's checksum");
   plan.programs = reader.Between("the number of programs", 1, kMaxPrograms);
   plan.programs_per_processor = reader.Between("the programs per processor");
   plan.threads = reader.Between("the number of threads", 1, kMaxThreads);
+  if (plan.stamp.platform == "rocm" && uint64_t{plan.programs} * plan.threads > kMax32) {
+    throw Corrupt("its grid has more threads than HIP can count");
+  }
   plan.buffer_bytes.resize(reader.Between("the number of buffers", 1, kMaxParameters));
   for (uint64_t& size : plan.buffer_bytes) size = reader.Word();
   plan.parameters.resize(reader.Between("the number of parameters", 0, kMaxParameters));

@@ -20,7 +20,9 @@ struct Stamp {
 struct DeviceInfo {
   std::string platform;
   std::string architecture;
-  uint32_t newest_toolchain_major = 0;
+  // The CUDA release that the driver is for, or the release of the HIP runtime.
+  uint32_t driver_major = 0;
+  uint32_t driver_minor = 0;
   uint32_t warp_size = 0;
   uint32_t max_shared_bytes = 0;
   uint32_t processors = 0;

@@ -91,3 +91,7 @@ def assert_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(a, e, rtol=0, atol=limit, equal_nan=False, strict=True)
 
     jax.tree.map(compare, actual, expected)
+
+
+def assert_same_bits(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)

@@ -5,10 +5,10 @@ import hashlib
 
 import jax
 
-import jax_fused
 import meshes
 from accuracy import assert_close
 from catalog import with_gradients
+from programs import lowered_for
 
 _HIT = "/jax/compilation_cache/cache_hits"
 
@@ -50,8 +50,6 @@ def run(op, mesh_kind, cache, implementation, **options):
 
 def digest_for_gpu(op, mesh_kind):
     """Of all that JAX's cache key reads from a program: the text without source locations."""
-    function = jax.jit(with_gradients(op.using("triton")))
-    with jax_fused.compile_for("sm_90"):
-        traced = function.trace(inputs_on(op, mesh_kind, "float16"))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    arrays = inputs_on(op, mesh_kind, "float16")
+    text = lowered_for("sm_90", with_gradients(op.using("triton")), arrays).as_text()
     return hashlib.sha256(text.encode()).hexdigest()

@@ -7,10 +7,11 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 import jax
 import pytest
 
-from jax_fused._abi import cache
+from catalog import with_gradients
+from jax_fused._abi import cache, releases
 from jax_fused._abi.settings import override_settings
-from jax_fused._abi.targets import local_target
-from programs import python
+from jax_fused._abi.targets import KernelsUnavailableError, local_target
+from programs import Launch, lowered_for, python
 
 jax.config.update("jax_num_cpu_devices", 8)
 # On a CPU, most tests spend longer in LLVM than in the tiny programs that it optimises.
@@ -25,7 +26,7 @@ KERNELS = [
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU")
+        pytest.skip("needs a GPU")
 
 
 def _poisoned(name):
@@ -50,6 +51,14 @@ def implementation(request):
 
 
 @pytest.fixture
+def jax_triton():
+    try:
+        releases.require_jax_triton("cuda")
+    except KernelsUnavailableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
 def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
@@ -57,19 +66,31 @@ def on_the_cpu():
 
 @pytest.fixture
 def kernels_planned(monkeypatch):
-    """The binary of each launch that is lowered from now on, whatever was cached before."""
+    """Each launch that is lowered for the handler from now on, whatever was cached before."""
     from jax_fused._triton import compiler
 
-    compile_call, binaries = compiler.compile_call, []
+    plan_launch, launches = compiler.plan_launch, []
 
-    def recording(call, target):
-        binaries.append(compile_call(call, target))
-        return binaries[-1]
+    def recording(call, target, **options):
+        plan = plan_launch(call, target, **options)
+        launches.append(Launch(call, plan, compiler.compile_call(call, target).stages))
+        return plan
 
-    monkeypatch.setattr(compiler, "compile_call", recording)
+    monkeypatch.setattr(compiler, "plan_launch", recording)
     monkeypatch.setattr(cache, "read_or_make", lambda _, make: make())
     jax.clear_caches()
-    return binaries
+    return launches
+
+
+@pytest.fixture
+def launches_for(kernels_planned):
+    """Lowers a function with its gradients for a target, and returns its launches."""
+
+    def lower(target, function, arrays):
+        lowered_for(target, with_gradients(function), arrays)
+        return kernels_planned
+
+    return lower
 
 
 @pytest.fixture

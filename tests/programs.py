@@ -6,14 +6,17 @@ import math
 import os
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 
 import jax
 
 import jax_fused
+from jax_fused._abi.targets import TARGETS
 
 TESTS = pathlib.Path(__file__).parent
+Launch = collections.namedtuple("Launch", ["call", "plan", "stages"])  # Triton's IR, by name.
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute)(?:-start)?\("
 )
@@ -48,12 +51,30 @@ def lowered_for_cpu(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
 
 
+def lowered_for(target, function, *arguments, **named):
+    with jax_fused.compile_for(target):
+        traced = jax.jit(function).trace(*arguments, **named)
+    return traced.lower(lowering_platforms=(TARGETS[target].platform,))
+
+
 def launch_count(lowered_text):
     return lowered_text.count("@jax_fused_interpret")
 
 
 def exported_text(function, *arguments, target="sm_90"):
     return jax_fused.export(jax.jit(function), target=target)(*arguments).mlir_module()
+
+
+def install(folder, *edits):
+    """A copy of the package. Each edit is (file, old text, new text)."""
+    for source in jax_fused.__path__:  # An editable install keeps the handler apart.
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, folder / "jax_fused", dirs_exist_ok=True, ignore=ignored)
+    for file, old, new in edits:
+        path = folder / "jax_fused" / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+    return folder
 
 
 def start_python(script, *arguments, cwd=None, **variables):

@@ -2,15 +2,13 @@
 
 import json
 import re
-import shutil
 
 import jax
 import pytest
 
-import jax_fused
 from catalog import OPS, for_each_op, total
 from jax_fused._abi import cache, releases
-from programs import exported_text, outputs_of, python, start_python
+from programs import exported_text, install, outputs_of, python, start_python
 
 PRELUDE = """
     import jax, json
@@ -20,18 +18,6 @@ PRELUDE = """
     assert jax_fused.__file__.startswith(os.getcwd())
     cache = cached_steps.WatchedCache(sys.argv[1])
 """
-
-
-def install(folder, *edit):
-    """A copy of the package, with at most one (file, old text, new text) changed."""
-    for source in jax_fused.__path__:  # An editable install keeps the handler apart.
-        ignored = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(source, folder / "jax_fused", dirs_exist_ok=True, ignore=ignored)
-    if edit:
-        path, old, new = folder / "jax_fused" / edit[0], *edit[1:]
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
-    return folder
 
 
 def test_the_persistent_cache_hits_across_processes_and_install_paths(tmp_path):
@@ -70,8 +56,8 @@ def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_pat
     (first,) = map(json.loads, outputs_of(start("first", [2])))
     later = outputs_of(
         start("options", [2, 3]),
-        start("source", [2], "_lora/kernels/hopper_matmul.py", "total += load", "total -= load"),
-        start("tiles", [2], "_lora/tiles.py", "warps=4, stages=8", "warps=4, stages=7"),
+        start("source", [2], ("_lora/kernels/hopper_matmul.py", "total += load", "total -= load")),
+        start("tiles", [2], ("_lora/tiles.py", "warps=4, stages=8", "warps=4, stages=7")),
     )
     options, source, tiles = map(json.loads, later)
     assert (options["hits"], source["hits"], tiles["hits"]) == ([True, False], [False], [False])

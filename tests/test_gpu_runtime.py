@@ -11,22 +11,17 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import accuracy
 import jax_fused
 import oracles
-from accuracy import assert_accurate, assert_close
+from accuracy import assert_accurate, assert_close, assert_same_bits
 from catalog import for_each_op, with_gradients
 from jax_fused._abi.handler import library
 from jax_fused._abi.targets import local_target
 
 pytestmark = pytest.mark.gpu
-
-
-def assert_same_bits(actual, expected):
-    jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
 def random_on_device(*shape, seed=0):
@@ -36,8 +31,8 @@ def random_on_device(*shape, seed=0):
 @for_each_op
 def test_modules_load_in_the_initialize_stage(op):
     jax.block_until_ready(jax.jit(with_gradients(op.using("triton")))(op.inputs("bfloat16")))
-    late_loads = library().jax_fused_cuda_late_loads
-    late_loads.restype = ctypes.c_int64
+    late_loads = library().jax_fused_late_loads
+    late_loads.restype = ctypes.c_uint64
     assert late_loads() == 0
 
 
@@ -85,15 +80,20 @@ def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):
         assert jax.tree.all(jax.tree.map(jnp.array_equal, run(arrays), first))
 
 
-def test_a_binary_for_another_gpu_is_refused():
-    here = local_target("cuda").architecture
-    other = "sm_86" if here == "sm_80" else "sm_80"
-    attend = functools.partial(jax_fused.dot_product_attention, implementation="triton")
-    arrays = accuracy.attention_inputs(1, 16, 16, 1, 1, 32, "bfloat16")
-    message = f"compiled for cuda {other}, but this device is cuda {here}"
-    with jax_fused.compile_for(other), pytest.raises(Exception, match=message):
-        attend(**arrays).block_until_ready()
-    assert_close(attend(**arrays), oracles.attention(**arrays), 2e-2)
+@for_each_op
+def test_a_program_exported_for_another_gpu_is_refused_and_the_process_goes_on(op):
+    jax_fused.register()
+    here, arrays = local_target("cuda").architecture, op.inputs("float16")
+
+    def run_export_for(target):
+        exported = jax_fused.export(jax.jit(op.using("triton")), target=target)(**arrays)
+        return jax.device_get(jax.export.deserialize(exported.serialize()).call(**arrays))
+
+    for other in {"sm_89", "sm_90", "sm_100"} - {here}:
+        message = f'compiled for cuda {other}, but this device is cuda {here}.*target="{here}"'
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            run_export_for(other)
+        assert_close(run_export_for(here), op.oracle(**arrays), 1e-2)
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -7,62 +7,24 @@ import re
 import jax
 import pytest
 
-import accuracy
 import jax_fused
-from catalog import ATTENTION, LORA, SCAN, for_each_op, with_gradients
+from catalog import LORA, SCAN, for_each_op
 from jax_fused._abi.interpreter import INTERPRETER_TARGET
-from jax_fused._abi.targets import TARGETS
-from programs import exported_text, interpreted_launches, python
+from programs import interpreted_launches, python
 
 
-@pytest.fixture
-def binaries_for(kernels_planned):
-    """Exports a function with its gradients, and returns the kernels that it compiled."""
-
-    def export(target, function, arrays):
-        exported_text(with_gradients(function), arrays, target=target)
-        return kernels_planned
-
-    return export
-
-
-@for_each_op
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_kernels_compile_without_atomics(op, target, binaries_for):
-    binaries = binaries_for(target, op.using("triton"), op.inputs("bfloat16"))
-    assert len(binaries) >= 2
-    assert binaries[0].name.startswith(op.name)
-    assert binaries[0].name.endswith("hopper") == (target == "sm_90" and op is not SCAN)
-    assert not any("tt.atomic" in binary.stages["ttgir"] for binary in binaries)
-
-
-@pytest.mark.parametrize("target", ["sm_86", "gfx942"])
-@pytest.mark.parametrize(
-    ("op", "inputs", "sizes"),
-    [
-        (ATTENTION, accuracy.attention_inputs, (1, 256, 256, 1, 1, 256)),
-        (LORA, accuracy.lora_inputs, ((256,), 256, 256, 256)),
-        (SCAN, accuracy.scan_inputs, (1, 64, 64, 256)),
-    ],
-    ids=[op.name for op in (ATTENTION, LORA, SCAN)],
-)
-def test_the_widest_sizes_fit_small_shared_memory(op, inputs, sizes, target, binaries_for):
-    binaries = binaries_for(target, op.using("triton"), inputs(*sizes, dtype="float32"))
-    assert max(binary.shared_bytes for binary in binaries) <= TARGETS[target].shared_memory
-
-
-def test_offsets_are_64_bit(binaries_for):
+def test_offsets_are_64_bit(launches_for):
     arrays = LORA.inputs("float32") | {"x": jax.ShapeDtypeStruct((2**28, 16), "float32")}
-    for binary in binaries_for("sm_80", LORA.using("triton"), arrays):
-        offsets = re.findall(r"tt\.addptr .*(i32|i64)", binary.stages["ttir"])
+    for launch in launches_for("sm_80", LORA.using("triton"), arrays):
+        offsets = re.findall(r"tt\.addptr .*(i32|i64)", launch.stages["ttir"])
         assert set(offsets) == {"i64"}
 
 
 @pytest.mark.parametrize(("precision", "uses_tf32"), [("default", True), ("highest", False)])
-def test_precision_reaches_both_passes(precision, uses_tf32, binaries_for):
+def test_precision_reaches_both_passes(precision, uses_tf32, launches_for):
     function = functools.partial(LORA.using("triton"), precision=precision)
-    binaries = binaries_for("sm_80", function, LORA.inputs("float32"))
-    assert [".tf32" in binary.stages["ptx"] for binary in binaries] == [uses_tf32] * 2
+    launches = launches_for("sm_80", function, LORA.inputs("float32"))
+    assert [".tf32" in launch.stages["ptx"] for launch in launches] == [uses_tf32] * 2
 
 
 @for_each_op
@@ -81,6 +43,7 @@ def test_the_choice_is_logged(caplog):
     assert caplog.messages == [
         "fused_selective_scan: xla (not lowering for a GPU)",
         "fused_selective_scan: triton (compiled for sm_90)",
+        "selective_scan_forward: 8 work items (native)",
     ]
 
 

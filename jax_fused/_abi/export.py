@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jax_fused._abi.plan import CALL_TARGET
-from jax_fused._abi.settings import compile_for
+from jax_fused._abi.settings import compile_for, current_settings
 from jax_fused._abi.targets import named_target
 
 
@@ -26,6 +26,12 @@ def export(jitted: jax.stages.Wrapped, *, target: str) -> Callable[..., jax.expo
     )
 
     def export_with(*args: Any, **kwargs: Any) -> jax.export.Exported:
+        settings = current_settings()
+        if settings.launcher == "jax-triton" or settings.traces:
+            raise ValueError(
+                "An exported program is launched by the native handler and cannot be traced. "
+                'Export it outside trace_programs and use_launcher("jax-triton").'
+            )
         with compile_for(target):
             return exporter(*args, **kwargs)
 

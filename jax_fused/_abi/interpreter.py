@@ -7,18 +7,15 @@ import atexit
 import ctypes
 import functools
 import pkgutil
-import threading
 from typing import Any
 
-import jax
 import numpy as np
 
-from jax_fused._abi.handler import library
+from jax_fused._abi.handler import library, register_target
 from jax_fused._abi.targets import KernelsUnavailableError
 
 INTERPRETER_TARGET = "jax_fused_interpret"
 _INTERPRET = "jax_fused._triton.interpreter:interpret_in_place"  # Named, as it imports Triton.
-_registration_lock = threading.Lock()
 
 
 class _Buffer(ctypes.Structure):
@@ -39,20 +36,13 @@ def _serve(call: int, size: int, buffers: Any, count: int, message: int, room: i
         ctypes.memmove(message, text, len(text))
 
 
+@functools.cache
 def register_interpreter() -> bool:
     """Returns whether the handler can serve."""
-    with _registration_lock:
-        return _register_once()
-
-
-@functools.cache
-def _register_once() -> bool:
-    jax.devices("cpu")  # As for a GPU, a refusal must not come during the backend's start-up.
     try:
-        library().jax_fused_set_interpreter(_serve)
-        handler = jax.ffi.pycapsule(library().jax_fused_interpret)
-        jax.ffi.register_ffi_target(INTERPRETER_TARGET, handler, platform="cpu")
-    except (KernelsUnavailableError, jax.errors.JaxRuntimeError):
+        register_target(INTERPRETER_TARGET, "cpu", execute="jax_fused_interpret")
+    except KernelsUnavailableError:
         return False
+    library().jax_fused_set_interpreter(_serve)
     atexit.register(library().jax_fused_set_interpreter, None)
     return True

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import pathlib
@@ -12,8 +13,17 @@ import jax
 
 from jax_fused._abi.targets import KernelsUnavailableError
 
+Release = tuple[int, int]
+
 _OLDEST_TRITON = (3, 6)
-_NEWEST_TESTED = {"JAX": (0, 12), "Triton": (3, 9)}
+_NEWEST_TESTED = {"JAX": (0, 12), "Triton": (3, 9), "jax-triton": (0, 4)}
+# jax-triton uses the internals of JAX and Triton. These are the oldest and newest that it fits.
+_JAX_TRITON = {
+    "0.3.1": {"JAX": ((0, 10), (0, 11)), "Triton": ((3, 6), (3, 9))},
+    "0.4.0": {"JAX": ((0, 11), (0, 12)), "Triton": ((3, 8), (3, 9))},
+    "0.4.1": {"JAX": ((0, 11), (0, 12)), "Triton": ((3, 8), (3, 9))},
+}
+_JAX_TRITON_ON_AMD = (3, 6)  # The newest Triton with which any of them compiles for AMD.
 _INSTALL_TRITON = f"Run: pip install 'triton>={'.'.join(map(str, _OLDEST_TRITON))}'"
 # The environment variables that Triton's compiler reads, less those that only move its cache.
 _COMPILER_VARIABLE = re.compile(
@@ -22,9 +32,18 @@ _COMPILER_VARIABLE = re.compile(
 )
 
 
-def major_minor(version: str) -> tuple[int, int]:
+def major_minor(version: str) -> Release:
     major, minor = re.findall(r"\d+", version)[:2]
     return int(major), int(minor)
+
+
+def dotted(release: Release) -> str:
+    return ".".join(map(str, release))
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 @functools.cache
@@ -47,6 +66,53 @@ def require_triton(*, load: bool) -> None:
     _warn_if_untested("Triton", installed[0])
 
 
+def require_jax_triton(platform: str) -> None:
+    """Raises unless the installed jax-triton, JAX and Triton work together."""
+    if (version := installed_version("jax-triton")) is None:
+        raise KernelsUnavailableError("jax-triton is not installed. Run: pip install jax-triton")
+    found = {"JAX": jax.__version__, "Triton": triton_version() or "0.0"}
+    if major_minor(version) > _NEWEST_TESTED["jax-triton"]:
+        _warn_if_untested("jax-triton", version)
+        return
+    if platform == "rocm" and major_minor(found["Triton"]) > _JAX_TRITON_ON_AMD:
+        raise KernelsUnavailableError(
+            f"jax-triton {version} cannot compile for AMD GPUs with Triton {found['Triton']}. "
+            f"Use the native launcher, or Triton {dotted(_JAX_TRITON_ON_AMD)}."
+        )
+    fitting = [
+        release
+        for release, spans in _JAX_TRITON.items()
+        if all(low <= major_minor(found[name]) <= high for name, (low, high) in spans.items())
+    ]
+    if version not in fitting:
+        fix = f"Run: pip install jax-triton=={fitting[-1]}" if fitting else "No known release does."
+        raise KernelsUnavailableError(
+            f"jax-triton {version} does not work with JAX {found['JAX']} and Triton "
+            f"{found['Triton']}. {fix}"
+        )
+
+
+def jax_triton_takes_gluon() -> bool:
+    return major_minor(installed_version("jax-triton") or "0.0") >= (0, 4)
+
+
+@functools.cache
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def triton_version() -> str | None:
+    return installed[0] if (installed := _installed_triton()) else None
+
+
+def triton_folder() -> pathlib.Path | None:
+    spec = importlib.util.find_spec("triton")
+    return pathlib.Path(spec.origin).parent if spec and spec.origin else None
+
+
 def compiler_digest() -> str:
     """Changes with this package's source and with Triton, but not with where they lie."""
     parts = (_IMPORTED_SOURCE, _installed_triton(), compiler_variables())
@@ -64,7 +130,7 @@ def source_is_as_imported() -> bool:
 @functools.cache
 def _warn_if_untested(name: str, version: str) -> None:
     if major_minor(version) > _NEWEST_TESTED[name]:
-        newest = ".".join(map(str, _NEWEST_TESTED[name]))
+        newest = dotted(_NEWEST_TESTED[name])
         warnings.warn(
             f"jax_fused is tested up to {name} {newest}, but found {version}.", stacklevel=3
         )

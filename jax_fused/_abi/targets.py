@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 
+PLATFORMS = ("cuda", "rocm")
 KIB = 1024
 TMA_MULTIPLE = 8  # Elements of 16 bits: TMA needs strides that are multiples of 16 bytes.
 
@@ -18,6 +19,12 @@ class Target:
     platform: str
     warp_size: int
     shared_memory: int  # Bytes that one program may use.
+    clock_tick_ns: int = 1  # Of the clock that tracing reads.
+    cuda_driver: int | None = None  # Its major release, if the target is this host's GPU.
+
+    @property
+    def capability(self) -> int:
+        return int(self.architecture.removeprefix("sm_"))
 
     @property
     def takes_large_tiles(self) -> bool:
@@ -33,11 +40,11 @@ TARGETS = {
         Target("sm_90", "cuda", 32, 227 * KIB),
         Target("sm_100", "cuda", 32, 227 * KIB),
         Target("sm_120", "cuda", 32, 99 * KIB),
-        Target("gfx90a", "rocm", 64, 64 * KIB),
-        Target("gfx942", "rocm", 64, 64 * KIB),
-        Target("gfx950", "rocm", 64, 160 * KIB),
-        Target("gfx1100", "rocm", 32, 64 * KIB),
-        Target("gfx1201", "rocm", 32, 64 * KIB),
+        Target("gfx90a", "rocm", 64, 64 * KIB, clock_tick_ns=40),
+        Target("gfx942", "rocm", 64, 64 * KIB, clock_tick_ns=10),
+        Target("gfx950", "rocm", 64, 160 * KIB, clock_tick_ns=10),
+        Target("gfx1100", "rocm", 32, 64 * KIB, clock_tick_ns=10),
+        Target("gfx1201", "rocm", 32, 64 * KIB, clock_tick_ns=10),
     )
 }
 
@@ -59,7 +66,7 @@ def local_gpus(platform: str) -> list[jax.Device]:
 
 def local_target(platform: str) -> Target:
     """The one architecture of this process's GPUs."""
-    names = sorted({_architecture(device, platform) for device in local_gpus(platform)})
+    names = sorted({architecture_of(device, platform) for device in local_gpus(platform)})
     if len(names) != 1:
         found = f"GPUs of several kinds ({', '.join(names)})" if names else f"no {platform} GPU"
         raise KernelsUnavailableError(
@@ -73,6 +80,6 @@ def local_target(platform: str) -> Target:
     return TARGETS[names[0]]
 
 
-def _architecture(device: jax.Device, platform: str) -> str:
+def architecture_of(device: jax.Device, platform: str) -> str:
     capability = device.compute_capability  # "9.0", or "gfx942" with optional ":features".
     return f"sm_{capability.replace('.', '')}" if platform == "cuda" else capability.split(":")[0]

@@ -1,21 +1,18 @@
 """Decides whether a kernel or plain JAX runs. A kernel that was asked for runs or raises."""
 
-import contextlib
 import dataclasses
-import functools
 import logging
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 import jax
 
 from jax_fused._abi import cache
-from jax_fused._abi.handler import register_platform
 from jax_fused._abi.interpreter import register_interpreter
-from jax_fused._abi.releases import require_triton
+from jax_fused._abi.launchers import gpu_backend
+from jax_fused._abi.releases import require_triton, warn_once
 from jax_fused._abi.settings import Backend, Settings, current_settings
-from jax_fused._abi.targets import TARGETS, KernelsUnavailableError, local_target
+from jax_fused._abi.targets import PLATFORMS, TARGETS, KernelsUnavailableError
 
 Implementation = Literal["triton", "xla", "interpret"]
 
@@ -53,13 +50,13 @@ def choose(
     if any(array_type.size == 0 for array_type in types.values()):
         _log(name, "xla", "an empty array needs no launch")
         return None
-    if request.implementation is None and platform not in ("cuda", "rocm"):
+    if request.implementation is None and platform not in PLATFORMS:
         _log(name, "xla", "not lowering for a GPU")
         return None
     try:
         backend = _backend(request, platform)
     except KernelsUnavailableError as error:
-        if request.implementation is not None:
+        if request.implementation or request.settings.launcher:
             raise KernelsUnavailableError(f"{name} cannot run its kernel: {error}") from error
         warn_once(f"jax_fused runs plain XLA, which is slower: {error}")
         _log(name, "xla", str(error))
@@ -77,36 +74,25 @@ def choose(
     return backend
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
 def _backend(request: Request, platform: str | None) -> Backend:
     settings = request.settings
     if request.implementation == "interpret":
         require_triton(load=True)
         is_native = platform == "cpu" and register_interpreter()
         return Backend(_INTERPRETED_TARGET, settings, "interpreter" if is_native else "callback")
-    if platform not in ("cuda", "rocm"):
+    if platform is None or platform not in PLATFORMS:
         raise KernelsUnavailableError(
             f"it is lowered for {platform or 'another platform'}, not for a GPU. Install a GPU "
             'extra such as jax_fused[cuda13], or use implementation=None or "interpret".'
         )
     require_triton(load=not cache.is_warm())
     target = settings.target or current_settings().target
-    if target is None:
-        target = local_target(platform)
-        register_platform(platform)
-    elif target.platform != platform:
+    if target and target.platform != platform:
         raise ValueError(
             f"compile_for({target.architecture!r}) names a {target.platform} GPU, but the program "
             f"is lowered for {platform}. Pass lowering_platforms=({target.platform!r},)."
         )
-    else:
-        with contextlib.suppress(KernelsUnavailableError):  # It may be meant for another host.
-            register_platform(platform)
-    return Backend(target, settings)
+    return gpu_backend(settings, platform, target)
 
 
 def _log(name: str, implementation: str, reason: str) -> None:

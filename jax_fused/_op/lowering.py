@@ -23,6 +23,11 @@ def lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
     context, types = context.replace(avals_in=plain), named(rule.operands, plain)
     backend = choose(op.definition.name, op.request, platform, types)
     has_auto_axes = auto.has_auto_axes(context, explicit.mesh_of(types))
+    if backend and has_auto_axes and backend.settings.traces:
+        raise NotImplementedError(
+            f"trace_programs cannot follow {op.definition.name} under Auto mesh axes. Use Explicit "
+            "axes, as jax.make_mesh does by default, or shard_map."
+        )
 
     function: Callable[[Arrays], Arrays]
     # XLA partitions plain JAX by itself. It crashes on a host callback made while it partitions.

@@ -39,10 +39,37 @@ def vmap_element(layout: tl.constexpr, work: tl.tensor) -> tl.tensor:
     return element
 
 
+@triton.constexpr_function
+def _complaint(name: str, axis: int) -> str:
+    return f"{name} is indexed out of bounds on axis {axis}"
+
+
 @triton.jit
-def _locate(view: View, indices: tl.tuple, work: tl.tensor) -> tl.tuple:
+def check_index(
+    index: tl.tensor, size: tl.tensor, name: tl.constexpr, axis: tl.constexpr, when: tl.tensor
+) -> None:
+    """`size` is None where an index past the end is masked."""
+    is_inside = index >= 0
+    if size is not None:
+        is_inside &= index < size
+    tl.device_assert(is_inside, _complaint(name, axis), mask=when)
+
+
+@triton.jit
+def _check_indices(layout: tl.constexpr, indices: tl.tuple, when: tl.tensor) -> None:
+    for axis in tl.static_range(len(indices)):
+        if layout.shape[axis] % indices[axis].numel.value == 0:
+            check_index(indices[axis], layout.shape[axis], layout.checked_as, axis, when)
+        else:
+            check_index(indices[axis], None, layout.checked_as, axis, when)
+
+
+@triton.jit
+def _locate(view: View, indices: tl.tuple, work: tl.tensor, when: tl.tensor = True) -> tl.tuple:
     layout: tl.constexpr = view.layout
     tl.static_assert(len(indices) == len(layout.shape))
+    if layout.checked_as is not None:
+        _check_indices(layout, indices, when)
     if work is None:
         work = tl.program_id(0)
     pointer = view.data + vmap_element(layout, work).to(tl.int64) * layout.size
@@ -74,5 +101,5 @@ def store(
 
     Use `when`, not a branch: Gluon 3.6 crashes on a store in a branch that it can prove dead.
     """
-    pointer, in_range = _locate(view, indices, work)
+    pointer, in_range = _locate(view, indices, work, when)
     tl.store(pointer, value.to(view.data.dtype.element_ty), mask=in_range & when)

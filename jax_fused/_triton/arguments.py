@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_fused._abi.tracing import ROW
+
+_TRITON_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32"}
+
 
 def cdiv(size: int, tile: int) -> int:
     return -(-size // tile)
@@ -37,11 +41,17 @@ class Layout:
     # For each vmap over this array: (work items per element, elements, stride in arrays).
     # A shared array has no entry, so every element reads the same memory.
     mapping: tuple[tuple[int, int, int], ...]
+    checked_as: str | None  # If set, indices are asserted to be in range, under this name.
 
     @classmethod
-    def dense(cls, shape: tuple[int, ...], mapping: tuple[tuple[int, int, int], ...]) -> "Layout":
+    def dense(
+        cls,
+        shape: tuple[int, ...],
+        mapping: tuple[tuple[int, int, int], ...] = (),
+        checked_as: str | None = None,
+    ) -> "Layout":
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(shape, strides, math.prod(shape), mapping)
+        return cls(shape, strides, math.prod(shape), mapping, checked_as)
 
 
 class View(NamedTuple):
@@ -66,6 +76,16 @@ class Buffer:
     dtype: Any
     layout: Layout
     box: Box | None
+
+    @property
+    def element_type(self) -> str:
+        return _TRITON_TYPES[self.dtype.name]
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        """The tile of its TMA descriptor, whose first axis is the vmap element."""
+        assert self.box is not None
+        return (1,) * (len(self.layout.shape) - 1) + (self.box.rows, self.box.columns)
 
     @property
     def copies(self) -> int:
@@ -93,14 +113,25 @@ class KernelCall:
     warps: int
     stages: int
     persistent: bool
+    traced: bool
 
     @property
     def name(self) -> str:
         return self.kernel.partition(":")[2]
 
     @property
+    def timeline(self) -> Buffer | None:
+        """A row for each program of a traced call. Its words are 32-bit, as JAX's are."""
+        layout = Layout.dense((self.grid.total, ROW.itemsize // 4))
+        return Buffer("timeline", np.dtype(np.int32), layout, None) if self.traced else None
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
+        return (*self.outputs, self.timeline) if self.timeline else self.outputs
+
+    @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return self.inputs + self.outputs
+        return self.inputs + self.results
 
     def other_arguments(self) -> dict[str, Any]:
         """The kernel's arguments that are not arrays."""

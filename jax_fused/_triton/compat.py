@@ -15,13 +15,15 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia import compiler as nvidia
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.language.extra import cuda, hip
 from triton.runtime import interpreter
 
-from jax_fused._abi.releases import major_minor
+from jax_fused._abi import assemblers
+from jax_fused._abi.releases import Release, major_minor
 from jax_fused._abi.targets import Target
 
 # 3.9 renamed these, and the old names raise there.
@@ -38,11 +40,26 @@ gl.BlockedLayout._modules = [
 _language_lock = threading.RLock()
 
 
+_TENSOR_MEMORY_COLUMNS = 512  # On sm_100. Past it, Triton compiles a kernel that only traps.
+
+
+@triton.jit
+def _unknown_unit() -> tl.tensor:
+    return -1
+
+
+# The intrinsics that tracing reads. 3.6 has none for AMD's compute unit.
+CLOCK_AND_UNIT = {
+    "cuda": (cuda.globaltimer, cuda.smid),
+    "rocm": (hip.memrealtime, getattr(hip, "smid", _unknown_unit)),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Binary:
     name: str
     image: bytes = dataclasses.field(repr=False)
-    toolchain: tuple[int, int]
+    toolchain: Release
     warps: int
     warp_size: int
     shared_bytes: int
@@ -60,7 +77,7 @@ class _Constant(tl.core.base_value):
         self._record = record
         self.type = tl.constexpr(self).type
         for field in dataclasses.fields(record):
-            setattr(self, field.name, _constant(getattr(record, field.name)))
+            setattr(self, field.name, constant(getattr(record, field.name)))
 
     def __repr__(self) -> str:  # Triton's cache key.
         return repr(self._record)
@@ -72,9 +89,9 @@ class _Constant(tl.core.base_value):
         pass
 
 
-def _constant(value: Any) -> Any:
+def constant(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tl.tuple([_constant(item) for item in value])
+        return tl.tuple([constant(item) for item in value])
     return _Constant(value) if dataclasses.is_dataclass(value) else tl.constexpr(value)
 
 
@@ -83,9 +100,8 @@ def kernel_named(name: str) -> Any:
         return pkgutil.resolve_name(name)
 
 
-def descriptor_type(element: str, block: list[int]) -> str:
-    layout = gl.NVMMASharedLayout.get_default_for(block, tl.str_to_ty(element, None))
-    return f"tensordesc<{element}[{','.join(map(str, block))}],{layout!r}>"
+def descriptor_layout(element: str, block: tuple[int, ...]) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(block), tl.str_to_ty(element, None))
 
 
 def compile_kernel(
@@ -94,16 +110,15 @@ def compile_kernel(
     source_type = GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource
     is_cuda = target.platform == "cuda"
     if is_cuda:
-        gpu = GPUTarget("cuda", int(target.architecture.removeprefix("sm_")), target.warp_size)
+        gpu = GPUTarget("cuda", target.capability, target.warp_size)
     else:
         gpu = GPUTarget("hip", target.architecture, target.warp_size)
-    with _language_lock, _compiler_knobs(target):
-        constants = {path: _constant(value) for path, value in constants.items()}
+    with compiling(target):
         source = source_type(kernel, signature, constants, promises)
         compiled = triton.compile(source, target=gpu, options={"enable_fp_fusion": True, **options})
         image = compiled.asm["cubin" if is_cuda else "hsaco"]
         # Byte 8 of an AMD ELF file is its code object version, less 2.
-        toolchain = major_minor(get_ptxas(gpu.arch).version) if is_cuda else (image[8] + 2, 0)
+        toolchain = _assembler(target).release if is_cuda else (image[8] + 2, 0)
     metadata = compiled.metadata
     _refuse_unsupported_launch(metadata)
     descriptors = getattr(metadata, "tensordesc_meta", None) or ()
@@ -120,14 +135,31 @@ def compile_kernel(
 
 
 @contextlib.contextmanager
-def _compiler_knobs(target: Target) -> Iterator[None]:
+def compiling(target: Target) -> Iterator[None]:
+    """Holds Triton, set up to compile for `target`."""
     knobs = triton.knobs
-    with knobs.compilation.scope(), knobs.nvidia.scope():
+    with _language_lock, knobs.compilation.scope(), knobs.nvidia.scope():
         knobs.compilation.disable_line_info = True  # It would embed the install path.
-        # 3.9 assembles sm_90 with CUDA 13, which CUDA 12 drivers refuse. Its other ptxas fits both.
-        if target.architecture == "sm_90" and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ:
-            knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
-        yield
+        named_by_user = {os.environ.get(f"TRITON_{x}_PATH") for x in ("PTXAS", "PTXAS_BLACKWELL")}
+        if target.platform == "cuda" and (own := _assembler(target)).path not in named_by_user:
+            chosen = assemblers.choose(own, target.cuda_driver)
+            knobs.nvidia.ptxas = knobs.nvidia.ptxas_blackwell = chosen.path
+        _forget_assembler()
+        try:
+            yield
+        finally:
+            _forget_assembler()
+
+
+def _assembler(target: Target) -> assemblers.Assembler:
+    tool = nvidia.get_ptxas(target.capability)
+    return assemblers.Assembler(tool.path, major_minor(tool.version))
+
+
+def _forget_assembler() -> None:
+    """Triton remembers these by architecture, so its cache would serve another's cubin."""
+    nvidia.get_ptxas_version.cache_clear()
+    nvidia.get_features.cache_clear()
 
 
 def _refuse_unsupported_launch(metadata: Any) -> None:
@@ -139,6 +171,11 @@ def _refuse_unsupported_launch(metadata: Any) -> None:
         raise NotImplementedError(
             f"{metadata.name} was compiled with {', '.join(needs)}, which our launcher lacks. "
             "Turn off Triton's instrumentation."
+        )
+    if (getattr(metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise ValueError(
+            f"{metadata.name} needs {metadata.tmem_size} columns of tensor memory, but there are "
+            f'{_TENSOR_MEMORY_COLUMNS}. Use implementation="xla".'
         )
 
 
@@ -163,9 +200,11 @@ def interpreting(kernel: Any, programs: int) -> Iterator[Callable[..., None]]:
         try:
             scope.set_attr(triton.JITFunction, "__call__", _call_helper)
             scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
-            # Its overflow checks take a sixth of the time, and report only in debug mode.
+            # Debug mode keeps our asserts. Its overflow checks would take a sixth of the time.
             scope.set_attr(
-                builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)
+                builder,
+                "options",
+                interpreter.InterpreterOptions(debug=True, sanitize_overflow=False),
             )
             builder.set_grid_dim(programs, 1, 1)
             yield run_program

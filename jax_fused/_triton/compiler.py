@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from jax_fused._abi.plan import Parameter, Plan, Pointer, Scalar, Stamp, TensorMap
 from jax_fused._abi.targets import Target
 from jax_fused._triton import compat
-from jax_fused._triton.arguments import Box, Buffer, KernelCall, View
+from jax_fused._triton.arguments import Buffer, KernelCall
+from jax_fused._triton.entry import entry_for
 
-_TYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _TENSOR_MAP_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
 _SCRATCH_POINTERS = (Scalar(0), Scalar(0))  # Triton appends two; our kernels use neither.
 
@@ -18,13 +17,9 @@ _SCRATCH_POINTERS = (Scalar(0), Scalar(0))  # Triton appends two; our kernels us
 def plan_launch(call: KernelCall, target: Target, *, prefilled: bool = False) -> Plan:
     """With `prefilled`, the operands end with one buffer for each output, aliased to it."""
     binary = compile_call(call, target)
-    if binary.shared_bytes > target.shared_memory:
-        shapes = ", ".join(f"{buffer.name} {buffer.layout.shape}" for buffer in call.inputs)
-        raise ValueError(
-            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory for {shapes}, but "
-            f'{target.architecture} has {target.shared_memory}. Use implementation="xla".'
-        )
-    buffers = call.buffers + (call.outputs if prefilled else ())
+    buffers = call.inputs + (call.outputs if prefilled else ()) + call.results
+    index_of = {buffer.name: index for index, buffer in enumerate(buffers)}
+    parameters = _parameters(entry_for(call, target.platform).buffers, index_of, binary)
     return Plan(
         stamp=Stamp(
             target.platform,
@@ -39,54 +34,53 @@ def plan_launch(call: KernelCall, target: Target, *, prefilled: bool = False) ->
         programs_per_processor=int(call.persistent),
         threads=binary.warps * binary.warp_size,
         buffer_bytes=tuple(buffer.nbytes for buffer in buffers),
-        parameters=(*_parameters(call, buffers, binary), *_SCRATCH_POINTERS),
+        parameters=(*parameters, *_SCRATCH_POINTERS),
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def compile_call(call: KernelCall, target: Target) -> compat.Binary:
     """Cached here for the process, and by Triton on disk."""
-    kernel = compat.kernel_named(call.kernel)
-    buffers = {buffer.name: buffer for buffer in call.buffers}
-    others = call.other_arguments()
-    signature: dict[str, Any] = {}
-    constants: dict[tuple[int, ...], Any] = {}
-    promises: dict[tuple[int, ...], Any] = {}
-    for position, name in enumerate(kernel.arg_names):
-        if name in others:
-            signature[name], constants[position,] = "constexpr", others[name]
-            continue
-        buffer = buffers[name]
-        signature[name], constants[position, 1] = View(_type(buffer), "constexpr"), buffer.layout
-        if buffer.box is None:
-            promises[position, 0] = [["tt.divisibility", 16]]  # The handler checks it.
+    entry = entry_for(call, target.platform)
+    signature = {buffer.name: _type(buffer) for buffer in entry.buffers}
+    signature |= dict.fromkeys(entry.constants, "constexpr")
+    aligned = [i for i, buffer in enumerate(entry.buffers) if buffer.box is None]
+    promises = {(i,): [["tt.divisibility", 16]] for i in aligned}  # The handler checks it.
     options = {"num_warps": call.warps, "num_stages": call.stages}
-    return compat.compile_kernel(kernel, signature, constants, promises, target, options)
+    if any(buffer.layout.checked_as for buffer in entry.buffers):
+        # Rounding to TF32 may wrap, and Triton 3.6 aborts when it pipelines an assert for AMD.
+        options |= {"debug": True, "sanitize_overflow": False, "num_stages": 1}
+    binary = compat.compile_kernel(
+        entry.function, signature, entry.constants, promises, target, options
+    )
+    if binary.shared_bytes > target.shared_memory:
+        shapes = ", ".join(f"{buffer.name} {buffer.layout.shape}" for buffer in call.inputs)
+        raise ValueError(
+            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory for {shapes}, but "
+            f'{target.architecture} has {target.shared_memory}. Use implementation="xla".'
+        )
+    return binary
 
 
 def _type(buffer: Buffer) -> str:
-    element = _TYPE_NAMES[buffer.dtype.name]
     if buffer.box is None:
-        return f"*{element}"
-    block = [1] * (len(buffer.layout.shape) - 1) + [buffer.box.rows, buffer.box.columns]
-    return compat.descriptor_type(element, block)
+        return f"*{buffer.element_type}"
+    layout = compat.descriptor_layout(buffer.element_type, buffer.block)
+    return f"tensordesc<{buffer.element_type}[{','.join(map(str, buffer.block))}],{layout!r}>"
 
 
 def _parameters(
-    call: KernelCall, buffers: tuple[Buffer, ...], binary: compat.Binary
+    buffers: tuple[Buffer, ...], index_of: dict[str, int], binary: compat.Binary
 ) -> Iterator[Parameter]:
-    index_of = {buffer.name: index for index, buffer in enumerate(buffers)}
     descriptors = iter(binary.descriptors)
-    names = compat.kernel_named(call.kernel).arg_names
-    for index in (index_of[name] for name in names if name in index_of):
-        buffer = buffers[index]
+    for buffer in buffers:
         if buffer.box is None:
-            yield Pointer(index)
+            yield Pointer(index_of[buffer.name])
             continue
-        sizes, strides = _descriptor_axes(buffer, buffer.box)
+        sizes, strides = descriptor_axes(buffer)
         swizzle, box = next(descriptors)
         yield TensorMap(
-            buffer=index,
+            buffer=index_of[buffer.name],
             element_type=_TENSOR_MAP_TYPES[buffer.dtype.name],
             swizzle=swizzle,
             sizes=sizes[::-1],
@@ -96,9 +90,10 @@ def _parameters(
         yield from map(Scalar, sizes + strides)
 
 
-def _descriptor_axes(buffer: Buffer, box: Box) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def descriptor_axes(buffer: Buffer) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Sizes and strides in the order: vmap element, the other axes, rows, columns."""
+    assert buffer.box is not None
     axes = list(zip(buffer.layout.shape, buffer.layout.strides, strict=True))
-    axes.insert(-1, axes.pop(box.row_axis))
+    axes.insert(-1, axes.pop(buffer.box.row_axis))
     sizes, strides = zip((buffer.copies, math.prod(buffer.layout.shape)), *axes, strict=True)
     return sizes, strides

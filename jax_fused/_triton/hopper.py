@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from jax_fused._triton.addressing import vmap_element
+from jax_fused._triton.addressing import check_index, vmap_element
 from jax_fused._triton.arguments import View
 from jax_fused._triton.compat import tma_load, tma_store
 
@@ -64,12 +64,24 @@ def as_matrix(tile: gl.shared_memory_descriptor) -> Any:
 
 
 @gluon.jit
+def _check_coordinates(view: View, at: gl.tuple) -> None:
+    name: gl.constexpr = view.layout.checked_as
+    if name is not None:
+        for axis in gl.static_range(len(at)):
+            if axis < len(at) - 2:
+                check_index(at[axis], view.data.shape[axis + 1], name, axis, True)
+            else:
+                check_index(at[axis], None, name, axis, True)
+
+
+@gluon.jit
 def fill(ring: Ring, turn: gl.tensor, view: View, at: gl.tuple, work: gl.tensor) -> None:
     """Waits until the turn's slot is free, and starts copying a tile into it."""
     slots: gl.constexpr = ring.tiles.shape[0]
     mbarrier.wait(ring.consumed.index(turn % slots), (turn // slots & 1) ^ 1)
     filled = ring.filled.index(turn % slots)
     mbarrier.expect(filled, view.data.block_type.nbytes)
+    _check_coordinates(view, at)
     at = (vmap_element(view.layout, work),) + at
     tma_load(view.data, at, filled, ring.tiles.index(turn % slots))
 
@@ -94,4 +106,5 @@ def write(
     """Starts writing `value` through the shared `tile`, which is busy until `tma.store_wait`."""
     as_matrix(tile).store(value.to(tile.dtype))
     fence_async_shared()
+    _check_coordinates(view, at)
     tma_store(view.data, (vmap_element(view.layout, work),) + at, tile)

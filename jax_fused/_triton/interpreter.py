@@ -1,10 +1,12 @@
 """Runs a portable kernel on the CPU, between NaN guard bands that expose stray accesses."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jax_fused._abi.tracing import ROW
 from jax_fused._triton import compat
 from jax_fused._triton.arguments import Buffer, KernelCall, View
 
@@ -13,27 +15,32 @@ _GUARD = 1 << 14  # Elements on each side of a buffer.
 
 def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
     """Outputs start as NaN, so an element that the kernel does not write stays NaN."""
-    memory = {buffer.name: _guarded(buffer) for buffer in call.buffers}
+    arrays = call.inputs + call.outputs
+    memory = {buffer.name: _guarded(buffer) for buffer in arrays}
     contents = {name: array[_GUARD:-_GUARD] for name, array in memory.items()}
     for buffer, array in zip(call.inputs, inputs, strict=True):
         contents[buffer.name][:] = np.asarray(array).ravel()
     views = {
         buffer.name: View(compat.interpreted_pointer(contents[buffer.name]), buffer.layout)
-        for buffer in call.buffers
+        for buffer in arrays
     }
     kernel = compat.kernel_named(call.kernel)
+    timeline = np.zeros((call.grid.total, 1), ROW)
     # A GPU does not warn about infinities either.
     with compat.interpreting(kernel, call.grid.total) as run, np.errstate(all="ignore"):
         for program in range(call.grid.total):
+            start = time.perf_counter_ns()
             run(program, **views, **call.other_arguments())
+            timeline[program] = (start, time.perf_counter_ns(), 0, call.grid.total)
     for name, array in memory.items():
         if not (np.isnan(array[:_GUARD]).all() and np.isnan(array[-_GUARD:]).all()):
             raise RuntimeError(f"{call.name} wrote outside {name}.")
     with np.errstate(over="ignore"):
-        return [
+        outputs = [
             contents[buffer.name].reshape(buffer.array_type.shape).astype(buffer.dtype)
             for buffer in call.outputs
         ]
+    return [*outputs, timeline.view(np.int32)] if call.traced else outputs
 
 
 def interpret_in_place(description: bytes, memory: Sequence[np.ndarray]) -> None:

@@ -1,6 +1,7 @@
 """Calls a kernel from traced JAX code, as one launch under any number of vmaps."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fused._abi import cache
+from jax_fused._abi import cache, tracing
 from jax_fused._abi.interpreter import INTERPRETER_TARGET
 from jax_fused._abi.plan import CALL_TARGET, call_attributes
 from jax_fused._abi.settings import Backend
@@ -16,6 +17,8 @@ from jax_fused._triton.arguments import Box, Buffer, Grid, KernelCall, Layout
 
 # Coordinates are int32 and may run a few tiles past the end. Offsets are int64.
 _MAX_COORDINATE = 2**31 - 2**16
+
+_logger = logging.getLogger("jax_fused")
 
 # One vmap: its size, and the names of the arrays that it maps.
 _Vmap = tuple[int, frozenset[str]]
@@ -56,7 +59,8 @@ def launch(
 
         def buffer(name: str) -> Buffer:
             shape, dtype = types[name]
-            layout = Layout.dense(shape, _mapping(name, vmaps, programs))
+            checked_as = name if backend.settings.checks_bounds else None
+            layout = Layout.dense(shape, _mapping(name, vmaps, programs), checked_as)
             return Buffer(name, dtype, layout, (boxes or {}).get(name))
 
         call = KernelCall(
@@ -68,11 +72,16 @@ def launch(
             warps,
             stages,
             persistent,
+            backend.settings.traces,
         )
         _check_limits(call, backend)
-        if backend.interpreted:
-            return _interpret(call, backend, arrays)
-        return _custom_call(call, backend, arrays)
+        facts = {"kernel": call.name, "items": call.grid.total, "launcher": backend.launcher}
+        _logger.debug("%(kernel)s: %(items)s work items (%(launcher)s)", facts, extra=facts)
+        with jax.named_scope(call.name):
+            results = _LAUNCHERS[backend.launcher](call, backend, arrays)
+        if call.traced:
+            tracing.collect(call.name, results[-1], backend.target.clock_tick_ns)
+        return results[: len(wanted)]
 
     results = _batchable(run, input_names, tuple(wanted), ())(*given.values())
     return dict(zip(wanted, results, strict=True))
@@ -125,20 +134,19 @@ def _interpret(
 ) -> Sequence[jax.Array]:
     from jax_fused._triton.interpreter import interpret
 
-    types = [buffer.array_type for buffer in call.outputs]
+    types = [buffer.array_type for buffer in call.results]
     if backend.launcher == "callback":
         return jax.pure_callback(functools.partial(interpret, call), types, *arrays)
-    with jax.named_scope(call.name):
-        return jax.ffi.ffi_call(INTERPRETER_TARGET, types)(*arrays, call=call.to_json())
+    return jax.ffi.ffi_call(INTERPRETER_TARGET, types)(*arrays, call=call.to_json())
 
 
 def _custom_call(
     call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
-    types = [buffer.array_type for buffer in call.outputs]
+    types = [buffer.array_type for buffer in call.results]
     poison = []
     if backend.settings.poison_outputs:
-        poison = [jnp.full(t.shape, jnp.nan, t.dtype) for t in types]
+        poison = [jnp.full(x.array_type.shape, jnp.nan, x.dtype) for x in call.outputs]
 
     def compile_now() -> dict[str, bytes]:
         from jax_fused._triton.compiler import plan_launch
@@ -151,5 +159,20 @@ def _custom_call(
     aliases = {len(arrays) + i: i for i in range(len(poison))}
     # ffi_call declares row-major layouts for every operand and result.
     custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=aliases)
-    with jax.named_scope(call.name):
-        return custom_call(*arrays, *poison, **attributes)
+    return custom_call(*arrays, *poison, **attributes)
+
+
+def _through_jax_triton(
+    call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    from jax_fused._triton import through_jax_triton
+
+    return through_jax_triton.launch(call, backend, arrays)
+
+
+_LAUNCHERS = {
+    "native": _custom_call,
+    "jax-triton": _through_jax_triton,
+    "interpreter": _interpret,
+    "callback": _interpret,
+}

@@ -1,0 +1,37 @@
+// The part of cuda.h that we use. tests/native/cuda_signatures.cc compares it with the real one.
+#ifndef JAX_FUSED_FFI_CUDA_API_H_
+#define JAX_FUSED_FFI_CUDA_API_H_
+
+#include <cstdint>
+
+namespace jax_fused::cuda {
+
+inline constexpr int kWarpSize = 10;
+inline constexpr int kMultiprocessorCount = 16;
+inline constexpr int kComputeCapabilityMajor = 75;
+inline constexpr int kComputeCapabilityMinor = 76;
+inline constexpr int kMaxSharedMemoryPerBlockOptIn = 97;
+inline constexpr int kMaxDynamicSharedSizeBytes = 8;
+inline constexpr int kInterleaveNone = 0;
+inline constexpr int kL2Promotion128Bytes = 2;
+inline constexpr int kFillWithZeros = 0;
+
+#define JAX_FUSED_CUDA_FUNCTIONS(X)                                                            \
+  X(cuGetErrorName, int(int, const char**))                                                    \
+  X(cuGetErrorString, int(int, const char**))                                                  \
+  X(cuDriverGetVersion, int(int*))                                                             \
+  X(cuCtxGetCurrent, int(void**))                                                              \
+  X(cuCtxGetDevice, int(int*))                                                                 \
+  X(cuDeviceGetAttribute, int(int*, int, int))                                                 \
+  X(cuModuleLoadData, int(void**, const void*))                                                \
+  X(cuModuleUnload, int(void*))                                                                \
+  X(cuModuleGetFunction, int(void**, void*, const char*))                                      \
+  X(cuFuncSetAttribute, int(void*, int, int))                                                  \
+  X(cuTensorMapEncodeTiled, int(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, \
+                                const uint32_t*, const uint32_t*, int, int, int, int))         \
+  X(cuLaunchKernel, int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,     \
+                        unsigned, void*, void**, void**))
+
+}  // namespace jax_fused::cuda
+
+#endif  // JAX_FUSED_FFI_CUDA_API_H_

@@ -1,0 +1,22 @@
+// Compiles only if ffi/cuda_api.h agrees with NVIDIA's header.
+#include <cuda.h>
+
+#include "cuda_api.h"
+#include "driver.h"
+#include "same_abi.h"
+
+using namespace jax_fused::cuda;
+
+JAX_FUSED_CUDA_FUNCTIONS(CHECK_FUNCTION)
+
+static_assert(kWarpSize == CU_DEVICE_ATTRIBUTE_WARP_SIZE);
+static_assert(kMultiprocessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+static_assert(kComputeCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+static_assert(kComputeCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+static_assert(kMaxSharedMemoryPerBlockOptIn ==
+              CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+static_assert(kMaxDynamicSharedSizeBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+static_assert(kInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE);
+static_assert(kL2Promotion128Bytes == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+static_assert(kFillWithZeros == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+static_assert(sizeof(jax_fused::EncodedTensorMap) == sizeof(CUtensorMap));

@@ -1,0 +1,186 @@
+"""Every kernel, forward and backward, compiled for every target and checked against its binary.
+
+`make test` compiles a sample, and `make test-targets` the rest.
+"""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+
+import accuracy
+import binaries
+from catalog import ATTENTION, LORA, SCAN, Entry
+from jax_fused._abi import tracing
+from jax_fused._abi.plan import Pointer, Scalar, TensorMap
+from jax_fused._abi.settings import override_settings
+from jax_fused._abi.targets import TARGETS
+
+# KiB of shared memory for one program, and the matrix instruction, from the vendors' manuals.
+HARDWARE = {
+    "sm_80": (163, "mma.sync"),
+    "sm_86": (99, "mma.sync"),
+    "sm_89": (99, "mma.sync"),
+    "sm_90": (227, "wgmma.mma_async"),
+    "sm_100": (227, "tcgen05.mma"),
+    "sm_120": (99, "mma.sync"),
+    "gfx90a": (64, "v_mfma_f32"),
+    "gfx942": (64, "v_mfma_f32"),
+    "gfx950": (160, "v_mfma_f32"),
+    "gfx1100": (64, "v_wmma_f32"),
+    "gfx1201": (64, "v_wmma_f32"),
+}
+CLOCK = re.compile(r"%globaltimer|s_memrealtime|MSG_RTN_GET_REALTIME")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    op: Entry
+    sizes: tuple
+    dtype: str = "bfloat16"
+    precision: str = "default"
+    switch: str | None = None
+
+    def inputs(self):
+        make = {
+            ATTENTION: accuracy.attention_inputs,
+            LORA: accuracy.lora_inputs,
+            SCAN: accuracy.scan_inputs,
+        }[self.op]
+        return make(*self.sizes, dtype=self.dtype)
+
+
+def attention(head, *others, **options):
+    return Case(ATTENTION, (1, 512, 512, 2, 1, head), *others, **options)
+
+
+# Aligned sizes reach each entry of the tables of tiles, and need the most shared memory.
+USUAL = {
+    "attention": attention(128),
+    "lora": Case(LORA, ((4096,), 256, 4096, 16)),
+    "scan": Case(SCAN, (8, 32, 2048, 16)),
+}
+CASES = USUAL | {
+    **{f"attention-{head}": attention(head) for head in (64, 256)},
+    **{f"attention-{head}-float32": attention(head, "float32") for head in (64, 128, 256)},
+    "attention-256-highest": attention(256, "float32", "highest"),
+    "attention-ragged": Case(ATTENTION, (2, 131, 67, 3, 1, 20), "float16"),
+    "lora-rank-1": Case(LORA, ((17,), 100, 130, 1), "float16"),
+    "lora-rank-256": Case(LORA, ((1536,), 256, 1280, 256)),
+    "lora-float32": Case(LORA, ((256,), 256, 256, 256), "float32"),
+    "lora-highest": Case(LORA, ((256,), 256, 256, 16), "float32", "highest"),
+    "scan-ragged": Case(SCAN, (2, 37, 42, 1, 2), "float16"),
+    "scan-256": Case(SCAN, (1, 64, 64, 256), "float32"),
+    **{
+        f"{name}-{switch}": dataclasses.replace(case, switch=switch)
+        for name, case in USUAL.items()
+        for switch in ("checks_bounds", "traces")
+    },
+}
+HOPPER_ONLY = {
+    "lora-small": Case(LORA, ((64,), 256, 256, 16)),
+    **{f"attention-{x}-portable": attention(x, switch="portable_only") for x in (64, 128, 256)},
+    "lora-portable": dataclasses.replace(USUAL["lora"], switch="portable_only"),
+}
+SAMPLE = {
+    "sm_80": ["attention-64"],
+    "sm_86": ["attention-256-float32"],
+    "sm_89": ["lora-float32"],
+    "sm_90": ["attention", "lora-checks_bounds", "lora-traces", "scan-ragged"],
+    "sm_100": ["lora"],
+    "sm_120": ["lora-rank-1"],
+    "gfx90a": ["lora-traces"],
+    "gfx942": ["attention-256-float32", "scan-256"],
+    "gfx950": ["lora-checks_bounds"],
+    "gfx1100": ["attention-ragged"],
+    "gfx1201": ["lora"],
+}
+
+
+def each_target_and_case():
+    for target in TARGETS:
+        for name, case in (CASES | HOPPER_ONLY if target == "sm_90" else CASES).items():
+            marks = () if name in SAMPLE[target] else pytest.mark.matrix
+            yield pytest.param(target, case, id=f"{target}-{name}", marks=marks)
+
+
+def machine_code(launch):
+    return launch.stages["ptx" if launch.plan.stamp.platform == "cuda" else "amdgcn"]
+
+
+def matrix_instruction(target, case):
+    """None where the hardware has none that keeps the case's precision."""
+    instruction = HARDWARE[target][1]
+    if case.op is SCAN:
+        return None
+    if case.dtype != "float32":
+        return instruction
+    if target.startswith("sm_"):  # The small tiles of float32 may be below the newest one's least.
+        return None if case.precision == "highest" else f"{instruction}|mma.sync"
+    return instruction if target.startswith("gfx9") else None
+
+
+def assert_plan_fits_binary(call, plan):
+    facts, stamp = binaries.facts_of(plan.image), plan.stamp
+    assert (plan.kernel_name, plan.threads) == (facts.kernel_name, facts.threads)
+    assert (stamp.architecture, stamp.toolchain) == (facts.architecture, facts.toolchain)
+    assert stamp.warp_size == facts.warp_size
+    assert stamp.shared_bytes + facts.static_shared_bytes <= HARDWARE[facts.architecture][0] * 1024
+
+    *parameters, first_scratch, second_scratch = plan.parameters
+    expected = []  # The size of each, and whether the binary should take it for a pointer.
+    for i, parameter in enumerate(parameters):
+        if isinstance(parameter, Pointer):
+            expected.append((8, True))
+        elif isinstance(parameter, TensorMap):
+            rank = len(parameter.sizes)
+            expected += [(128, False)] + [(4, False)] * rank + [(8, False)] * rank
+            strides = [x // parameter.byte_strides[0] for x in parameter.byte_strides[::-1]]
+            scalars = [*parameter.sizes[::-1], *strides]
+            assert parameters[i + 1 :][: 2 * rank] == list(map(Scalar, scalars))
+    assert first_scratch == second_scratch == Scalar(0)
+    assert [(x.size, x.is_pointer) for x in facts.parameters] == [*expected, (8, True), (8, True)]
+    assert len(facts.parameters) == len(plan.parameters)
+    buffers = [x.buffer for x in parameters if not isinstance(x, Scalar)]
+    assert sorted(buffers) == list(range(len(call.buffers)))
+
+
+@pytest.mark.parametrize(("target", "case"), list(each_target_and_case()))
+def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_for, monkeypatch):
+    monkeypatch.setattr(tracing, "collect", lambda *_: None)  # A host callback needs the device.
+    switches = {case.switch: True} if case.switch else {}
+    with override_settings(**switches), jax.default_matmul_precision(case.precision):
+        launches = launches_for(target, case.op.using("triton"), case.inputs())
+    assert len(launches) == 1 + case.op.backward_launches
+    has_hopper = target == "sm_90" and case.op is not SCAN and case.switch != "portable_only"
+    is_hopper = has_hopper and case.dtype == "bfloat16"  # The float16 cases are not aligned.
+    assert launches[0].call.name.endswith("_hopper") == is_hopper
+
+    for launch in launches:
+        assert_plan_fits_binary(launch.call, launch.plan)
+        assert launch.plan.kernel_name.startswith(case.op.name)
+        assert "tt.atomic" not in launch.stages["ttgir"]
+        code = machine_code(launch)
+        if instruction := matrix_instruction(target, case):
+            assert re.search(instruction, code), launch.call.name
+        # The machine code may lose asserts that LLVM can prove.
+        assert ("tt.assert" in launch.stages["ttgir"]) == (case.switch == "checks_bounds")
+        assert bool(CLOCK.search(code)) == (case.switch == "traces")
+
+
+def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):
+    monkeypatch.setitem(TARGETS, "sm_86", dataclasses.replace(TARGETS["sm_86"], shared_memory=999))
+    message = r"lora_matmul needs \d+ bytes of shared memory for x \(24, 16\).* sm_86 has 999"
+    with pytest.raises(ValueError, match=message):
+        launches_for("sm_86", LORA.using("triton"), LORA.inputs("float16"))
+
+
+def test_an_array_of_3_gib_gets_no_buffer_instructions_on_amd(launches_for):
+    """Their offsets have 32 bits. The large array is y, and then its cotangent."""
+    arrays = accuracy.lora_inputs((1,), 64, 32768, 16, "bfloat16")
+    arrays["x"] = jax.ShapeDtypeStruct((49152, 64), "bfloat16")
+    for launch in launches_for("gfx942", LORA.using("triton"), arrays):
+        code = launch.stages["ttgir"]
+        assert "tt.pointer_range" not in code
+        assert all("%bias[" in line for line in re.findall(r"buffer_(?:load|store).*", code))
