@@ -1,20 +1,19 @@
 """What it costs to trace and lower, with the kernel cache cold and warm. It needs no GPU."""
 
 import concurrent.futures
-import json
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 import cases
 import jax_fused
-from run import argument_parser, environment
+from tables import Row, argument_parser, chosen_names, write_table
 
 LAYERS = 32
 WARM_RUNS = 5
@@ -75,39 +74,26 @@ def _in_fresh_process(*arguments: Any) -> dict[str, float]:
         return pool.submit(_lower, *arguments).result()
 
 
-def measure(small: bool, only: str) -> Iterator[dict[str, Any]]:
-    """One row for each op, and one for a deep model of them all."""
-    names = sorted(_one_of_each(small), key=str.lower)
-    programs = {name: ([name], 1) for name in names} | {f"{LAYERS} layers": (names, LAYERS)}
-    for program, (chosen, layers) in programs.items():
-        if only.lower() not in program.lower():
-            continue
-        with tempfile.TemporaryDirectory() as cache:
-            cold = _in_fresh_process(chosen, layers, small, cache, True)
-            runs = range(1 if small else WARM_RUNS)
-            warm = [_in_fresh_process(chosen, layers, small, cache, False)["seconds"] for _ in runs]
-        yield {"program": program, **cold, "warm_seconds": statistics.median(warm)}
+def measure(program: str, names: list[str], layers: int, small: bool) -> Row:
+    with tempfile.TemporaryDirectory() as cache:
+        cold = _in_fresh_process(names, layers, small, cache, True)
+        runs = range(1 if small else WARM_RUNS)
+        warm = [_in_fresh_process(names, layers, small, cache, False)["seconds"] for _ in runs]
+    return {"program": program, **cold, "warm_seconds": statistics.median(warm)}
 
 
-def table_row(row: dict[str, Any]) -> str:
-    counts = f"{row['distinct']} | {row['compilations']}"
-    return f"| {row['program']} | {counts} | {row['seconds']:.1f} | {row['warm_seconds']:.3f} |"
+def cells(row: Row) -> list[Any]:
+    times = f"{row['seconds']:.1f}", f"{row['warm_seconds']:.3f}"
+    return [row["program"], row["distinct"], row["compilations"], *times]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     args = parser.parse_args(argv)
-    print(HEADER, flush=True)
-    rows = []
-    for row in measure(args.small, args.only):
-        rows.append(row)
-        print(table_row(row), flush=True)
-    if not rows:
-        parser.error(f"--only {args.only!r} matches no program.")
-    args.output.mkdir(parents=True, exist_ok=True)
-    results = {"environment": environment(), "rows": rows}
-    (args.output / "lowering.json").write_text(json.dumps(results, indent=1) + "\n")
-    (args.output / "lowering.md").write_text("\n".join([HEADER, *map(table_row, rows)]) + "\n")
+    names = sorted(_one_of_each(args.small), key=str.lower)
+    programs = {name: ([name], 1) for name in names} | {f"{LAYERS} layers": (names, LAYERS)}
+    rows = (measure(x, *programs[x], args.small) for x in chosen_names(parser, args.only, programs))
+    write_table(args.output / "lowering", HEADER, rows, cells)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,6 @@
 """Checks each op, times it beside its peer, and writes results.json and results.md."""
 
-import argparse
 import functools
-import importlib.metadata
-import json
-import pathlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +9,7 @@ import jax.numpy as jnp
 
 import cases
 from measure import checked_error, median_milliseconds
+from tables import Row, argument_parser, chosen_names, write_table
 
 
 def forward(function: Callable, arrays: cases.Arrays) -> jax.Array:
@@ -25,7 +21,7 @@ def both(trained: Sequence[str], function: Callable, arrays: cases.Arrays, d_out
     return out, pull_back(d_out)
 
 
-def measure_case(case: cases.Case) -> Iterator[dict[str, Any]]:
+def measure_case(case: cases.Case) -> Iterator[Row]:
     arrays = case.make_inputs()
     yield measure_pass(case, "forward", forward, arrays)
     if case.trained:
@@ -34,12 +30,12 @@ def measure_case(case: cases.Case) -> Iterator[dict[str, Any]]:
         yield measure_pass(case, "both", functools.partial(both, case.trained), arrays, d_out)
 
 
-def measure_pass(case: cases.Case, name: str, run: Callable, *inputs: Any) -> dict[str, Any]:
+def measure_pass(case: cases.Case, name: str, run: Callable, *inputs: Any) -> Row:
     with jax.default_matmul_precision("highest"):
         wide = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
         reference = jax.jit(functools.partial(run, case.reference)).lower(*wide)
     expected = reference.compile({"xla_gpu_autotune_level": 0})(*wide)  # It is not timed.
-    row: dict[str, Any] = {"case": case.name, "shape": case.shape, "pass": name}
+    row: Row = {"case": case.name, "shape": case.shape, "pass": name}
     calls = {}
     for side, function in {"ours": case.ours, "peer": case.peer}.items():
         compiled = jax.jit(functools.partial(run, function)).lower(*inputs).compile()
@@ -60,9 +56,9 @@ HEADER = """\
 |---|---|---|--:|---|--:|--:|--:|"""
 
 
-def table_row(row: dict[str, Any]) -> str:
+def cells(row: Row) -> list[Any]:
     ours, peer = row["ours"], row["peer"]
-    cells = [
+    return [
         *(row[column] for column in ("case", "shape", "pass")),
         f"{ours['ms']:.3f}" + ("" if ours["ran_kernels"] else " (XLA path)"),
         peer["name"],
@@ -70,24 +66,6 @@ def table_row(row: dict[str, Any]) -> str:
         f"{peer['ms'] / ours['ms']:.2f}x",
         f"{ours['scratch_mib']:.0f} / {peer['scratch_mib']:.0f}",
     ]
-    return f"| {' | '.join(cells)} |"
-
-
-def environment() -> dict[str, str]:
-    versions = {
-        package.name: package.version
-        for package in importlib.metadata.distributions()
-        if re.fullmatch(r"jax|jax.fused|triton|nvidia.cudnn.cu\d+", package.name)
-    }
-    return {"device": jax.devices()[0].device_kind, **dict(sorted(versions.items()))}
-
-
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--output", type=pathlib.Path, default="build/benchmarks", help="a folder")
-    parser.add_argument("--only", default="", help="run the rows whose name contains this")
-    parser.add_argument("--small", action="store_true", help="tiny shapes, to try it quickly")
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -95,21 +73,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not args.small and jax.default_backend() != "gpu":
         parser.error("JAX found no GPU. Install a GPU extra, or pass --small.")
-    known = list(cases.small() if args.small else cases.full_size())
-    chosen = [case for case in known if args.only.lower() in case.name.lower()]
-    if not chosen:
-        parser.error(f"--only {args.only!r} matches none of {[case.name for case in known]}.")
-    args.output.mkdir(parents=True, exist_ok=True)
-
-    results: dict[str, Any] = {"environment": environment(), "rows": []}
-    lines = [", ".join(map(" ".join, results["environment"].items())), "", HEADER]
-    print(*lines, sep="\n", flush=True)
-    for row in (row for case in chosen for row in measure_case(case)):
-        results["rows"].append(row)
-        lines.append(table_row(row))
-        print(lines[-1], flush=True)
-        (args.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-        (args.output / "results.md").write_text("\n".join(lines) + "\n")
+    known = {case.name: case for case in (cases.small() if args.small else cases.full_size())}
+    names = chosen_names(parser, args.only, known)
+    rows = (row for name in names for row in measure_case(known[name]))
+    write_table(args.output / "results", HEADER, rows, cells)
 
 
 if __name__ == "__main__":

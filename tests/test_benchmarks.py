@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import launch_cost
 import lowering
 import measure
 import run
@@ -20,6 +21,14 @@ def test_the_lowering_benchmark_counts_compilations(tmp_path):
     (row,) = json.loads((tmp_path / "lowering.json").read_text())["rows"]
     assert row["compilations"] == 2
     assert f"| {row['warm_seconds']:.3f} |" in (tmp_path / "lowering.md").read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("jax_triton")
+def test_the_launch_benchmark_times_both_launchers(tmp_path):
+    launch_cost.main(["--small", "--only=add one", f"--output={tmp_path}"])
+    rows = json.loads((tmp_path / "launch_cost.json").read_text())["rows"]
+    assert [list(row["microseconds"]) for row in rows] == [["native", "jax-triton"]] * 2
 
 
 @pytest.mark.parametrize("wrong", [1.05, np.nan])

@@ -1,0 +1,90 @@
+"""What one launch costs under each launcher, from a chain of kernels that do almost nothing."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import triton
+import triton.language as tl
+
+import jax_fused
+from jax_fused._abi.launchers import gpu_backend
+from jax_fused._abi.settings import current_settings
+from jax_fused._abi.targets import PLATFORMS, local_gpus
+from jax_fused._triton.addressing import load, store
+from jax_fused._triton.launch import launch, like
+from measure import checked_error, median_milliseconds
+from tables import Row, argument_parser, chosen_names, write_table
+
+CHAIN = 200
+LAUNCHERS = ("native", "jax-triton")
+XLA_OPTIONS = {"default": {}, "off": {"xla_gpu_enable_command_buffer": ""}}
+HEADER = """\
+| Kernel | CUDA graphs | Native, µs | jax-triton, µs | Ratio |
+|---|---|--:|--:|--:|"""
+
+
+@triton.jit
+def add_one(grid: tl.constexpr, x, y):
+    at = (tl.arange(0, x.layout.size),)
+    store(y, at, load(x, at) + 1)
+
+
+def _add_one(x: jax.Array) -> jax.Array:
+    backend = gpu_backend(current_settings(), next(filter(local_gpus, PLATFORMS)), None)
+    arrays = {"inputs": {"x": x}, "outputs": {"y": like(x)}}
+    return launch(f"{__name__}:add_one", backend, grid=(1,), constants={}, warps=4, **arrays)["y"]
+
+
+def _attend(implementation: str, fixed: np.ndarray, x: jax.Array) -> jax.Array:
+    return jax_fused.dot_product_attention(x, fixed, fixed, implementation=implementation)
+
+
+def _steps() -> dict[str, tuple[Callable, Callable, np.ndarray]]:
+    """One launch, the same in plain JAX, and an input."""
+    x, keys = np.random.default_rng(0).standard_normal((2, 1, 16, 1, 32)).astype("float16")
+    ours, plain = (functools.partial(_attend, name, keys) for name in ("triton", "xla"))
+    return {
+        "add one to 128 floats": (_add_one, lambda x: x + 1, np.arange(128, dtype="float32")),
+        "attention over 16 tokens": (ours, plain, x),
+    }
+
+
+def _chained(step: Callable, length: int) -> Callable:
+    return jax.jit(lambda x: functools.reduce(lambda x, _: step(x), range(length), x))
+
+
+def measure(name: str, length: int) -> Iterator[Row]:
+    step, plain, start = _steps()[name]
+    x = jax.device_put(start)
+    expected = functools.reduce(lambda x, _: plain(x), range(length), x).astype("float32")
+    for graphs, options in XLA_OPTIONS.items():
+        calls = {}
+        for launcher in LAUNCHERS:
+            with jax_fused.use_launcher(launcher):
+                compiled = _chained(step, length).lower(x).compile(options)
+            calls[launcher] = functools.partial(compiled, x)
+            checked_error(f"{name}, {launcher}", calls[launcher](), expected)
+        times = {launcher: ms * 1e3 / length for launcher, ms in median_milliseconds(calls).items()}
+        yield {"kernel": name, "graphs": graphs, "microseconds": times}
+
+
+def cells(row: Row) -> list[Any]:
+    ours, theirs = map(row["microseconds"].get, LAUNCHERS)
+    return [row["kernel"], row["graphs"], f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}x"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argument_parser(__doc__)
+    args = parser.parse_args(argv)
+    if jax.default_backend() != "gpu":
+        parser.error("JAX found no GPU. Install a GPU extra.")
+    names = chosen_names(parser, args.only, _steps())
+    rows = (row for name in names for row in measure(name, 3 if args.small else CHAIN))
+    write_table(args.output / "launch_cost", HEADER, rows, cells)
+
+
+if __name__ == "__main__":
+    main()
