@@ -15,15 +15,18 @@ COMMA := ,
 SUFFIX := $(if $(EXTRA),$(COMMA)$(EXTRA))
 # All test processes share one GPU, and some tests need 30 GiB of it.
 WORKERS ?= $(if $(EXTRA),4,auto)
-CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/*.cc)
+CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/native/*)
 
-.PHONY: demo test test-llama test-install test-releases benchmark lint
+.PHONY: demo test test-targets test-llama test-install test-releases benchmark lint
 
 demo: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test$(SUFFIX)
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not checkpoint"
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not checkpoint and not matrix"
+
+test-targets: $(VENV)/has-test$(SUFFIX)
+	$(BIN)/pytest -q -n auto --dist worksteal -m matrix
 
 test-llama: $(VENV)/has-test$(COMMA)transformers$(SUFFIX)
 	$(BIN)/pytest -q -m checkpoint
@@ -34,9 +37,10 @@ test-install:
 test-releases:
 	PYTHON=$(PYTHON) tests/releases.sh
 
-benchmark: $(VENV)/has-examples$(SUFFIX)
+benchmark: $(VENV)/has-examples$(COMMA)jax-triton$(SUFFIX)
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/lowering.py
+	$(BIN)/python benchmarks/launch_cost.py
 
 lint: $(VENV)/has-lint$(SUFFIX)
 	$(BIN)/ruff check .

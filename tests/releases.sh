@@ -1,22 +1,27 @@
 #!/bin/sh
-# Runs the matrix of transformations, meshes, export and caches under the oldest and the newest
-# supported JAX, and has the newest load programs that the oldest exported.
+# Builds one wheel, and tests it under the oldest and the newest supported JAX and Triton. The newest
+# also loads programs that the oldest exported.
 set -eu
 cd "$(dirname "$0")/.."
-oldest=$(sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+oldest() { sed -n "s/.*\"$1>=\([0-9.]*\)[\";].*/$1==\1/p" pyproject.toml; }
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+export PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+"${PYTHON:-python3}" -m venv "$work/builder"
+"$work/builder/bin/pip" wheel --no-deps --wheel-dir "$work" .
+wheel=$(echo "$work"/*.whl)
 
-run_matrix() {  # (name, Python, requirement)
-  "$2" -m venv "$work/$1"
-  "$work/$1/bin/pip" install --quiet --disable-pip-version-check --editable ".[test]" "$3"
-  "$work/$1/bin/python" -c 'import jax; print("JAX", jax.__version__)'
-  "$work/$1/bin/pytest" -q -n auto --dist worksteal -m "not gpu" \
+run_matrix() {  # (name, Python, requirements...)
+  env=$work/$1 && "$2" -m venv "$env" && shift 2
+  "$env/bin/pip" install "$wheel[test]" "$@"
+  (cd "$work" && "$env/bin/python" -m jax_fused)
+  "$env/bin/pytest" -q -n auto --dist worksteal -m "not gpu and not matrix" \
     tests/test_transformations.py tests/test_vmap.py tests/test_sharding.py \
-    tests/test_special_layouts.py tests/test_processes.py tests/test_export.py tests/test_caches.py
+    tests/test_special_layouts.py tests/test_processes.py tests/test_export.py tests/test_caches.py \
+    tests/test_launchers.py tests/test_jax_triton.py tests/test_tracing.py tests/test_targets.py
 }
 
-run_matrix oldest "${PYTHON:-python3}" "jax==$oldest"
+run_matrix oldest "${PYTHON:-python3}" "$(oldest jax)" "$(oldest triton)" "$(oldest jax-triton)"
 "$work/oldest/bin/python" tests/stored_programs.py write "$work"
 
 # Python 3.11 can install no later JAX than the oldest.

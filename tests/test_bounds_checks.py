@@ -1,0 +1,57 @@
+"""`check_bounds` passes our kernels, and catches a planted mistake."""
+
+import re
+
+import pytest
+
+import accuracy
+import jax_fused
+from catalog import for_each_op
+from jax_fused._abi.targets import local_target
+from programs import install, python
+
+WRONG_HEAD = {
+    "portable": ("_attention/kernels/forward.py", "head // problem.group", "head"),
+    "hopper": ("_attention/kernels/hopper_forward.py", "head // problem.group", "head"),
+}
+
+
+@for_each_op
+def test_our_kernels_stay_in_bounds(op, kernel):
+    dtype = "float32" if kernel == "interpret" else "bfloat16"
+    with jax_fused.check_bounds():
+        accuracy.assert_accurate(op.using(kernel), op.oracle, op.inputs(dtype))
+
+
+@pytest.mark.parametrize(
+    ("implementation", "family"),
+    [
+        ("interpret", "portable"),
+        pytest.param("triton", "portable", marks=pytest.mark.gpu),
+        pytest.param("triton", "hopper", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_planted_mistake_is_named(implementation, family, tmp_path, capfd):
+    """The wrong head lies inside the array, or past a TMA descriptor: memcheck sees neither."""
+    if family == "hopper" and local_target("cuda").architecture != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    script = """
+        import catalog, jax, jax_fused
+        op = catalog.ATTENTION
+        for is_checked in (False, True):
+            try:
+                with jax_fused.check_bounds(is_checked):
+                    jax.device_get(op.using(sys.argv[1])(**op.inputs(sys.argv[2])))
+                print("passed")
+            except jax.errors.JaxRuntimeError as error:
+                print("raised", error, flush=True)
+        os._exit(0)  # After a failed assert, XLA cannot free the device's memory."""
+    dtype = "float16" if family == "hopper" else "float32"
+    output = python(script, implementation, dtype, cwd=install(tmp_path, WRONG_HEAD[family]))
+    assert re.findall("^passed|^raised", output, re.MULTILINE) == ["passed", "raised"]
+    assert "key is indexed out of bounds on axis" in output + capfd.readouterr().err
+
+
+def test_it_takes_only_a_bool():
+    with pytest.raises(TypeError, match="True or False, but got 'no'"):
+        jax_fused.check_bounds("no")

@@ -1,0 +1,100 @@
+"""The second launcher gets the same plan as our handler, and computes the same bits."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import accuracy
+import jax_fused
+from accuracy import assert_close, assert_same_bits
+from catalog import ATTENTION, LORA, SCAN, for_each_op, with_gradients
+from jax_fused._abi.plan import Pointer, Scalar
+from jax_fused._abi.releases import jax_triton_takes_gluon
+from jax_fused._abi.settings import override_settings
+from pretended_gpus import record_jax_triton
+from programs import install, lowered_for, python
+
+pytestmark = pytest.mark.usefixtures("jax_triton")
+
+MANY_TILES = {
+    ATTENTION: functools.partial(accuracy.attention_inputs, 3, 1100, 1100, 8, 2, 128),
+    LORA: functools.partial(accuracy.lora_inputs, (4100,), 520, 2056, 16),
+    SCAN: functools.partial(accuracy.scan_inputs, 4, 300, 520, 16, None),
+}
+
+
+def same_kernels():
+    return override_settings(portable_only=not jax_triton_takes_gluon())
+
+
+def as_jaxlib_takes_it(parameter):
+    if isinstance(parameter, Pointer | Scalar):
+        return getattr(parameter, "bits", "pointer")
+    return {"shape": list(parameter.sizes[::-1]), "swizzle": parameter.swizzle}
+
+
+@for_each_op
+def test_jaxlib_is_handed_our_plan(op, kernels_planned, monkeypatch):
+    theirs = record_jax_triton(functools.partial(monkeypatch.setattr, raising=False))
+    for launcher in ("native", "jax-triton"):
+        with same_kernels(), jax_fused.use_launcher(launcher):
+            lowered_for("sm_90", jax.vmap(op.using("triton")), **stacked(op.inputs("bfloat16")))
+    plan, (launch,) = kernels_planned[-1].plan, theirs
+    assert (launch.name, launch.warps * 32) == (plan.kernel_name, plan.threads)
+    assert (launch.grid, launch.shared_bytes) == ([plan.programs, 1, 1], plan.stamp.shared_bytes)
+    parameters = [
+        {"shape": list(x["shape"]), "swizzle": x["swizzle"]} if isinstance(x, dict) else x
+        for x in launch.parameters
+    ]
+    # jaxlib adds the two scratch pointers by itself.
+    assert parameters == list(map(as_jaxlib_takes_it, plan.parameters[:-2]))
+
+
+def stacked(arrays):
+    return {name: np.stack([x, -x]) for name, x in arrays.items()}
+
+
+def test_export_is_refused():
+    with jax_fused.use_launcher("jax-triton"), pytest.raises(ValueError, match="native handler"):
+        jax_fused.export(jax.jit(LORA.function), target="sm_90")(**LORA.inputs("float32"))
+
+
+@pytest.mark.gpu
+@for_each_op
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
+def test_both_launchers_give_the_same_bits(op, dtype, poisons):
+    arrays, results = jax.device_put(MANY_TILES[op](dtype)), {}
+    # Ours runs second, so that it cannot leave right answers in memory that XLA uses again.
+    for launcher, target in [("jax-triton", "triton_kernel_call"), ("native", "jax_fused_launch")]:
+        with same_kernels(), override_settings(launcher=launcher, poison_outputs=poisons):
+            compiled = jax.jit(with_gradients(op.using("triton"))).lower(arrays).compile()
+        assert compiled.as_text().count(f'target="{target}') == 1 + op.backward_launches
+        results[launcher] = compiled(arrays)
+    assert_same_bits(results["jax-triton"], results["native"])
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
+
+
+@pytest.mark.gpu
+@for_each_op
+def test_vmap_and_shard_map(op):
+    arrays, mesh = stacked(op.inputs("float16")), jax.make_mesh((1,), ("data",))
+    function = jax.vmap(with_gradients(op.using("triton")))
+    specs = dict.fromkeys(["in_specs", "out_specs"], jax.P())
+    with jax_fused.use_launcher("jax-triton"):
+        actual = jax.jit(jax.shard_map(function, mesh=mesh, **specs))(arrays)
+    assert_close(actual, jax.vmap(with_gradients(op.oracle))(arrays), 1e-2)
+
+
+@pytest.mark.gpu
+def test_an_install_without_the_library_runs_kernels(tmp_path):
+    (install(tmp_path) / "jax_fused/_abi/libjax_fused_ffi.so").unlink()
+    script = """
+        import accuracy, catalog, pytest
+        with pytest.warns(RuntimeWarning, match="through jax-triton.*was not built"):
+            for op in catalog.OPS:
+                accuracy.assert_accurate(op.using("triton"), op.oracle, op.inputs("bfloat16"))
+        print("accurate")"""
+    assert python(script, cwd=tmp_path) == "accurate\n"

@@ -1,0 +1,46 @@
+"""Bounds checks and tracing compile away: the binaries equal those of a package without them."""
+
+import json
+
+import pytest
+
+from programs import install, outputs_of, start_python
+
+WITHOUT_SWITCHES = [
+    (
+        "_triton/addressing.py",
+        "    if layout.checked_as is not None:\n        _check_indices(layout, indices, when)\n",
+        "",
+    ),
+    ("_triton/hopper.py", "    _check_coordinates(view, at)\n", ""),
+    ("_triton/entry.py", "if call.timeline:", "if False:"),
+]
+SCRIPT = """
+    import catalog, hashlib, jax_fused, json, programs, re
+    assert jax_fused.__file__.startswith(os.getcwd())
+    digests = []
+    for op in (op for op in catalog.OPS if op.name in sys.argv[2:]):
+        function = catalog.with_gradients(op.using("triton"))
+        text = programs.lowered_for(sys.argv[1], function, op.inputs("bfloat16")).as_text()
+        images = re.findall('image = "(.*?)", plan', text)
+        assert len(images) == 1 + op.backward_launches
+        digests += [hashlib.sha256(image.encode()).hexdigest() for image in images]
+    print(json.dumps(digests))"""
+EVERY_OP = ["attention", "lora_matmul", "selective_scan"]
+
+
+@pytest.mark.parametrize(
+    ("target", "ops"),
+    [
+        ("sm_90", ["lora_matmul"]),
+        pytest.param("sm_90", EVERY_OP, marks=pytest.mark.matrix),
+        pytest.param("gfx942", EVERY_OP, marks=pytest.mark.matrix),
+    ],
+)
+def test_the_machine_code_is_the_same(target, ops, tmp_path):
+    folders = install(tmp_path / "whole"), install(tmp_path / "bare", *WITHOUT_SWITCHES)
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_FUSED_CHECK_BOUNDS": 0}
+    started = (start_python(SCRIPT, target, *ops, cwd=x, **variables) for x in folders)
+    whole, bare = map(json.loads, outputs_of(*started))
+    assert whole
+    assert whole == bare
