@@ -20,9 +20,16 @@ from tables import Row, argument_parser, chosen_names, write_table
 
 CHAIN = 200
 LAUNCHERS = ("native", "jax-triton")
-XLA_OPTIONS = {"default": {}, "off": {"xla_gpu_enable_command_buffer": ""}}
+ROUNDS = 100  # The host's share of the time is noisy.
+# XLA's options, and whether the result takes the input's place. A new address makes XLA update the
+# graph that it recorded.
+MODES = {
+    "graph, donated input": ({}, True),
+    "graph, new result": ({}, False),
+    "no graph": ({"xla_gpu_enable_command_buffer": ""}, False),
+}
 HEADER = """\
-| Kernel | CUDA graphs | Native, µs | jax-triton, µs | Ratio |
+| Kernel | Run as | Native, µs | jax-triton, µs | Ratio |
 |---|---|--:|--:|--:|"""
 
 
@@ -52,28 +59,40 @@ def _steps() -> dict[str, tuple[Callable, Callable, np.ndarray]]:
     }
 
 
-def _chained(step: Callable, length: int) -> Callable:
-    return jax.jit(lambda x: functools.reduce(lambda x, _: step(x), range(length), x))
+def _chain(step: Callable, length: int, x: jax.Array) -> jax.Array:
+    return functools.reduce(lambda x, _: step(x), range(length), x)
+
+
+def _repeating(chain: Callable, start: np.ndarray, options: dict, donates: bool) -> Callable:
+    x = jax.device_put(start)
+    compiled = jax.jit(chain, donate_argnums=(0,) * donates).lower(x).compile(options)
+
+    def call() -> jax.Array:
+        nonlocal x
+        result = compiled(x)
+        x = result if donates else x
+        return result
+
+    return call
 
 
 def measure(name: str, length: int) -> Iterator[Row]:
     step, plain, start = _steps()[name]
-    x = jax.device_put(start)
-    expected = functools.reduce(lambda x, _: plain(x), range(length), x).astype("float32")
-    for graphs, options in XLA_OPTIONS.items():
+    expected = _chain(plain, length, jax.device_put(start)).astype("float32")
+    for mode, arguments in MODES.items():
         calls = {}
         for launcher in LAUNCHERS:
             with jax_fused.use_launcher(launcher):
-                compiled = _chained(step, length).lower(x).compile(options)
-            calls[launcher] = functools.partial(compiled, x)
+                chain = functools.partial(_chain, step, length)
+                calls[launcher] = _repeating(chain, start, *arguments)
             checked_error(f"{name}, {launcher}", calls[launcher](), expected)
-        times = {launcher: ms * 1e3 / length for launcher, ms in median_milliseconds(calls).items()}
-        yield {"kernel": name, "graphs": graphs, "microseconds": times}
+        times = {k: ms * 1e3 / length for k, ms in median_milliseconds(calls, ROUNDS).items()}
+        yield {"kernel": name, "mode": mode, "microseconds": times}
 
 
 def cells(row: Row) -> list[Any]:
     ours, theirs = map(row["microseconds"].get, LAUNCHERS)
-    return [row["kernel"], row["graphs"], f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}x"]
+    return [row["kernel"], row["mode"], f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}x"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -29,10 +29,12 @@ def checked_error(name: str, actual: Any, expected: Any) -> float:
     return max(errors)
 
 
-def median_milliseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+def median_milliseconds(
+    calls: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS
+) -> dict[str, float]:
     """Contenders take turns, so that all meet the same clocks and temperature."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             jax.block_until_ready(call())
             start = time.perf_counter()

@@ -44,8 +44,14 @@ LaunchShape ShapeOn(const DeviceInfo& device, const Plan& plan) {
 }  // namespace
 
 void Launcher::Initialize(std::string_view plan, std::string_view image, void* stream) {
+  constexpr uint64_t kMix = 0x9e3779b97f4a7c15;  // It is odd, so distinct keys stay distinct.
+  uint64_t key =
+      (uint64_t{StatedChecksum(plan)} << 32 ^ reinterpret_cast<uintptr_t>(stream)) * kMix;
+  std::atomic<uint64_t>& slot = initialized_[key >> (64 - kInitializedBits)];
+  if (slot.load(std::memory_order_acquire) == key) return;
   Device& device = DeviceOf(stream);
   if (!Find(device, plan)) Load(device, plan, image, stream);
+  slot.store(key, std::memory_order_release);
 }
 
 void Launcher::Launch(std::string_view plan, std::string_view image,

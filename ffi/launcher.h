@@ -59,6 +59,11 @@ class Launcher {
   const Call& Load(Device& device, std::string_view plan, std::string_view image, void* stream);
   void Run(const Call& call, const std::vector<Buffer>& buffers, void* stream);
 
+  // XLA initializes every call in every run, even when it then only replays a graph, so a repeat
+  // must be found without a lock. A false hit is harmless: Launch compares the whole plan.
+  static constexpr int kInitializedBits = 12;
+  std::atomic<uint64_t> initialized_[1 << kInitializedBits] = {};
+
   Driver& driver_;
   std::mutex devices_mutex_;
   std::map<uintptr_t, Device> devices_;

@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 
 #include "error.h"
@@ -135,6 +136,15 @@ Parameter ReadParameter(Reader& reader, const Plan& plan) {
 }
 
 }  // namespace
+
+uint32_t StatedChecksum(std::string_view plan) {
+  constexpr size_t kOffset = kMagic.size() + sizeof(uint64_t);
+  uint32_t checksum = 0;
+  if (plan.size() >= kOffset + sizeof checksum) {
+    std::memcpy(&checksum, &plan[kOffset], sizeof checksum);
+  }
+  return checksum;
+}
 
 Plan DecodePlan(std::string_view bytes) {
   Reader reader(bytes);

@@ -60,6 +60,9 @@ struct Plan {
 Plan DecodePlan(std::string_view bytes);
 void CheckImage(const Plan& plan, std::string_view image);
 
+// As its header gives it, unchecked. 0 if there is no header.
+uint32_t StatedChecksum(std::string_view plan);
+
 }  // namespace jax_fused
 
 #endif  // JAX_FUSED_FFI_PLAN_H_

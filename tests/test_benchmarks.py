@@ -28,7 +28,7 @@ def test_the_lowering_benchmark_counts_compilations(tmp_path):
 def test_the_launch_benchmark_times_both_launchers(tmp_path):
     launch_cost.main(["--small", "--only=add one", f"--output={tmp_path}"])
     rows = json.loads((tmp_path / "launch_cost.json").read_text())["rows"]
-    assert [list(row["microseconds"]) for row in rows] == [["native", "jax-triton"]] * 2
+    assert [list(row["microseconds"]) for row in rows] == [["native", "jax-triton"]] * 3
 
 
 @pytest.mark.parametrize("wrong", [1.05, np.nan])

@@ -47,7 +47,8 @@ def test_a_planted_mistake_is_named(implementation, family, tmp_path, capfd):
                 print("raised", error, flush=True)
         os._exit(0)  # After a failed assert, XLA cannot free the device's memory."""
     dtype = "float16" if family == "hopper" else "float32"
-    output = python(script, implementation, dtype, cwd=install(tmp_path, WRONG_HEAD[family]))
+    package = install(tmp_path, WRONG_HEAD[family])
+    output = python(script, implementation, dtype, cwd=package, CUDA_LAUNCH_BLOCKING=1)
     assert re.findall("^passed|^raised", output, re.MULTILINE) == ["passed", "raised"]
     assert "key is indexed out of bounds on axis" in output + capfd.readouterr().err
 

@@ -102,6 +102,13 @@ def test_concurrent_first_calls_load_once_on_each_device(host):
     assert launched == sorted((i % 3, 1 + i % 5) for i in range(300))
 
 
+@on_each_host
+def test_a_damaged_plan_is_not_taken_for_the_good_one_before_it(host):
+    good = call_for(host)
+    record = host.run(good, good._replace(plan=good.plan[:-1] + b"!"))
+    assert [x for x in record.kinds if x in ("launch", "error")] == ["launch", "error"]
+
+
 @pytest.mark.parametrize(
     ("host", "function", "unloads"),
     [

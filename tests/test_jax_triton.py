@@ -53,7 +53,7 @@ def test_jaxlib_is_handed_our_plan(op, kernels_planned, monkeypatch):
 
 
 def stacked(arrays):
-    return {name: np.stack([x, -x]) for name, x in arrays.items()}
+    return {name: np.stack([x, np.roll(x, 1)]) for name, x in arrays.items()}
 
 
 def test_export_is_refused():

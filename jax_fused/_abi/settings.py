@@ -103,7 +103,8 @@ def check_bounds(enabled: bool = True) -> contextlib.AbstractContextManager[None
     """Builds the kernels that are traced inside the block with an assert on each index they use.
 
     They are much slower. On a GPU, a failed assert prints the array and the axis, and leaves the
-    device unusable for the process. JAX_FUSED_CHECK_BOUNDS=1 turns it on by default.
+    device unusable for the process. Set CUDA_LAUNCH_BLOCKING=1, or the message may be lost.
+    JAX_FUSED_CHECK_BOUNDS=1 turns it on by default.
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled must be True or False, but got {enabled!r}.")

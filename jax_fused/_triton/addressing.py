@@ -13,7 +13,7 @@ import math
 import triton
 import triton.language as tl
 
-from jax_fused._triton.arguments import Grid, View
+from jax_fused._triton.arguments import Grid, Layout, View
 
 
 @triton.constexpr_function
@@ -53,6 +53,12 @@ def check_index(
     if size is not None:
         is_inside &= index < size
     tl.device_assert(is_inside, _complaint(name, axis), mask=when)
+
+
+@triton.constexpr_function
+def loop_stages(layout: Layout, stages: int) -> int:
+    """For a loop that names its own. Triton 3.6 cannot pipeline an assert for AMD."""
+    return stages if layout.checked_as is None else 1
 
 
 @triton.jit

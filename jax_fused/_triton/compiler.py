@@ -48,7 +48,7 @@ def compile_call(call: KernelCall, target: Target) -> compat.Binary:
     promises = {(i,): [["tt.divisibility", 16]] for i in aligned}  # The handler checks it.
     options = {"num_warps": call.warps, "num_stages": call.stages}
     if any(buffer.layout.checked_as for buffer in entry.buffers):
-        # Rounding to TF32 may wrap, and Triton 3.6 aborts when it pipelines an assert for AMD.
+        # Rounding to TF32 may wrap. One stage, for the reason in `addressing.loop_stages`.
         options |= {"debug": True, "sanitize_overflow": False, "num_stages": 1}
     binary = compat.compile_kernel(
         entry.function, signature, entry.constants, promises, target, options

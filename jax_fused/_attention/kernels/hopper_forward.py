@@ -239,6 +239,7 @@ def attention_forward_hopper(
         staging = queries.tiles
     rings, outputs = (queries, keys, values), (out, row_max, log2_sum)
     my_turn = allocate_barriers(_GROUPS, 1)
+    spare: gl.constexpr = 0 if key.layout.checked_as is None else 8  # An assert needs 32 registers.
     gl.warp_specialize(
         [
             (_compute, (grid, outputs, rings, staging, my_turn, gl.constexpr(0), problem, tiles)),
@@ -246,5 +247,5 @@ def attention_forward_hopper(
             (_load, (grid, query, key, value, rings, problem, tiles)),
         ],
         [4, 1],  # Warps, then registers for each thread, of all but the first.
-        [240, 24],
+        [240 - spare, 24 + 2 * spare],
     )

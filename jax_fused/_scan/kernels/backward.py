@@ -18,7 +18,7 @@ from jax_fused._scan.kernels.steps import (
     step_size,
     unstack,
 )
-from jax_fused._triton.addressing import coordinates, load, store
+from jax_fused._triton.addressing import coordinates, load, loop_stages, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import LOG2_E
 
@@ -101,7 +101,9 @@ def selective_scan_backward(
         out_parts = tl.zeros([tiles.steps, tiles.state, tiles.channels], tl.float32)
         d_drive_parts, d_step_parts = out_parts, out_parts
         tl.debug_barrier()  # Other threads may have written what this one reads next.
-        for start in tl.range(0, state_size, tiles.state, num_stages=tiles.stages):
+        for start in tl.range(
+            0, state_size, tiles.state, num_stages=loop_stages(x.layout, tiles.stages)
+        ):
             n = start + tl.arange(0, tiles.state)
             in_state, by_n = (group, n[:, None], channel), (batch, group, n[None, :], time)
             own = (batch,) + in_state

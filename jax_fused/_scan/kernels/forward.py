@@ -5,7 +5,7 @@ import triton.language as tl
 
 from jax_fused._scan import options
 from jax_fused._scan.kernels.steps import advance, load_or_zero, sigmoid, stack, step_size
-from jax_fused._triton.addressing import coordinates, load, store
+from jax_fused._triton.addressing import coordinates, load, loop_stages, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import LOG2_E
 
@@ -41,7 +41,7 @@ def selective_scan_forward(
     if initial_state is not None:
         state = load(initial_state, (batch,) + in_state)[None, :, :]
 
-    for start in tl.range(0, length, tiles.steps, num_stages=tiles.stages):
+    for start in tl.range(0, length, tiles.steps, num_stages=loop_stages(x.layout, tiles.stages)):
         if checkpoints is not None:
             if start % _CHUNK.value == 0:
                 chunk = start // _CHUNK.value
