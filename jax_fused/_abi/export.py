@@ -14,7 +14,7 @@ def export(jitted: jax.stages.Wrapped, *, target: str) -> Callable[..., jax.expo
     """Like `jax.export.export`, for the GPU `target`, such as "sm_90". Needs no GPU.
 
     The kernels' binaries are embedded. A process that calls the result needs `register()`, and a
-    GPU of exactly that architecture, but no Triton. Shapes must be fixed, and mesh axes Explicit or
+    GPU of that architecture, but no Triton. Shapes must be fixed, and mesh axes Explicit or
     inside `shard_map`.
 
         exported = jax_fused.export(jax.jit(f), target="sm_90")(*args)
