@@ -16,6 +16,7 @@ import jax_fused
 from jax_fused._abi.targets import TARGETS
 
 TESTS = pathlib.Path(__file__).parent
+LIBRARY = "jax_fused/_abi/libjax_fused_ffi.so"  # Inside a folder that `install` filled.
 Launch = collections.namedtuple("Launch", ["call", "plan", "stages"])  # Triton's IR, by name.
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute)(?:-start)?\("

@@ -14,7 +14,7 @@ from jax_fused._abi.plan import Pointer, Scalar
 from jax_fused._abi.releases import jax_triton_takes_gluon
 from jax_fused._abi.settings import override_settings
 from pretended_gpus import record_jax_triton
-from programs import install, lowered_for, python
+from programs import LIBRARY, install, lowered_for, python
 
 pytestmark = pytest.mark.usefixtures("jax_triton")
 
@@ -90,7 +90,7 @@ def test_vmap_and_shard_map(op):
 
 @pytest.mark.gpu
 def test_an_install_without_the_library_runs_kernels(tmp_path):
-    (install(tmp_path) / "jax_fused/_abi/libjax_fused_ffi.so").unlink()
+    (install(tmp_path) / LIBRARY).unlink()
     script = """
         import accuracy, catalog, pytest
         with pytest.warns(RuntimeWarning, match="through jax-triton.*was not built"):

@@ -1,7 +1,9 @@
 """Registering the handler, and choosing a launcher and an assembler, or saying why none fits."""
 
 import functools
+import pathlib
 import re
+import shutil
 from dataclasses import replace
 
 import jax
@@ -16,7 +18,7 @@ from jax_fused._abi.plan import CALL_TARGET
 from jax_fused._abi.targets import TARGETS, KernelsUnavailableError
 from jax_fused._triton.compiler import compile_call
 from pretended_gpus import variables_for
-from programs import install, python
+from programs import LIBRARY, install, python
 from stand_ins import CUDA, FFI, ROCM, built
 
 PRELUDE = """
@@ -24,7 +26,6 @@ PRELUDE = """
     from pretended_gpus import lower
     registered = pretended_gpus.pretend()
 """
-LIBRARY = "jax_fused/_abi/libjax_fused_ffi.so"
 
 
 def assert_prints(script, host, expected, **options):
@@ -117,7 +118,7 @@ def test_an_unknown_launcher_is_refused():
 
 
 def test_the_probe_finds_the_version_in_this_jaxlibs_header():
-    header = open(f"{jax.ffi.include_dir()}/xla/ffi/api/c_api.h").read()  # noqa: SIM115
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
     expected = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
     versions = handler.ffi_versions("cpu")
     assert versions.built <= versions.runtime == expected
@@ -130,7 +131,7 @@ def test_a_handler_built_for_a_later_xla_is_refused_and_jax_goes_on(tmp_path):
         'extern "C" void jax_fused_examine() {}\n'
     )
     future = built("future.so", f"-include{header}", FFI / "probe.cc", "-shared", "-fPIC")
-    (install(tmp_path) / LIBRARY).write_bytes(open(future, "rb").read())  # noqa: SIM115
+    shutil.copy(future, install(tmp_path) / LIBRARY)
     script = """
     with jax_fused.use_launcher("native"):
         lower()

@@ -92,15 +92,17 @@ def _receive(kernel: str, tick_ns: int, timeline: Any, shard: Any) -> None:
 def _events(shard: int, launches: list[_Launch]) -> Iterator[dict[str, Any]]:
     """Each device has its own clock, so each starts at 0."""
     origin = min(int(launch.rows["start"].min()) for launch in launches)
-    tracks: dict[tuple[int, int], int] = {}
+    placed = [list(_places(launch.rows)) for launch in launches]
+    used = sorted({place for programs in placed for _, place in programs})
+    tracks = {place: number + 1 for number, place in enumerate(used)}
     for number, (kernel, rows, tick_ns) in enumerate(launches):
-        for program, slot in _slots(rows):
+        for program, place in placed[number]:
             start, end, unit, _ = rows[program].item()
             yield {
                 "ph": "X",
                 "name": kernel,
                 "pid": shard + 1,
-                "tid": tracks.setdefault((unit, slot), len(tracks) + 1),
+                "tid": tracks[place],
                 "ts": (start - origin) * tick_ns / 1e3,
                 "dur": (end - start) * tick_ns / 1e3,
                 "args": {"launch": number, "program": program, "unit": unit},
@@ -112,12 +114,12 @@ def _events(shard: int, launches: list[_Launch]) -> Iterator[dict[str, Any]]:
         yield named | {"name": "thread_name", "tid": track, "args": {"name": name}}
 
 
-def _slots(rows: np.ndarray) -> Iterator[tuple[int, int]]:
-    """A unit runs several programs at once, but the slices of one track must not overlap."""
+def _places(rows: np.ndarray) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each program's unit and slot. A unit runs several at once, but a track must not overlap."""
     ends_by_unit: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
     for program in np.argsort(rows["start"], kind="stable").tolist():
         start, end, unit, _ = rows[program].item()
         ends = ends_by_unit[unit]
         slot = heapq.heappop(ends)[1] if ends and ends[0][0] < start else len(ends)
         heapq.heappush(ends, (end, slot))
-        yield program, slot
+        yield program, (unit, slot)
