@@ -48,7 +48,7 @@ def _unknown_unit() -> tl.tensor:
     return -1
 
 
-# The intrinsics that tracing reads. 3.6 has none for AMD's compute unit.
+# The intrinsics that tracing reads. AMD's compute unit has one from 3.8 on.
 CLOCK_AND_UNIT = {
     "cuda": (cuda.globaltimer, cuda.smid),
     "rocm": (hip.memrealtime, getattr(hip, "smid", _unknown_unit)),
