@@ -12,6 +12,8 @@ WITHOUT_SWITCHES = [
         "    if layout.checked_as is not None:\n        _check_indices(layout, indices, when)\n",
         "",
     ),
+    ("_triton/addressing.py", "1 if layout.checked_as else stages", "stages"),
+    ("_attention/kernels/hopper_forward.py", "[240 - spare, 24 + 2 * spare]", "[240, 24]"),
     ("_triton/hopper.py", "    _check_coordinates(view, at)\n", ""),
     ("_triton/entry.py", "if call.timeline:", "if False:"),
 ]

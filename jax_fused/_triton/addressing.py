@@ -58,7 +58,7 @@ def check_index(
 @triton.constexpr_function
 def loop_stages(layout: Layout, stages: int) -> int:
     """For a loop that names its own. Triton 3.6 cannot pipeline an assert for AMD."""
-    return stages if layout.checked_as is None else 1
+    return 1 if layout.checked_as else stages
 
 
 @triton.jit
