@@ -69,6 +69,29 @@ def test_shards_vmap_and_repeated_calls(path):
         assert found == {(shard, call): 3 * 4 for shard in (1, 2, 3, 4) for call in (0, 1)}
 
 
+def test_each_pass_of_a_rematerialised_loop_is_recorded(kernel, path):
+    arrays = ATTENTION.inputs("float16")
+
+    @jax.checkpoint
+    def layer(query, _):
+        return ATTENTION.using(kernel)(**arrays | {"query": query})[0], None
+
+    with jax_fused.trace_programs(path), jax_fused.check_bounds():
+        _kept = jax.grad(lambda x: jax.lax.scan(layer, x, length=2)[0].sum())(arrays["query"])
+    launches = {x["args"]["launch"]: x["name"].split("_")[1] for x in slices_in(path)}
+    assert collections.Counter(launches.values()) == {"forward": 4, "backward": 4}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("jax_triton")
+def test_jax_triton_is_traced_too(path):
+    with jax_fused.trace_programs(path), jax_fused.use_launcher("jax-triton"):
+        LORA.using("triton")(**LORA.inputs("float16"))
+    (only,) = slices_in(path)
+    assert only["name"].startswith("lora_matmul")
+    assert only["dur"] > 0
+
+
 @pytest.mark.gpu
 def test_times_and_units_are_the_devices(gpu_kernel, path):
     arrays = accuracy.attention_inputs(4, 2048, 2048, 16, 16, 128, "bfloat16")
