@@ -14,6 +14,7 @@ from jax_fused._abi.launchers import gpu_backend
 from jax_fused._abi.settings import current_settings
 from jax_fused._abi.targets import PLATFORMS, local_gpus
 from jax_fused._triton.addressing import load, store
+from jax_fused._triton.arguments import View
 from jax_fused._triton.launch import launch, like
 from measure import checked_error, median_milliseconds
 from tables import Row, argument_parser, chosen_names, write_table
@@ -34,7 +35,7 @@ HEADER = """\
 
 
 @triton.jit
-def add_one(grid: tl.constexpr, x, y):
+def add_one(grid: tl.constexpr, x: View, y: View) -> None:
     at = (tl.arange(0, x.layout.size),)
     store(y, at, load(x, at) + 1)
 

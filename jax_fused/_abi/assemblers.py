@@ -1,6 +1,7 @@
 """Finds a `ptxas` whose cubins a driver will load. A CUDA 12 driver refuses those of CUDA 13."""
 
 import functools
+import itertools
 import os
 import pathlib
 import re
@@ -37,9 +38,8 @@ def choose(own: Assembler, driver_major: int | None) -> Assembler:
 
 @functools.cache
 def for_driver(driver_major: int) -> Assembler:
-    for paths in (_in_triton(), _elsewhere()):
-        for assembler in _fitting(paths, driver_major):
-            return assembler
+    if found := next(_fitting(itertools.chain(_in_triton(), _elsewhere()), driver_major), None):
+        return found
     raise KernelsUnavailableError(
         f"this driver is for CUDA {driver_major}, but no ptxas from {dotted(_OLDEST)} to "
         f"{driver_major}.x was found. Update the driver, or run: pip install nvidia-cuda-nvcc-cu12"

@@ -15,6 +15,11 @@ from jax_fused._abi.targets import KernelsUnavailableError
 
 Release = tuple[int, int]
 
+
+def dotted(release: Release) -> str:
+    return ".".join(map(str, release))
+
+
 _OLDEST_TRITON = (3, 6)
 _NEWEST_TESTED = {"JAX": (0, 12), "Triton": (3, 9), "jax-triton": (0, 4)}
 # jax-triton uses the internals of JAX and Triton. These are the oldest and newest that it fits.
@@ -24,7 +29,7 @@ _JAX_TRITON = {
     "0.4.1": {"JAX": ((0, 11), (0, 12)), "Triton": ((3, 8), (3, 9))},
 }
 _JAX_TRITON_ON_AMD = (3, 6)  # The newest Triton with which any of them compiles for AMD.
-_INSTALL_TRITON = f"Run: pip install 'triton>={'.'.join(map(str, _OLDEST_TRITON))}'"
+_INSTALL_TRITON = f"Run: pip install 'triton>={dotted(_OLDEST_TRITON)}'"
 # The environment variables that Triton's compiler reads, less those that only move its cache.
 _COMPILER_VARIABLE = re.compile(
     r"TRITON_(?!HOME$|CACHE_DIR$)|(AMDGCN|LLVM|MLIR|NVPTX|PTXAS)_|DISABLE_(LLVM|MMA|PTXAS)_"
@@ -35,10 +40,6 @@ _COMPILER_VARIABLE = re.compile(
 def major_minor(version: str) -> Release:
     major, minor = re.findall(r"\d+", version)[:2]
     return int(major), int(minor)
-
-
-def dotted(release: Release) -> str:
-    return ".".join(map(str, release))
 
 
 @functools.cache
@@ -109,8 +110,7 @@ def triton_version() -> str | None:
 
 
 def triton_folder() -> pathlib.Path | None:
-    spec = importlib.util.find_spec("triton")
-    return pathlib.Path(spec.origin).parent if spec and spec.origin else None
+    return path.parent if (path := _triton_origin()) else None
 
 
 def compiler_digest() -> str:
@@ -136,16 +136,19 @@ def _warn_if_untested(name: str, version: str) -> None:
         )
 
 
+def _triton_origin() -> pathlib.Path | None:
+    spec = importlib.util.find_spec("triton")
+    return pathlib.Path(spec.origin) if spec and spec.origin else None
+
+
 @functools.cache
 def _installed_triton() -> tuple[str, int] | None:
     """Its version, and its compiler's size, which tells apart builds of one version.
 
     Several distributions provide the module, so their metadata is no guide.
     """
-    spec = importlib.util.find_spec("triton")
-    if spec is None or spec.origin is None:
+    if (path := _triton_origin()) is None:
         return None
-    path = pathlib.Path(spec.origin)
     version = re.search(r"""__version__ = ["'](.+)["']""", path.read_text("utf-8"))
     size = sum(library.stat().st_size for library in path.parent.glob("_C/libtriton*.so"))
     return (version[1] if version else importlib.import_module("triton").__version__), size

@@ -122,8 +122,10 @@ class KernelCall:
     @property
     def timeline(self) -> Buffer | None:
         """A row for each program of a traced call. Its words are 32-bit, as JAX's are."""
+        if not self.traced:
+            return None
         layout = Layout.dense((self.grid.total, ROW.itemsize // 4))
-        return Buffer("timeline", np.dtype(np.int32), layout, None) if self.traced else None
+        return Buffer("timeline", np.dtype(np.int32), layout, None)
 
     @property
     def results(self) -> tuple[Buffer, ...]:
