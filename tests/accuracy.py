@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import oracles
+from jax_fused import dot_product_attention
+
 
 def rounding(dtype):
     """A few units. Float32 gets more, since its sums have no wider accumulator."""
@@ -16,12 +19,20 @@ def normal(seed, shape, dtype="float32", scale=1.0):
     return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(jnp.dtype(dtype))
 
 
-def attention_inputs(batch, queries, keys, heads, key_heads, head_size, dtype="float32"):
+def attention_inputs(
+    batch, queries, keys, heads, key_heads, head_size, dtype="float32", value_size=None
+):
     return {
         "query": normal(1, (batch, queries, heads, head_size), dtype),
         "key": normal(2, (batch, keys, key_heads, head_size), dtype),
-        "value": normal(3, (batch, keys, key_heads, head_size), dtype),
+        "value": normal(3, (batch, keys, key_heads, value_size or head_size), dtype),
     }
+
+
+def document_ids(*lengths):
+    """[1, total]. A negative length stands for that much padding."""
+    ids = [-1 if length < 0 else 1000 - 7 * i for i, length in enumerate(lengths)]
+    return np.repeat(np.int32(ids), np.abs(lengths))[None]
 
 
 def lora_inputs(leading, inputs, outputs, rank, dtype="float32", adapter_dtype=None):
@@ -74,6 +85,9 @@ def assert_accurate(function, oracle, arrays, **options):
     def compare(path, actual, plain, exact):
         name = jax.tree_util.keystr(path)
         assert (actual.shape, actual.dtype) == (plain.shape, plain.dtype), name
+        is_empty = np.isneginf(exact)  # The log-sum-exp of a row that sees nothing.
+        np.testing.assert_array_equal(np.isneginf(actual.astype(float)), is_empty, name)
+        actual, plain, exact = (x[~is_empty] for x in (actual, plain, exact))
         error, plain_error = (
             np.abs(x.astype(float) - exact).max(initial=0) for x in (actual, plain)
         )
@@ -82,6 +96,11 @@ def assert_accurate(function, oracle, arrays, **options):
         assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
 
     jax.tree.map_with_path(compare, actual, plain, exact)
+
+
+def check_attention(implementation, arrays, **options):
+    function = functools.partial(dot_product_attention, implementation=implementation)
+    assert_accurate(function, oracles.attention, arrays, return_residual=True, **options)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -2,18 +2,82 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
-def attention(query, key, value, *, scale=None, is_causal=False, return_residual=False):
+def visible(
+    shape,
+    mask=None,
+    is_causal=False,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+    segment_ids=None,
+    query_offset=0,
+):
+    """Which keys each query sees, for scores of `shape` = [B, N, T, S]."""
+
+    def per_sequence(x):
+        return jnp.reshape(jnp.asarray(x), (-1, 1, 1, 1))
+
+    t, s = jnp.arange(shape[2])[:, None], jnp.arange(shape[3])
+    behind = t + per_sequence(query_offset) - s
+    sees = jnp.full(shape, True if mask is None else mask)
+    if is_causal:
+        sees &= behind >= 0
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2).tolist()
+        sees &= (behind <= left) & (-behind <= right)
+    if query_seq_lengths is not None:
+        sees &= t < per_sequence(query_seq_lengths)
+    if key_value_seq_lengths is not None:
+        sees &= s < per_sequence(key_value_seq_lengths)
+    if segment_ids is not None:
+        own, other = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
+        sees &= (own[:, None, :, None] == other[:, None, None]) & (other[:, None, None] >= 0)
+    return sees
+
+
+def attention(
+    query,
+    key,
+    value,
+    bias=None,
+    *,
+    scale=None,
+    logits_soft_cap=None,
+    sinks=None,
+    alibi_slopes=None,
+    dropout_factors=None,
+    return_residual=False,
+    deterministic_backward=False,
+    **sight,
+):
+    """`dropout_factors` [B, N, T, S] multiply the weights. `sight` is for `visible`."""
     key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
     wide = jnp.promote_types(query.dtype, jnp.float32)
-    logits = jnp.einsum("btnh,bsnh->btns", query, key, preferred_element_type=wide)
+    logits = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=wide)
     logits *= query.shape[-1] ** -0.5 if scale is None else scale
-    if is_causal:
-        sees = jnp.tri(query.shape[1], key.shape[1], dtype=bool)
-        logits = jnp.where(sees[:, None, :], logits, -jnp.inf)
-    out = jnp.einsum("btns,bsnh->btnh", jax.nn.softmax(logits).astype(value.dtype), value)
-    return (out, jax.nn.logsumexp(logits, -1)) if return_residual else out
+    if bias is not None:
+        logits += bias
+    if alibi_slopes is not None:
+        offset = jnp.reshape(jnp.asarray(sight.get("query_offset", 0)), (-1, 1, 1, 1))
+        behind = jnp.arange(query.shape[1])[:, None] + offset - jnp.arange(key.shape[1])
+        logits -= alibi_slopes[:, None, None].astype(wide) * jnp.abs(behind)
+    if logits_soft_cap is not None:
+        logits = logits_soft_cap * jnp.tanh(logits / logits_soft_cap)
+    logits = jnp.where(visible(logits.shape, **sight), logits, -jnp.inf)
+    if sinks is not None:
+        extra = jnp.broadcast_to(sinks[:, None, None].astype(wide), (*logits.shape[:3], 1))
+        logits = jnp.concatenate([logits, extra], -1)
+    is_empty = jnp.isneginf(logits).all(-1, keepdims=True)
+    logits = jnp.where(is_empty, 0, logits)
+    weights = jnp.where(is_empty, 0, jax.nn.softmax(logits))[..., : key.shape[1]]
+    if dropout_factors is not None:
+        weights *= dropout_factors
+    out = jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value)
+    residual = jnp.where(is_empty[..., 0], -jnp.inf, jax.nn.logsumexp(logits, -1)).mT
+    return (out, residual) if return_residual else out
 
 
 def lora(x, w, a, b, *, scale=1.0, bias=None):

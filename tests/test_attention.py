@@ -5,14 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import oracles
-from accuracy import assert_accurate, assert_close, attention_inputs, normal
+from accuracy import assert_close, attention_inputs, normal
+from accuracy import check_attention as check
 from jax_fused import dot_product_attention
-
-
-def check(implementation, arrays, **options):
-    function = functools.partial(dot_product_attention, implementation=implementation)
-    assert_accurate(function, oracles.attention, arrays, return_residual=True, **options)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

@@ -1,125 +1,174 @@
-"""`dot_product_attention`: checks its arguments and brings them into the op's form."""
+"""`dot_product_attention`."""
 
-import math
-from typing import Any, Literal, overload
+from collections.abc import Sequence
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
-import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from jax_fused._attention import arguments
 from jax_fused._attention.op import attention
 from jax_fused._attention.options import Options
 from jax_fused._attention.tiles import MAX_HEAD_SIZE
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation, make_request
-from jax_fused._op.dtypes import wide_dtype
+from jax_fused._op.rule import Arrays
 
-_SMALLEST_SCALE = 1e-30  # Safely above 0 in float32.
+Integers = ArrayLike | Sequence[int]
+Window = int | jax.Array | tuple[int | jax.Array, int | jax.Array]
+
+
+class _Keywords(TypedDict, total=False):
+    scale: float | jax.Array | None
+    is_causal: bool
+    query_seq_lengths: Integers | None
+    key_value_seq_lengths: Integers | None
+    local_window_size: Window | None
+    implementation: Implementation | None
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+    query_offset: Integers | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    alibi_slopes: ArrayLike | None
+    dropout_rate: float
+    dropout_key: jax.Array | None
+    precision: jax.lax.Precision | str | None
+    deterministic_backward: bool
 
 
 @overload
 def dot_product_attention(
-    query: jax.typing.ArrayLike,
-    key: jax.typing.ArrayLike,
-    value: jax.typing.ArrayLike,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ...,
     *,
-    scale: float | jax.Array | None = ...,
-    is_causal: bool = ...,
-    implementation: Implementation | None = ...,
     return_residual: Literal[False] = ...,
-    precision: jax.lax.Precision | str | None = ...,
+    **keywords: Unpack[_Keywords],
 ) -> jax.Array: ...
 @overload
 def dot_product_attention(
-    query: jax.typing.ArrayLike,
-    key: jax.typing.ArrayLike,
-    value: jax.typing.ArrayLike,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ...,
     *,
-    scale: float | jax.Array | None = ...,
-    is_causal: bool = ...,
-    implementation: Implementation | None = ...,
     return_residual: Literal[True],
-    precision: jax.lax.Precision | str | None = ...,
+    **keywords: Unpack[_Keywords],
 ) -> tuple[jax.Array, jax.Array]: ...
 def dot_product_attention(
-    query: jax.typing.ArrayLike,
-    key: jax.typing.ArrayLike,
-    value: jax.typing.ArrayLike,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     *,
     scale: float | jax.Array | None = None,
     is_causal: bool = False,
+    query_seq_lengths: Integers | None = None,
+    key_value_seq_lengths: Integers | None = None,
+    local_window_size: Window | None = None,
     implementation: Implementation | None = None,
     return_residual: bool = False,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    query_offset: Integers | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     precision: jax.lax.Precision | str | None = None,
+    deterministic_backward: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
-    """`softmax(scale * query @ key.T) @ value`, as `jax.nn.dot_product_attention` computes it.
+    """`softmax(scale * query @ key.T + bias) @ value`, as in `jax.nn.dot_product_attention`.
 
-    B is the batch, T and S the query and key lengths, N and K the query and key heads, and H the
-    head size. Scores, softmax and sums are float32. B and the heads may be sharded.
+    B is the batch, T and S the query and key lengths, N and K the query and key heads, and H and V
+    the head sizes. Scores are scaled, then biased, then capped, then masked. Scores, softmax and
+    sums are float32. B and the heads may be sharded.
+
+    Query t stands at position p = t + query_offset among the keys. With T = 3 and S = 6:
+
+        is_causal       and query_offset=3    and local_window_size=1
+        1 . . . . .     1 1 1 1 . .           . . 1 1 . .
+        1 1 . . . .     1 1 1 1 1 .           . . . 1 1 .
+        1 1 1 . . .     1 1 1 1 1 1           . . . . 1 1
 
     Args:
-      query: [B, T, N, H] or [T, N, H]. Kernels take H up to 256.
+      query: [B, T, N, H] or [T, N, H]. Kernels take H and V up to 256.
       key: [B, S, K, H] or [S, K, H], in query's dtype. Query head n reads head `n // (N // K)`.
-      value: like key.
+      value: [B, S, K, V] or [S, K, V], in query's dtype.
+      bias: broadcasts to [B, N, T, S]. It is read as given, and its gradient has its shape.
+      mask: bool, and broadcasts like bias. False hides a key.
       scale: `1 / sqrt(H)` if None. A traced scale is multiplied into the query, in its dtype.
-      is_causal: query t sees keys 0 to t, whatever the lengths. With T = 2 and S = 4:
-
-            1 . . .
-            1 1 . .
-
+      is_causal: a query sees keys 0 to p, whatever the lengths.
+      query_seq_lengths: int [B]. Queries from there on see no key.
+      key_value_seq_lengths: int [B]. Keys from there on are hidden.
+      local_window_size: (left, right), or one int for both. A query sees keys p - left to p + right.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
-      return_residual: also return the log-sum-exp of each row of scores.
+      return_residual: also return the log of each row's softmax denominator.
+      segment_ids: int [B, T], or a pair of [B, T] and [B, S]. A query sees the keys that have its
+        id. A negative id is padding, which sees nothing.
+      query_offset: an int, or int [] or [B]. None is 0.
+      logits_soft_cap: a logit x becomes `cap * tanh(x / cap)`.
+      sinks: [N]. One more logit in each row, which has no value and is neither scaled nor capped.
+      alibi_slopes: [N]. Adds `-slope * |p - s|` to the bias of key s.
+      dropout_rate: the share of weights that become 0. The rest are divided by `1 - rate`.
+      dropout_key: picks those weights, alike in every implementation and under any sharding.
       precision: for float32 dots. None follows `jax.default_matmul_precision`.
+      deterministic_backward: gives query's gradient the same bits on every run, at some cost in
+        speed on Hopper. All other results always have.
 
     Returns:
-      The output, like query. With `return_residual`, also the float32 log-sum-exp [B, T, N], which
-      is differentiable. A row that sees no key gives 0, and a log-sum-exp of -inf.
+      The output [B, T, N, V], in query's dtype. With `return_residual`, also the float32
+      log-sum-exp [B, T, N], which is differentiable. Both lack B if query does. A row that sees no
+      key gives 0, and a log-sum-exp of -inf, or of its sink.
     """
     arrays = checks.float_arrays({"query": query, "key": key, "value": value}, {})
     is_batched = arrays["query"].ndim == 4
-    query, key, value = _checked(**arrays)
-    return_residual = checks.flag("return_residual", return_residual)
-    query, scale = _positive_scale(query, scale)
+    arrays = arguments.heads(**arrays)
+    limit = _kernel_limit(arrays)
+    arrays["query"], scale = arguments.positive_scale(arrays["query"], scale)
+    if bias is not None:
+        arrays["bias"] = arguments.bias(bias, arrays)
+    if mask is not None:
+        arrays["mask"] = arguments.mask(mask, arrays)
+    if query_seq_lengths is not None:
+        arrays["query_lengths"] = arguments.lengths(
+            "query_seq_lengths", query_seq_lengths, arrays["query"]
+        )
+    if key_value_seq_lengths is not None:
+        arrays["key_lengths"] = arguments.lengths(
+            "key_value_seq_lengths", key_value_seq_lengths, arrays["key"]
+        )
+    if segment_ids is not None:
+        arrays |= arguments.segment_ids(segment_ids, arrays)
+    for name, given in {"sinks": sinks, "alibi_slopes": alibi_slopes}.items():
+        if given is not None:
+            arrays[name] = arguments.per_head(name, given, arrays)
+    positions = arguments.positions(is_causal, local_window_size, query_offset, arrays)
+    if alibi_slopes is None:
+        del positions["query_offset"]  # The band holds it, and nothing else reads it.
+    arrays |= {name: x for name, x in positions.items() if not isinstance(x, int)}
     options = Options(
-        scale, checks.flag("is_causal", is_causal), checks.dot_precision(precision, query.dtype)
+        scale,
+        checks.dot_precision(precision, arrays["query"].dtype),
+        soft_cap=arguments.soft_cap(logits_soft_cap),
+        dropout_rate=arguments.dropout_rate(dropout_rate, dropout_key),
+        deterministic_backward=checks.flag("deterministic_backward", deterministic_backward),
+        **{name: x for name, x in positions.items() if isinstance(x, int)},
     )
-    limit = checks.dtype_limit(arrays)
-    if checks.exceeds(query.shape[-1], MAX_HEAD_SIZE):
-        limit = f"query has head size {query.shape[-1]}, but kernels take up to {MAX_HEAD_SIZE}"
+    return_residual = checks.flag("return_residual", return_residual)
     request = make_request("fused_attention", implementation, limit)
-    out, residual = attention(options, request, return_residual, query, key, value)
+    out, residual = attention(options, request, return_residual, arrays, dropout_key)
     if not is_batched:
         out, residual = jax.tree.map(lambda x: x[0], (out, residual))
     return (out, residual) if return_residual else out
 
 
-def _checked(
-    query: jax.Array, key: jax.Array, value: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the arrays with a batch dimension."""
-    if query.ndim not in (3, 4):
-        raise ValueError(f"query has shape {query.shape}. It must be [B, T, N, H] or [T, N, H].")
-    *batch, _, heads, head_size = query.shape
-    legend = "[B, S, K, H]" if batch else "[S, K, H]"
-    checks.check_shape("key", key, legend, *batch, None, None, head_size)
-    checks.check_shape("value", value, legend, *key.shape)
-    checks.check_same_dtype("key", key, "query", query)
-    checks.check_same_dtype("value", value, "query", query)
-    if key.shape[-2] == 0 or heads % key.shape[-2] != 0:
-        raise ValueError(
-            f"query has {heads} heads and key has {key.shape[-2]}. "
-            "The query heads must be a multiple of the key heads, of which there must be some."
-        )
-    return (query, key, value) if batch else (query[None], key[None], value[None])
-
-
-def _positive_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
-    """Kernels take the row maximum before scaling, so they need a static scale above 0."""
-    if scale is None and jax.export.is_symbolic_dim(query.shape[-1]):
-        scale = jnp.array(query.shape[-1], wide_dtype(query.dtype)) ** -0.5
-    if scale is None:
-        return query, 1 / math.sqrt(max(query.shape[-1], 1))
-    scale = checks.scalar("scale", scale)
-    if isinstance(scale, float) and abs(scale) >= _SMALLEST_SCALE:
-        return (query, scale) if scale > 0 else (-query, -scale)
-    wide = wide_dtype(query.dtype)
-    return (query.astype(wide) * jnp.asarray(scale, wide)).astype(query.dtype), 1.0
+def _kernel_limit(arrays: Arrays) -> str | None:
+    for name in ("query", "value"):
+        if checks.exceeds(size := arrays[name].shape[-1], MAX_HEAD_SIZE):
+            return f"{name} has head size {size}, but kernels take up to {MAX_HEAD_SIZE}"
+    return checks.dtype_limit(arrays)

@@ -1,9 +1,10 @@
 """Attention as an op: its rule, and its forward and backward definitions.
 
-Factors: b batch, t queries, s keys, k key heads, g query heads of one key head, h head size.
+Factors: b batch, t queries, s keys, k key heads, g query heads of one key head, h head size, v the
+values' head size. A bias or mask has a factor of its own, of size 1, wherever it is broadcast.
 
-The backward pass gets each row's largest unscaled score and the log2 of its sum of weights. One
-log-sum-exp would lose the second where scores are large.
+The backward pass gets each row's largest score and the log2 of its sum of weights. One log-sum-exp
+would lose the second where scores are large.
 """
 
 import functools
@@ -11,31 +12,51 @@ from typing import Any
 
 import jax
 
-from jax_fused._attention import launch, reference
+from jax_fused._attention import dropout, launch_backward, launch_forward, reference
 from jax_fused._attention.options import Options
 from jax_fused._op.derivative import by_op
 from jax_fused._op.dispatch import Request
 from jax_fused._op.dtypes import wide_dtype
+from jax_fused._op.explicit import axis_names, sharding_like
 from jax_fused._op.groups import merge_groups, repeat_groups, shardable_groups, split_groups
 from jax_fused._op.op import Definition, Op
-from jax_fused._op.rule import Operand, Result, Rule
+from jax_fused._op.rule import Arrays, Operand, Result, Rule
 
-_BACKWARD = Definition("fused_attention_backward", reference.backward, launch.backward)
-_FORWARD = Definition("fused_attention", reference.forward, launch.forward, by_op(_BACKWARD))
+_BACKWARD = Definition("fused_attention_backward", reference.backward, launch_backward.backward)
+_FORWARD = Definition("fused_attention", reference.forward, launch_forward.forward, by_op(_BACKWARD))
 
-_QUERIES, _KEYS, _ROWS = "btkgh", "bskh", "bkgt"
+_ROWS, _SCORES, _BROADCAST = "bkgt", "bkgts", "pqrwx"
+_PER_SEQUENCE = ("query_lengths", "key_lengths", "lowest", "highest", "query_offset")
+_PER_HEAD, _PER_SCORE = ("sinks", "alibi_slopes"), ("bias", "mask")
+_OPERANDS = (
+    Operand("query", "btkgh"),
+    Operand("key", "bskh"),
+    Operand("value", "bskv"),
+    Operand("query_ids", "bt"),
+    Operand("key_ids", "bs"),
+    Operand("query_noise", _ROWS),
+    Operand("key_noise", "bkgs"),
+    *(Operand(name, "b") for name in _PER_SEQUENCE),
+    *(Operand(name, "kg", is_weight=True) for name in _PER_HEAD),
+)
 
 
-def _rule(dtype: Any) -> Rule:
-    operands = (Operand("query", _QUERIES), Operand("key", _KEYS), Operand("value", _KEYS))
+def _rule(arrays: Arrays) -> Rule:
+    dense = (Operand(name, _factors(arrays[name])) for name in _PER_SCORE if name in arrays)
+    dtype = arrays["query"].dtype
     wide = wide_dtype(dtype)
     results = (
-        Result("out", _QUERIES, dtype, is_saved=True),
+        Result("out", "btkgv", dtype, is_saved=True),
         Result("log_sum_exp", _ROWS, wide),
         Result("row_max", _ROWS, wide, is_saved=True, is_output=False),
         Result("log2_sum", _ROWS, wide, is_saved=True, is_output=False),
     )
-    return Rule(operands, results, split="bkg")
+    return Rule((*_OPERANDS, *dense), results, split="bkg")
+
+
+def _factors(dense: jax.Array) -> str:
+    choices = zip(dense.shape, _SCORES, _BROADCAST, strict=True)
+    return "".join(broadcast if size == 1 else factor for size, factor, broadcast in choices)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -43,17 +64,39 @@ def attention(
     options: Options,
     request: Request,
     return_residual: bool,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    arrays: Arrays,
+    dropout_key: jax.Array | None,
 ) -> tuple[jax.Array, Any]:
-    """Returns the output [B, T, N, H], and the log-sum-exp [B, T, N] or None."""
-    groups = shardable_groups(key.shape[2], query, axis=2)
-    arrays = {
-        "query": split_groups(query, 2, groups),
-        "key": repeat_groups("key", key, query, 2, groups),
-        "value": repeat_groups("value", value, query, 2, groups),
-    }
-    results = Op(_FORWARD, _rule(query.dtype), options, request)(arrays)
+    """Returns the output [B, T, N, V], and the log-sum-exp [B, T, N] or None."""
+    if options.dropout_rate:
+        arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"])
+    arrays = _grouped(arrays)
+    results = Op(_FORWARD, _rule(arrays), options, request)(arrays)
     out = merge_groups(results["out"], 2)
     return out, merge_groups(results["log_sum_exp"], 1).mT if return_residual else None
+
+
+def _noise(dropout_key: Any, query: jax.Array, key: jax.Array) -> Arrays:
+    batch_axes, _, head_axes, _ = axis_names(jax.typeof(query))
+    shapes = [(query.shape[0], query.shape[2], x.shape[1]) for x in (query, key)]
+    words = dropout.noise(dropout_key, shapes, sharding_like(query, [batch_axes, head_axes, ()]))
+    return dict(zip(("query_noise", "key_noise"), words, strict=True))
+
+
+def _grouped(arrays: Arrays) -> Arrays:
+    """Splits each axis of query heads into k and g."""
+    query = arrays["query"]
+    groups = shardable_groups(arrays["key"].shape[2], query, axis=2)
+
+    def group(name: str, array: jax.Array) -> jax.Array:
+        if name == "query":
+            return split_groups(array, 2, groups)
+        if name in ("key", "value"):
+            return repeat_groups(name, array, query, 2, groups)
+        if name in _PER_HEAD:
+            return split_groups(array, 0, groups, is_weight=True)
+        if name in (*_PER_SCORE, "query_noise", "key_noise"):
+            return split_groups(array, 1, 1 if array.shape[1] == 1 else groups)
+        return array
+
+    return {name: group(name, array) for name, array in arrays.items()}

@@ -8,5 +8,15 @@ import jax
 @dataclasses.dataclass(frozen=True)
 class Options:
     scale: float  # Above 0.
-    is_causal: bool
     precision: jax.lax.Precision
+    # Query t sees keys t + lowest to t + highest. None if unbounded, or given as an operand.
+    lowest: int | None = None
+    highest: int | None = None
+    query_offset: int = 0  # Added to the operand of that name. Only ALiBi reads either.
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+    deterministic_backward: bool = False
+
+    def unit(self, is_biased: bool) -> float:
+        """A logit is this times a score. A last factor waits until the maximum is subtracted."""
+        return self.soft_cap or (1.0 if is_biased else self.scale)

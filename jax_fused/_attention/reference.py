@@ -5,63 +5,89 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jax_fused._attention import dropout, visibility
 from jax_fused._attention.options import Options
-from jax_fused._attention.visibility import causally_visible
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "alibi_slopes")
 
-def forward(options: Options, *, query: jax.Array, key: jax.Array, value: jax.Array) -> Arrays:
-    scores = _scores(options, query, key)
-    row_max = jax.lax.stop_gradient(scores.max(-1, initial=-jnp.inf))
-    weights = jnp.exp((scores - row_max[..., None]) * options.scale)
-    total = weights.sum(-1)
-    out = _dot(options, "bkgts,bskh->btkgh", weights / total[..., None], value)
-    rows = {"row_max": row_max, "log2_sum": jnp.log2(total)}
-    return {"out": out.astype(query.dtype), "log_sum_exp": log_sum_exp(options, **rows), **rows}
+
+def forward(options: Options, **arrays: jax.Array) -> Arrays:
+    unit = options.unit(is_biased(arrays))
+    scores = jnp.where(_visible(options, arrays), _scores(options, arrays), -jnp.inf)
+    sinks = arrays["sinks"][..., None].astype(scores.dtype) / unit if "sinks" in arrays else -jnp.inf
+    row_max = jnp.maximum(scores.max(-1, initial=jnp.finfo(scores.dtype).min), sinks)
+    row_max = jax.lax.stop_gradient(row_max)
+    weights = jnp.exp((scores - row_max[..., None]) * unit)
+    total = weights.sum(-1) + jnp.exp((sinks - row_max) * unit)
+    divisor = jnp.where(total == 0, 1, total)
+    weights = _dropped(options, arrays, weights / divisor[..., None])
+    out = _dot(options, "bkgts,bskv->btkgv", weights, arrays["value"])
+    rows = {"row_max": row_max, "log2_sum": jnp.where(total == 0, -jnp.inf, jnp.log2(divisor))}
+    return {"out": out.astype(arrays["value"].dtype), "log_sum_exp": log_sum_exp(unit, **rows), **rows}
 
 
 def backward(
-    options: Options,
-    *,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    out: jax.Array,
-    row_max: jax.Array,
-    log2_sum: jax.Array,
-    d_out: jax.Array,
-    d_log_sum_exp: jax.Array,
+    options: Options, *, d_out: jax.Array, d_log_sum_exp: jax.Array, **arrays: jax.Array
 ) -> Arrays:
-    below_max = jnp.minimum(_scores(options, query, key) - row_max[..., None], 0)
-    weights = jnp.exp(below_max * options.scale - log2_sum[..., None] * math.log(2))
-    d_weights = _dot(options, "btkgh,bskh->bkgts", d_out, value)
-    d_scores = weights * (d_weights - row_offset(out, d_out, d_log_sum_exp)[..., None])
-    gradients = {
-        "d_query": _dot(options, "bkgts,bskh->btkgh", d_scores, key) * options.scale,
-        "d_key": _dot(options, "bkgts,btkgh->bskh", d_scores, query) * options.scale,
-        "d_value": _dot(options, "bkgts,btkgh->bskh", weights, d_out),
-    }
-    return {name: gradient.astype(query.dtype) for name, gradient in gradients.items()}
+    def outputs(floats: Arrays) -> tuple[jax.Array, jax.Array]:
+        results = forward(options, **arrays | floats)
+        return results["out"], results["log_sum_exp"]
+
+    _, pull_back = jax.vjp(outputs, {name: arrays[name] for name in DIFFERENTIABLE if name in arrays})
+    return {f"d_{name}": x for name, x in pull_back((d_out, d_log_sum_exp))[0].items()}
 
 
-def log_sum_exp(options: Options, row_max: jax.Array, log2_sum: jax.Array) -> jax.Array:
-    return row_max * options.scale + log2_sum * math.log(2)
+def is_biased(arrays: Arrays) -> bool:
+    return "bias" in arrays or "alibi_slopes" in arrays
 
 
-def row_offset(out: jax.Array, d_out: jax.Array, d_log_sum_exp: jax.Array) -> jax.Array:
-    """d_scores = weights * (d_weights - row_offset), for both outputs together."""
-    products = d_out.astype(d_log_sum_exp.dtype) * out.astype(d_log_sum_exp.dtype)
-    return products.sum(-1).transpose(0, 2, 3, 1) - d_log_sum_exp
+def log_sum_exp(unit: float, row_max: jax.Array, log2_sum: jax.Array) -> jax.Array:
+    return row_max * unit + log2_sum * math.log(2)
 
 
-def _scores(options: Options, query: jax.Array, key: jax.Array) -> jax.Array:
-    """Unscaled, and -inf where a query does not see a key."""
-    scores = _dot(options, "btkgh,bskh->bkgts", query, key)
-    if not options.is_causal:
-        return scores
-    visible = causally_visible(jnp.arange(query.shape[1])[:, None], jnp.arange(key.shape[1]))
-    return jnp.where(visible, scores, -jnp.inf)
+def _positions(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+    queries, keys = (jnp.arange(arrays[x].shape[1], dtype=jnp.int32) for x in ("query", "key"))
+    return queries[:, None], keys
+
+
+def _per_sequence(value: jax.typing.ArrayLike) -> jax.Array:
+    return jnp.asarray(value, jnp.int32)[..., None, None, None, None]
+
+
+def _scores(options: Options, arrays: Arrays) -> jax.Array:
+    """The logits, over `Options.unit`."""
+    scores = _dot(options, "btkgh,bskh->bkgts", arrays["query"], arrays["key"])
+    if is_biased(arrays) or options.soft_cap:
+        scores *= options.scale
+    if "bias" in arrays:
+        scores += arrays["bias"].astype(scores.dtype)
+    if "alibi_slopes" in arrays:
+        query_at, key_at = _positions(arrays)
+        query_at += _per_sequence(arrays.get("query_offset", options.query_offset))
+        slopes = arrays["alibi_slopes"][..., None, None].astype(scores.dtype)
+        scores -= slopes * jnp.abs(query_at - key_at).astype(scores.dtype)
+    return jnp.tanh(scores / options.soft_cap) if options.soft_cap else scores
+
+
+def _visible(options: Options, arrays: Arrays) -> jax.Array:
+    query_at, key_at = _positions(arrays)
+    band = visibility.Band(*map(_per_sequence, visibility.band_of(options, arrays)))
+    start, stop = visibility.reach(band, query_at)
+    visible = (start <= key_at) & (key_at < stop) & arrays.get("mask", True)
+    if "query_ids" in arrays:
+        query_ids, key_ids = arrays["query_ids"][:, :, None], arrays["key_ids"][:, None]
+        visible &= visibility.same_document(query_ids, key_ids)[:, None, None]
+    return visible
+
+
+def _dropped(options: Options, arrays: Arrays, weights: jax.Array) -> jax.Array:
+    if not options.dropout_rate:
+        return weights
+    bits = dropout.random_bits(arrays["query_noise"][..., None], arrays["key_noise"][..., None, :])
+    is_kept = bits >= dropout.threshold(options.dropout_rate)
+    return jnp.where(is_kept, weights / (1 - options.dropout_rate), 0)
 
 
 def _dot(options: Options, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

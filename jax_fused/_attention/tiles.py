@@ -1,15 +1,14 @@
-"""Tile sizes for attention: static tables, by target, dtype and head size."""
+"""Tile sizes for the portable kernels: static tables, by target, dtype and head size."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
-from jax_fused._abi.targets import KIB, Target
+from jax_fused._attention.problem import Call
 from jax_fused._triton.arguments import padded_tile
 
 MAX_HEAD_SIZE = 256
-_L2_BUDGET = 16 * KIB * KIB  # For keys and values. Hopper's L2 is two halves of 25 MiB or more.
 
-Pass = Literal["forward", "backward_query", "backward_key_value"]
+Pass = Literal["forward", "backward_query", "backward_key_value", "backward_bias"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,10 +16,9 @@ class Tiles:
     queries: int
     keys: int
     head: int
+    value_head: int
     warps: int
     stages: int
-    take_turns: bool = False  # Hopper: warp groups start their products in a fixed order.
-    stages_output: bool = True  # Hopper: if not, the output leaves through the queries' tile.
 
 
 # (queries, keys, warps, stages) for 16-bit dtypes, by the largest head size that they serve.
@@ -43,27 +41,18 @@ _FLOAT32: _Table = {
 }
 
 
-def portable_tiles(which: Pass, target: Target, dtype: Any, head_size: int) -> Tiles:
-    if dtype.itemsize == 4:
+def portable_tiles(which: Pass, call: Call) -> Tiles:
+    if call.dtype.itemsize == 4:
         table = _FLOAT32
-    elif target.takes_large_tiles:
+    elif call.backend.target.takes_large_tiles:
         table = _LARGE_MEMORY
     else:
         table = _SMALL_MEMORY
-    head = padded_tile(head_size, at_least=16)
-    queries, keys, warps, stages = table[which][max(head, 64)]
-    return Tiles(queries, keys, head, warps, stages)
-
-
-def hopper_tiles(head_size: int) -> Tiles:
-    return {
-        64: Tiles(128, 128, 64, warps=4, stages=3, take_turns=True),
-        128: Tiles(128, 128, 128, warps=4, stages=2),
-        256: Tiles(128, 64, 256, warps=4, stages=2, stages_output=False),
-    }[padded_tile(head_size, at_least=64)]
-
-
-def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
-    """The most query heads, dividing `heads`, whose keys and values stay in L2 together."""
-    fitting = max(_L2_BUDGET // bytes_per_key_head, 1) * group
-    return next(count for count in range(min(fitting, heads), 0, -1) if heads % count == 0)
+    head, value_head = (padded_tile(size, at_least=16) for size in call.head_sizes)
+    by_head = table["backward_query" if which == "backward_bias" else which]
+    queries, keys, warps, stages = by_head[max(head, value_head, 64)]
+    if which == "backward_bias":  # All four of its tiles change at each step.
+        stages = 1
+    if call.dense_bytes:  # Their tiles pass through shared memory too.
+        stages = min(stages, 2)
+    return Tiles(queries, keys, head, value_head, warps, stages)

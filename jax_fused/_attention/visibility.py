@@ -1,8 +1,53 @@
-"""Who sees whom. Plain operators only, so that JAX runs it and Triton compiles it."""
+"""Who sees whom, for the XLA path, for every kernel's masks and for the blocks that they skip.
 
-from typing import Any
+Causality, windows, offsets and lengths reduce to a band. A query sees a key if the key is in its
+band, both are in one document, and the dense mask keeps the pair.
+
+Triton compiles `reach` and `same_document` too. It evaluates annotations unless they are strings.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jax_fused._attention.options import Options
+from jax_fused._op.rule import Arrays
+
+MAX_POSITION = 2**29  # For lengths, offsets and windows, so that their sums fit in int32.
 
 
-# Triton evaluates an argument's annotation unless it is a string.
-def causally_visible(query_position: "Any", key_position: "Any") -> Any:
-    return key_position <= query_position
+class Band(NamedTuple):
+    """Row r sees column c if r < rows, c < columns, and lowest <= c - r <= highest.
+
+    Each field is an int, or has one value for each sequence.
+    """
+
+    rows: Any
+    columns: Any
+    lowest: Any
+    highest: Any
+
+    def mirrored(self) -> "Band":
+        """Which rows see each column."""
+        return Band(self.columns, self.rows, -self.highest, -self.lowest)
+
+
+def band_of(options: Options, arrays: Arrays) -> Band:
+    """Rows are queries. A side without a bound gets one that holds for every pair."""
+    queries, keys = arrays["query"].shape[1], arrays["key"].shape[1]
+    return Band(
+        arrays.get("query_lengths", queries),
+        arrays.get("key_lengths", keys),
+        arrays.get("lowest", -queries if options.lowest is None else options.lowest),
+        arrays.get("highest", keys if options.highest is None else options.highest),
+    )
+
+
+def reach(band: "Band", row: "Any") -> Any:
+    """The columns that a row sees, as a start and a stop. Neither falls as rows of the band rise."""
+    stop = jnp.where(row < band.rows, jnp.minimum(row + band.highest + 1, band.columns), 0)
+    return row + band.lowest, stop
+
+
+def same_document(row_id: "Any", column_id: "Any") -> Any:
+    return (row_id == column_id) & (row_id >= 0)

@@ -33,6 +33,23 @@ def float_arrays(required: Mapping[str, Any], optional: Mapping[str, Any]) -> di
     return {name: float_array(name, value) for name, value in given.items()}
 
 
+def array(name: str, value: Any) -> jax.Array:
+    """Also takes numbers, and lists of them."""
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{name} is not an array of numbers: {error}") from None
+
+
+def integer_array(name: str, value: Any) -> jax.Array:
+    result = array(name, value)
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        raise ValueError(f"{name} has dtype {result.dtype}. It must hold integers.")
+    if isinstance(value, np.ndarray) and (value != value.astype(np.int32)).any():
+        raise ValueError(f"{name} holds values that do not fit in int32.")
+    return result
+
+
 def check_shape(name: str, array: jax.Array, legend: str, *expected: int | None) -> None:
     """`legend` names the dimensions, as in "[K, N]". None stands for any size."""
     if array.ndim != len(expected) or any(
@@ -67,6 +84,12 @@ def scalar(name: str, value: Any) -> float | jax.Array:
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ValueError(f"{name}={value!r} must be one finite real number.")
     return float(value)
+
+
+def static_scalar(name: str, value: Any) -> float:
+    if not isinstance(number := scalar(name, value), float):
+        raise ValueError(f"{name} is traced. Under jit, make it static.")
+    return number
 
 
 def exceeds(size: Any, limit: int) -> bool:

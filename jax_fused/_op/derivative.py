@@ -44,7 +44,7 @@ def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op) -> tup
     perturbed = {
         prefix + name: tangent
         for name, tangent in named(op.rule.operands, tangents).items()
-        if not isinstance(tangent, ad.Zero)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
     arrays = inputs | results | perturbed
     linear = _linear_op(op, prefix, arrays)

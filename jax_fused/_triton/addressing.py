@@ -100,6 +100,15 @@ def load(view: View, indices: tl.tuple, work: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def load_broadcast(view: View, indices: tl.tuple, work: tl.tensor = None) -> tl.tensor:
+    """Like `load`, but an axis of size 1 takes any index. The first index must be a scalar."""
+    own: tl.tuple = ()
+    for axis in tl.static_range(len(indices)):
+        own = own + (indices[0] * 0 if view.layout.shape[axis] == 1 else indices[axis],)
+    return load(view, own, work)
+
+
+@triton.jit
 def store(
     view: View, indices: tl.tuple, value: tl.tensor, work: tl.tensor = None, when: tl.tensor = True
 ) -> None:

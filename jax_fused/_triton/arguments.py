@@ -7,11 +7,19 @@ import types
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._abi.tracing import ROW
 
-_TRITON_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32"}
+_TRITON_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "int32": "i32",
+    "uint32": "u32",
+    "bool": "u8",
+}
 
 
 def cdiv(size: int, tile: int) -> int:
@@ -61,6 +69,12 @@ class View(NamedTuple):
     layout: Any
 
 
+def bundles(kernel: Any) -> dict[str, Any]:
+    """The parameters that take several arrays, and the named tuple that annotates each."""
+    annotations = kernel.fn.__annotations__.items()
+    return {name: x for name, x in annotations if hasattr(x, "_fields") and x is not View}
+
+
 @dataclasses.dataclass(frozen=True)
 class Box:
     """Passes an array as a TMA descriptor, for tiles over `row_axis` and the last axis."""
@@ -76,6 +90,7 @@ class Buffer:
     dtype: Any
     layout: Layout
     box: Box | None
+    is_zeroed: bool = False  # An output that the kernel adds to.
 
     @property
     def element_type(self) -> str:
@@ -99,6 +114,12 @@ class Buffer:
     def array_type(self) -> jax.ShapeDtypeStruct:
         mapped = tuple(elements for _, elements, _ in self.layout.mapping)
         return jax.ShapeDtypeStruct((*mapped, *self.layout.shape), self.dtype)
+
+    def starting_value(self, poisons: bool) -> float | None:
+        """What fills an output before the launch, if anything does."""
+        if self.is_zeroed:
+            return 0
+        return math.nan if poisons and jnp.issubdtype(self.dtype, jnp.floating) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,8 +167,9 @@ class KernelCall:
     def from_json(cls, text: str | bytes) -> "KernelCall":
         """For the interpreter, which reads only the fields of the grid and of the constants."""
         call = json.loads(text, object_hook=lambda fields: types.SimpleNamespace(**fields))
+        for buffer in call.inputs + call.outputs:
+            buffer.dtype, buffer.layout = np.dtype(buffer.dtype), Layout(**vars(buffer.layout))
         call.inputs, call.outputs = (
-            tuple(Buffer(x.name, np.dtype(x.dtype), Layout(**vars(x.layout)), x.box) for x in side)
-            for side in (call.inputs, call.outputs)
+            tuple(Buffer(**vars(x)) for x in side) for side in (call.inputs, call.outputs)
         )
         return cls(**vars(call))

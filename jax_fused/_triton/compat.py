@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
+from triton.compiler import code_generator
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -29,6 +30,27 @@ from jax_fused._abi.targets import Target
 # 3.9 renamed these, and the old names raise there.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@gl._core.builtin
+def tma_add(descriptor: Any, at: Any, tile: Any, _semantic: Any = None) -> None:
+    """Gluon 3.6 has the instruction, but no function for it."""
+    at = _semantic._convert_to_ir_values(at, require_i64=False)
+    kind = gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, at, tile.handle)
+
+
+@gl._core.builtin
+def reinterpret(tile: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    method = getattr(tile, "reinterpret", None) or tile._reinterpret
+    return method(dtype, shape, layout, _semantic=_semantic)
+
+
+def shared_with_jax(function: Any, **names: Any) -> Any:
+    """Compiles a function that JAX runs too. Here its `jnp` is `triton.language`."""
+    scope = {"__name__": function.__module__, "jnp": tl, **names}
+    return triton.jit(types.FunctionType(function.__code__, scope))
+
 
 # 3.9 never frees Gluon's layout classes, and at exit prints a page about all that they still reach.
 # Python empties the modules that are alive then, so keeping them alive ends the report.
@@ -138,7 +160,7 @@ def compile_kernel(
 def compiling(target: Target) -> Iterator[None]:
     """Holds Triton, set up to compile for `target`."""
     knobs = triton.knobs
-    with _language_lock, knobs.compilation.scope(), knobs.nvidia.scope():
+    with _language_lock, knobs.compilation.scope(), knobs.nvidia.scope(), _nested_tuples():
         knobs.compilation.disable_line_info = True  # It would embed the install path.
         named_by_user = {os.environ.get(f"TRITON_{x}_PATH") for x in ("PTXAS", "PTXAS_BLACKWELL")}
         if target.platform == "cuda" and (own := _assembler(target)).path not in named_by_user:
@@ -149,6 +171,26 @@ def compiling(target: Target) -> Iterator[None]:
             yield
         finally:
             _forget_assembler()
+
+
+@contextlib.contextmanager
+def _nested_tuples() -> Iterator[None]:
+    """3.6 fills in an argument's inner tuples, but leaves their old types in the outer ones."""
+    if (set_path := getattr(code_generator, "set_iterable_path", None)) is None:
+        yield
+        return
+
+    def set_and_retype(outer: Any, path: tuple[int, ...], value: Any) -> None:
+        if len(path) > 1:
+            set_and_retype(outer[path[0]], path[1:], value)
+            value = outer[path[0]]
+        set_path(outer, path[:1], value)
+
+    code_generator.set_iterable_path = set_and_retype
+    try:
+        yield
+    finally:
+        code_generator.set_iterable_path = set_path
 
 
 def _assembler(target: Target) -> assemblers.Assembler:

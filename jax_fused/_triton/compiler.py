@@ -14,10 +14,10 @@ _TENSOR_MAP_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDa
 _SCRATCH_POINTERS = (Scalar(0), Scalar(0))  # Triton appends two; our kernels use neither.
 
 
-def plan_launch(call: KernelCall, target: Target, *, prefilled: bool = False) -> Plan:
-    """With `prefilled`, the operands end with one buffer for each output, aliased to it."""
+def plan_launch(call: KernelCall, target: Target, *, prefilled: tuple[Buffer, ...] = ()) -> Plan:
+    """The operands end with one buffer for each `prefilled` output, aliased to it."""
     binary = compile_call(call, target)
-    buffers = call.inputs + (call.outputs if prefilled else ()) + call.results
+    buffers = call.inputs + prefilled + call.results
     index_of = {buffer.name: index for index, buffer in enumerate(buffers)}
     parameters = _parameters(entry_for(call, target.platform).buffers, index_of, binary)
     return Plan(

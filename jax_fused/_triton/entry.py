@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.experimental import gluon
 
 from jax_fused._triton import compat
-from jax_fused._triton.arguments import Buffer, KernelCall, View
+from jax_fused._triton.arguments import Buffer, KernelCall, View, bundles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +38,18 @@ def _record(timeline: tl.tensor, start: tl.tensor, end: tl.tensor, unit: tl.tens
 def entry_for(call: KernelCall, platform: str) -> Entry:
     kernel = compat.kernel_named(call.kernel)
     constants = {f"{name}_": value for name, value in call.other_arguments().items()}
-    arguments = [f"{name}={name}_" for name in call.other_arguments()]
+    arguments = {name: f"{name}_" for name in call.other_arguments()}
+    fields = {name: bundle._fields for name, bundle in bundles(kernel).items()}
+    order = [field for name in kernel.arg_names for field in fields.get(name, [name])]
     buffers: list[Buffer] = []
     for side in (call.inputs, call.outputs):
-        for buffer in sorted(side, key=lambda buffer: kernel.arg_names.index(buffer.name)):
+        for buffer in sorted(side, key=lambda buffer: order.index(buffer.name)):
             buffers.append(buffer)
             constants[f"{buffer.name}_"] = buffer.layout
-            arguments.append(f"{buffer.name}=View({buffer.name}, {buffer.name}_)")
-    body = [f"kernel({', '.join(arguments)})"]
+            arguments[buffer.name] = f"View({buffer.name}, {buffer.name}_)"
+    for name in fields:
+        arguments[name] = f"{name}_type({', '.join(map(arguments.pop, fields[name]))})"
+    body = [f"kernel({', '.join(map('='.join, arguments.items()))})"]
     if call.timeline:
         buffers.append(call.timeline)
         record = f"record({call.timeline.name}, started, clock(), unit())"
@@ -62,6 +66,7 @@ def _define(source: str, kernel_name: str, platform: str) -> Any:
     clock, unit = compat.CLOCK_AND_UNIT[platform]
     scope = {"__name__": __name__, "tl": tl, "View": View, "kernel": kernel}
     scope |= {"clock": clock, "unit": unit, "record": _record}
+    scope |= {f"{name}_type": bundle for name, bundle in bundles(kernel).items()}
     # Triton reads a function's source through `inspect`.
     file = f"<entry {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_fused._abi.tracing import ROW
 from jax_fused._triton import compat
-from jax_fused._triton.arguments import Buffer, KernelCall, View
+from jax_fused._triton.arguments import Buffer, KernelCall, View, bundles
 
 _GUARD = 1 << 14  # Elements on each side of a buffer.
 
@@ -20,20 +20,23 @@ def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
     contents = {name: array[_GUARD:-_GUARD] for name, array in memory.items()}
     for buffer, array in zip(call.inputs, inputs, strict=True):
         contents[buffer.name][:] = np.asarray(array).ravel()
-    views = {
+    arguments = call.other_arguments() | {
         buffer.name: View(compat.interpreted_pointer(contents[buffer.name]), buffer.layout)
         for buffer in arrays
     }
     kernel = compat.kernel_named(call.kernel)
+    for name, bundle in bundles(kernel).items():
+        arguments[name] = bundle(*map(arguments.pop, bundle._fields))
     timeline = np.zeros((call.grid.total, 1), ROW)
     # A GPU does not warn about infinities either.
     with compat.interpreting(kernel, call.grid.total) as run, np.errstate(all="ignore"):
         for program in range(call.grid.total):
             start = time.perf_counter_ns()
-            run(program, **views, **call.other_arguments())
+            run(program, **arguments)
             timeline[program] = (start, time.perf_counter_ns(), 0, call.grid.total)
     for name, array in memory.items():
-        if not (np.isnan(array[:_GUARD]).all() and np.isnan(array[-_GUARD:]).all()):
+        guards = np.concatenate([array[:_GUARD], array[-_GUARD:]])
+        if guards.tobytes() != _poison(2 * _GUARD, array.dtype).tobytes():
             raise RuntimeError(f"{call.name} wrote outside {name}.")
     with np.errstate(over="ignore"):
         outputs = [
@@ -57,5 +60,12 @@ def interpret_in_place(description: bytes, memory: Sequence[np.ndarray]) -> None
 
 def _guarded(buffer: Buffer) -> np.ndarray:
     # Triton's interpreter computes on the raw bits of bfloat16, so that type runs as float32.
-    dtype = np.float32 if buffer.dtype.name == "bfloat16" else buffer.dtype
-    return np.full(buffer.copies * buffer.layout.size + 2 * _GUARD, np.nan, dtype)
+    dtype = {"bfloat16": "float32", "bool": "uint8"}.get(buffer.dtype.name, buffer.dtype)
+    array = _poison(buffer.copies * buffer.layout.size + 2 * _GUARD, np.dtype(dtype))
+    if buffer.is_zeroed:
+        array[_GUARD:-_GUARD] = 0
+    return array
+
+
+def _poison(size: int, dtype: np.dtype) -> np.ndarray:
+    return np.full(size, np.nan if dtype.kind == "f" else np.iinfo(dtype).max, dtype)

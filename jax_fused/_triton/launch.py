@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,12 +40,14 @@ def launch(
     stages: int = 1,
     boxes: Mapping[str, Box] | None = None,
     persistent: bool = False,
+    zeroed: Collection[str] = (),
 ) -> dict[str, jax.Array]:
     """Runs `kernel`, as "module:function", at each point of `grid`. Returns the outputs by name.
 
     Arguments are matched by name. The kernel takes `grid` and the `constants` as constexprs, and
-    each array as a `View`, or as None where it is None here. A persistent kernel gets at most one
-    program for each processor, and loops over the grid itself.
+    each array as a `View`, or as None where it is None here. A parameter annotated with another
+    named tuple gets the arrays that its fields name. A persistent kernel gets at most one program
+    for each processor, and loops over the grid itself. The `zeroed` outputs start as 0.
     """
     given = {name: x for name, x in inputs.items() if x is not None}
     wanted = {name: x for name, x in outputs.items() if x is not None}
@@ -61,7 +63,7 @@ def launch(
             shape, dtype = types[name]
             checked_as = name if backend.settings.checks_bounds else None
             layout = Layout.dense(shape, _mapping(name, vmaps, programs), checked_as)
-            return Buffer(name, dtype, layout, (boxes or {}).get(name))
+            return Buffer(name, dtype, layout, (boxes or {}).get(name), name in zeroed)
 
         call = KernelCall(
             kernel,
@@ -144,22 +146,22 @@ def _custom_call(
     call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
     types = [buffer.array_type for buffer in call.results]
-    poison = []
-    if backend.settings.poison_outputs:
-        poison = [jnp.full(x.array_type.shape, jnp.nan, x.dtype) for x in call.outputs]
+    starts = {x.name: x.starting_value(backend.settings.poison_outputs) for x in call.outputs}
+    prefilled = tuple(x for x in call.outputs if starts[x.name] is not None)
 
     def compile_now() -> dict[str, bytes]:
         from jax_fused._triton.compiler import plan_launch
 
-        return call_attributes(plan_launch(call, backend.target, prefilled=bool(poison)))
+        return call_attributes(plan_launch(call, backend.target, prefilled=prefilled))
 
-    key = repr((call, backend.target, bool(poison)))
+    key = repr((call, backend.target, prefilled))
     is_ours = call.kernel.startswith("jax_fused.")  # The cache sees edits to this package only.
     attributes = cache.read_or_make(key, compile_now) if is_ours else compile_now()
-    aliases = {len(arrays) + i: i for i in range(len(poison))}
+    fills = [jnp.full(x.array_type.shape, starts[x.name], x.dtype) for x in prefilled]
+    aliases = {len(arrays) + i: call.outputs.index(x) for i, x in enumerate(prefilled)}
     # ffi_call declares row-major layouts for every operand and result.
     custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=aliases)
-    return custom_call(*arrays, *poison, **attributes)
+    return custom_call(*arrays, *fills, **attributes)
 
 
 def _through_jax_triton(

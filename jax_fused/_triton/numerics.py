@@ -20,3 +20,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.
         return tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")
     else:
         return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def tanh(x: tl.tensor, on_hopper: tl.constexpr) -> tl.tensor:
+    """Hopper has an instruction, which is accurate enough for 16-bit results."""
+    if on_hopper:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+        far = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
+        square = x * x  # Near 0 the difference above cancels, and the series takes over.
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+        return tl.where(square < 1 / 16, x + x * square * series, far)

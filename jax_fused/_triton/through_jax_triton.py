@@ -73,7 +73,8 @@ def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Ar
         compiler = {"enable_fp_fusion": True, "ptx_version": _PTX_VERSION}
         options = {"out_type": types, "backend_options": compiler}
         # Only an operand can be a descriptor. jaxlib misplaces results unless all are aliased.
-        if (poisons := backend.settings.poison_outputs) or any(x.box for x in results):
+        poisons = backend.settings.poison_outputs
+        if poisons or any(x.box or x.is_zeroed for x in results):
             given |= {buffer.name: _blank(buffer, poisons) for buffer in results}
             options["input_output_aliases"] = {len(arrays) + i: i for i in range(len(results))}
     outputs = triton_lib.triton_call(
@@ -93,8 +94,8 @@ def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Ar
 
 def _blank(buffer: Buffer, poisons: bool) -> jax.Array:
     shape = buffer.array_type.shape
-    if poisons and jnp.issubdtype(buffer.dtype, jnp.floating):
-        return jnp.full(shape, jnp.nan, buffer.dtype)
+    if (value := buffer.starting_value(poisons)) is not None:
+        return jnp.full(shape, value, buffer.dtype)
     return jax.lax.empty(shape, buffer.dtype)
 
 

@@ -1,15 +1,72 @@
-"""Portable attention backward. Each gradient has one writer, so no atomics are needed.
-
-Both kernels recompute the weights, and from them `d_scores = weights * (d_weights - row_offset)`.
-"""
+"""Portable attention backward. Each gradient has one writer, so no atomics are needed."""
 
 import triton
 import triton.language as tl
 
-from jax_fused._attention.kernels.scores import key_blocks, masked, query_blocks, recomputed_weights
+from jax_fused._attention.kernels.blocks import (
+    Sight,
+    band_of,
+    block_count,
+    blocks_seen,
+    masked,
+    nth_block,
+)
+from jax_fused._attention.kernels.scores import (
+    Place,
+    Terms,
+    distances,
+    dropped,
+    logit_gradients,
+    scores_of,
+)
+from jax_fused._attention.kernels.softmax import recomputed_weights
+from jax_fused._attention.visibility import Band
 from jax_fused._triton.addressing import coordinates, load, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import dot
+
+
+@triton.jit
+def load_pair(
+    wide: View, valued: View, batch: tl.tensor, at: tl.tensor, head: tl.tensor, tiles: tl.constexpr
+) -> tl.tuple:
+    """A block of keys and values, or of queries and the output's cotangents."""
+    return (
+        load(wide, (batch, at[:, None], head, tl.arange(0, tiles.head)[None, :])),
+        load(valued, (batch, at[:, None], head, tl.arange(0, tiles.value_head)[None, :])),
+    )
+
+
+@triton.jit
+def load_rows(rows: View, batch: tl.tensor, head: tl.tensor, query_at: tl.tensor) -> tl.tuple:
+    """Each query's maximum, the log2 of its sum, and its offset."""
+    found: tl.tuple = ()
+    for i in tl.static_range(3):
+        found = found + (load(rows, (batch, head, batch * 0 + i, query_at)),)
+    return found
+
+
+@triton.jit
+def tile_gradients(
+    owned: tl.tuple,
+    visited: tl.tuple,
+    saved: tl.tuple,
+    sight: Sight,
+    band: Band,
+    terms: Terms,
+    at: Place,
+    problem: tl.constexpr,
+    needs_mask: tl.constexpr,
+) -> tl.tuple:
+    """A tile's weights and d_logits, from two of `load_pair` and from `load_rows`."""
+    row_max, log2_sum, row_offset = saved
+    products = dot(owned[0], tl.trans(visited[0]), None, problem.tf32)
+    d_weights = dot(owned[1], tl.trans(visited[1]), None, problem.tf32)
+    scores, cap_slope = scores_of(products, terms, at, problem)
+    if needs_mask:
+        scores = masked(scores, sight, band, at, problem)
+    weights = recomputed_weights(scores - row_max, log2_sum, problem, clamps=True)
+    return weights, logit_gradients(weights, d_weights, row_offset, cap_slope, terms, at, problem)
 
 
 @triton.jit
@@ -19,37 +76,39 @@ def attention_backward_query(
     key: View,
     value: View,
     d_out: View,
-    row_max: View,
-    log2_sum: View,
-    row_offset: View,
+    rows: View,
+    sight: Sight,
+    terms: Terms,
     d_query: View,
+    d_slopes: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    batch, head, rank = coordinates(grid, tl.program_id(0))
-    query_block = grid.shape[2] - 1 - rank
-    query_at = query_block * tiles.queries + tl.arange(0, tiles.queries)
-    features = tl.arange(0, tiles.head)[None, :]
-    in_queries, in_rows = (batch, query_at[:, None], head, features), (batch, head, query_at)
-    queries, d_outs = load(query, in_queries), load(d_out, in_queries)
-    maximum, log2_weight = load(row_max, in_rows)[:, None], load(log2_sum, in_rows)[:, None]
-    offset = load(row_offset, in_rows)[:, None]
+    """`d_slopes` gets each query's part of the gradient of its ALiBi slope."""
+    work = tl.program_id(0)
+    batch, head, rank = coordinates(grid, work)
+    first = (grid.shape[2] - 1 - rank) * tiles.queries
+    query_at = first + tl.arange(0, tiles.queries)
+    owned = load_pair(query, d_out, batch, query_at, head, tiles)
+    saved = load_rows(rows, batch, head, query_at[:, None])
+    band = band_of(sight, batch, problem)
+    blocks = blocks_seen(sight, band, batch, first, tiles.queries, tiles.keys)
 
     d_queries = tl.zeros([tiles.queries, tiles.head], tl.float32)
-    unmasked, seen = key_blocks(query_block, problem, tiles)
-    bounds = (0, unmasked, seen)
+    d_slope = tl.zeros([tiles.queries], tl.float32)
     for needs_mask in tl.static_range(2):
-        for block in range(bounds[needs_mask], bounds[needs_mask + 1]):
-            key_at = block * tiles.keys + tl.arange(0, tiles.keys)
-            in_keys = (batch, key_at[:, None], head // problem.group, features)
-            keys = load(key, in_keys)
-            scores = dot(queries, tl.trans(keys), None, problem.tf32)
-            d_weights = dot(d_outs, tl.trans(load(value, in_keys)), None, problem.tf32)
-            if needs_mask:
-                scores = masked(scores, query_at[:, None], key_at[None, :], problem)
-            weights = recomputed_weights(scores, maximum, log2_weight, problem)
-            d_queries = dot(weights * (d_weights - offset), keys, d_queries, problem.tf32)
-    store(d_query, in_queries, d_queries * problem.scale)
+        for n in range(block_count(blocks, needs_mask)):
+            key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
+            at = Place(batch, head, query_at[:, None], key_at[None, :], work)
+            visited = load_pair(key, value, batch, key_at, head // problem.group, tiles)
+            _, d_logits = tile_gradients(owned, visited, saved, sight, band, terms, at, problem, needs_mask)
+            d_queries = dot(d_logits, visited[0], d_queries, problem.tf32)
+            if d_slopes is not None:
+                d_slope -= tl.sum(d_logits * distances(terms, at, problem), 1)
+    features = tl.arange(0, tiles.head)[None, :]
+    store(d_query, (batch, query_at[:, None], head, features), d_queries * problem.scale)
+    if d_slopes is not None:
+        store(d_slopes, (batch, head, query_at), d_slope)
 
 
 @triton.jit
@@ -59,44 +118,36 @@ def attention_backward_key_value(
     key: View,
     value: View,
     d_out: View,
-    row_max: View,
-    log2_sum: View,
-    row_offset: View,
+    rows: View,
+    sight: Sight,
+    terms: Terms,
     d_key: View,
     d_value: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    """Scores are [keys, queries] here, so that no tile in registers is transposed.
-
-    Queries past the end load as 0 and so add nothing. Keys past the end are not stored.
-    """
-    batch, key_head, key_block = coordinates(grid, tl.program_id(0))
+    """Scores are [keys, queries] here, so that no tile in registers is transposed."""
+    work = tl.program_id(0)
+    batch, key_head, key_block = coordinates(grid, work)
     key_at = key_block * tiles.keys + tl.arange(0, tiles.keys)
-    features = tl.arange(0, tiles.head)[None, :]
-    in_keys = (batch, key_at[:, None], key_head, features)
-    keys, values = load(key, in_keys), load(value, in_keys)
+    owned = load_pair(key, value, batch, key_at, key_head, tiles)
+    band = band_of(sight, batch, problem)
+    blocks = blocks_seen(sight, band, batch, key_block * tiles.keys, tiles.keys, tiles.queries)
 
     d_keys = tl.zeros([tiles.keys, tiles.head], tl.float32)
-    d_values = tl.zeros([tiles.keys, tiles.head], tl.float32)
-    bounds = query_blocks(key_block, problem, tiles)
-    for sees_all in tl.static_range(2):
-        for step in range(bounds[sees_all] * problem.group, bounds[sees_all + 1] * problem.group):
+    d_values = tl.zeros([tiles.keys, tiles.value_head], tl.float32)
+    for needs_mask in tl.static_range(2):
+        for step in range(block_count(blocks, needs_mask) * problem.group):
             head = key_head * problem.group + step % problem.group
-            query_at = step // problem.group * tiles.queries + tl.arange(0, tiles.queries)
-            in_queries, in_rows = (
-                (batch, query_at[:, None], head, features),
-                (batch, head, query_at),
-            )
-            queries, d_outs = load(query, in_queries), load(d_out, in_queries)
-            maximum, log2_weight = load(row_max, in_rows)[None, :], load(log2_sum, in_rows)[None, :]
-            scores = dot(keys, tl.trans(queries), None, problem.tf32)
-            d_weights = dot(values, tl.trans(d_outs), None, problem.tf32)
-            if not sees_all:
-                scores = masked(scores, query_at[None, :], key_at[:, None], problem)
-            weights = recomputed_weights(scores, maximum, log2_weight, problem)
-            d_scores = weights * (d_weights - load(row_offset, in_rows)[None, :])
-            d_values = dot(weights, d_outs, d_values, problem.tf32)
-            d_keys = dot(d_scores, queries, d_keys, problem.tf32)
-    store(d_key, in_keys, d_keys * problem.scale)
-    store(d_value, in_keys, d_values)
+            first = nth_block(blocks, step // problem.group, needs_mask) * tiles.queries
+            query_at = first + tl.arange(0, tiles.queries)
+            at = Place(batch, head, query_at[None, :], key_at[:, None], work)
+            visited = load_pair(query, d_out, batch, query_at, head, tiles)
+            saved = load_rows(rows, batch, head, at.query)
+            weights, d_logits = tile_gradients(owned, visited, saved, sight, band, terms, at, problem, needs_mask)
+            d_values = dot(dropped(weights, terms, at, problem), visited[1], d_values, problem.tf32)
+            d_keys = dot(d_logits, visited[0], d_keys, problem.tf32)
+    in_keys = (batch, key_at[:, None], key_head)
+    store(d_key, in_keys + (tl.arange(0, tiles.head)[None, :],), d_keys * problem.scale)
+    d_values *= problem.dropout_factor
+    store(d_value, in_keys + (tl.arange(0, tiles.value_head)[None, :],), d_values)

@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from jax_fused._attention.kernels.scores import LOWEST, key_blocks, masked, softmax_step
+from jax_fused._attention.kernels.blocks import (
+    Sight,
+    band_of,
+    block_count,
+    blocks_seen,
+    masked,
+    nth_block,
+)
+from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
+from jax_fused._attention.kernels.softmax import first_state, last_state, softmax_step
 from jax_fused._triton.addressing import coordinates, load, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import dot
@@ -15,34 +24,43 @@ def attention_forward(
     query: View,
     key: View,
     value: View,
+    sinks: View,
+    sight: Sight,
+    terms: Terms,
     out: View,
     row_max: View,
     log2_sum: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    batch, head, rank = coordinates(grid, tl.program_id(0))
-    query_block = grid.shape[2] - 1 - rank  # Under a causal mask the last queries take longest.
-    query_at = query_block * tiles.queries + tl.arange(0, tiles.queries)
+    work = tl.program_id(0)
+    batch, head, rank = coordinates(grid, work)
+    first = (grid.shape[2] - 1 - rank) * tiles.queries  # If causal, the last ones take longest.
+    query_at = first + tl.arange(0, tiles.queries)
     features = tl.arange(0, tiles.head)[None, :]
-    in_queries = (batch, query_at[:, None], head, features)
-    queries = load(query, in_queries)
+    value_features = tl.arange(0, tiles.value_head)[None, :]
+    queries = load(query, (batch, query_at[:, None], head, features))
+    key_head = head // problem.group
+    band = band_of(sight, batch, problem)
+    blocks = blocks_seen(sight, band, batch, first, tiles.queries, tiles.keys)
 
-    total = tl.zeros([tiles.queries, tiles.head], tl.float32)
-    maximum = tl.full([tiles.queries], LOWEST, tl.float32)
-    weight = tl.zeros([tiles.queries], tl.float32)
-    unmasked, seen = key_blocks(query_block, problem, tiles)
-    bounds = (0, unmasked, seen)
+    total = tl.zeros([tiles.queries, tiles.value_head], tl.float32)
+    maximum, weight = first_state(tl.zeros([tiles.queries], tl.float32), sinks, head, problem)
     for needs_mask in tl.static_range(2):
-        for block in range(bounds[needs_mask], bounds[needs_mask + 1]):
-            key_at = block * tiles.keys + tl.arange(0, tiles.keys)
-            in_keys = (batch, key_at[:, None], head // problem.group, features)
-            scores = dot(queries, tl.trans(load(key, in_keys)), None, problem.tf32)
+        for n in range(block_count(blocks, needs_mask)):
+            key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
+            at = Place(batch, head, query_at[:, None], key_at[None, :], work)
+            keys = load(key, (batch, key_at[:, None], key_head, features))
+            products = dot(queries, tl.trans(keys), None, problem.tf32)
+            scores, _ = scores_of(products, terms, at, problem)
             if needs_mask:
-                scores = masked(scores, query_at[:, None], key_at[None, :], problem)
+                scores = masked(scores, sight, band, at, problem)
             weights, rescale, maximum, weight = softmax_step(scores, maximum, weight, problem)
-            total = dot(weights, load(value, in_keys), total * rescale[:, None], problem.tf32)
+            values = load(value, (batch, key_at[:, None], key_head, value_features))
+            weights = dropped(weights, terms, at, problem)
+            total = dot(weights, values, total * rescale[:, None], problem.tf32)
 
-    store(out, in_queries, total / weight[:, None])
+    factor, log2_weight = last_state(maximum, weight, problem)
+    store(out, (batch, query_at[:, None], head, value_features), total * factor[:, None])
     store(row_max, (batch, head, query_at), maximum)
-    store(log2_sum, (batch, head, query_at), tl.log2(weight))
+    store(log2_sum, (batch, head, query_at), log2_weight)

@@ -1,72 +1,94 @@
-"""Masking, block skipping and softmax, shared by the portable and the Hopper kernels.
+"""From products to scores and back, and dropout. Every kernel shares these.
 
-Scores stay unscaled until their row's maximum is subtracted. Scaling first would let the compiler
-fuse the two steps, leave the top score above 0, and overflow the exponential.
+A logit is `problem.unit` times a score. softmax.py applies that last factor.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from jax_fused._attention import visibility
-from jax_fused._triton.numerics import LOG2_E
+from jax_fused._attention import dropout
+from jax_fused._triton.addressing import load, load_broadcast
+from jax_fused._triton.compat import shared_with_jax
+from jax_fused._triton.numerics import tanh
 
-# The running maximum starts finite, so that a fully masked block gives weights of 0, not NaN.
-LOWEST = tl.constexpr(-3.4028234663852886e38)
-
-_causally_visible = triton.jit(visibility.causally_visible)
-
-
-@triton.jit
-def masked(
-    scores: tl.tensor, query_at: tl.tensor, key_at: tl.tensor, problem: tl.constexpr
-) -> tl.tensor:
-    """Sets to -inf the keys that a query does not see, and those past the end."""
-    visible = key_at < problem.keys
-    if problem.is_causal:
-        visible &= _causally_visible(query_at, key_at)
-    return tl.where(visible, scores, float("-inf"))
+_random_bits = shared_with_jax(dropout.random_bits)
 
 
-@triton.jit
-def key_blocks(query_block: tl.tensor, problem: tl.constexpr, tiles: tl.constexpr) -> tl.tuple:
-    """For a block of queries: how many blocks of keys need no mask, and how many it sees at all."""
-    first = query_block * tiles.queries
-    seen_by_all = first * 0 + problem.keys
-    seen_by_any = seen_by_all
-    if problem.is_causal:
-        seen_by_all = tl.minimum(seen_by_all, first + 1)
-        seen_by_any = tl.minimum(seen_by_any, tl.minimum(first + tiles.queries, problem.queries))
-    return seen_by_all // tiles.keys, (seen_by_any + tiles.keys - 1) // tiles.keys
+class Terms(NamedTuple):
+    """The arrays that change scores or weights. Each is a `View` or None."""
+
+    bias: Any
+    mask: Any
+    alibi_slopes: Any
+    query_offset: Any
+    query_noise: Any
+    key_noise: Any
+
+
+class Place(NamedTuple):
+    """Where a tile of scores lies. Of `query` and `key`, one is a column and one a row."""
+
+    batch: Any
+    head: Any
+    query: Any
+    key: Any
+    work: Any
 
 
 @triton.jit
-def query_blocks(key_block: tl.tensor, problem: tl.constexpr, tiles: tl.constexpr) -> tl.tuple:
-    """For a block of keys: the first block of queries to see it, the first to see all, the end."""
-    first = key_block * tiles.keys
-    count: tl.constexpr = (problem.queries + tiles.queries - 1) // tiles.queries
-    start = first * 0
-    unmasked = start
-    if problem.is_causal:
-        start = tl.minimum(first // tiles.queries, count)
-        unmasked = tl.minimum((first + tiles.keys + tiles.queries - 2) // tiles.queries, count)
-    return start, unmasked, count
+def distances(terms: Terms, at: Place, problem: tl.constexpr) -> tl.tensor:
+    position = at.query + problem.query_offset
+    if terms.query_offset is not None:
+        position += load(terms.query_offset, (at.batch,), at.work)
+    return tl.abs(position - at.key).to(tl.float32)
 
 
 @triton.jit
-def softmax_step(
-    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, problem: tl.constexpr
+def scores_of(
+    products: tl.tensor, terms: Terms, at: Place, problem: tl.constexpr, on_hopper: tl.constexpr = False
 ) -> tl.tuple:
-    """Adds a block to a running softmax. Returns its weights, and the factor for earlier ones."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    weights = tl.exp2((scores - new_max[:, None]) * (problem.scale * LOG2_E))
-    rescale = tl.exp2((row_max - new_max) * (problem.scale * LOG2_E))
-    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
+    """The scores, with -inf where the dense mask is False, and the slope of the soft cap."""
+    scores, cap_slope = products, 1.0
+    if problem.is_biased or problem.soft_cap is not None:
+        scores *= problem.scale
+    if terms.bias is not None:
+        bias = load_broadcast(terms.bias, (at.batch, at.head, at.query, at.key), at.work)
+        scores += bias.to(tl.float32)
+    if terms.alibi_slopes is not None:
+        slope = load(terms.alibi_slopes, (at.head,), at.work).to(tl.float32)
+        scores -= slope * distances(terms, at, problem)
+    if problem.soft_cap is not None:
+        scores = tanh(scores * (1 / problem.soft_cap), on_hopper)
+        cap_slope = 1 - scores * scores
+    if terms.mask is not None:
+        is_kept = load_broadcast(terms.mask, (at.batch, at.head, at.query, at.key), at.work) != 0
+        scores = tl.where(is_kept, scores, float("-inf"))
+    return scores, cap_slope
 
 
 @triton.jit
-def recomputed_weights(
-    scores: tl.tensor, row_max: tl.tensor, log2_sum: tl.tensor, problem: tl.constexpr
+def dropped(weights: tl.tensor, terms: Terms, at: Place, problem: tl.constexpr) -> tl.tensor:
+    """Zeroes what dropout drops. The caller applies `problem.dropout_factor`."""
+    if terms.query_noise is not None:
+        query_words = load(terms.query_noise, (at.batch, at.head, at.query), at.work)
+        key_words = load(terms.key_noise, (at.batch, at.head, at.key), at.work)
+        is_kept = _random_bits(query_words, key_words) >= problem.dropout_threshold
+        weights = tl.where(is_kept, weights, 0.0)
+    return weights
+
+
+@triton.jit
+def logit_gradients(
+    weights: tl.tensor,
+    d_weights: tl.tensor,
+    row_offset: tl.tensor,
+    cap_slope: tl.tensor,
+    terms: Terms,
+    at: Place,
+    problem: tl.constexpr,
 ) -> tl.tensor:
-    # Another summation order may put a score just above the forward pass's maximum.
-    below_max = tl.minimum(scores - row_max, 0.0)
-    return tl.exp2(below_max * (problem.scale * LOG2_E) - log2_sum)
+    """Of the logits before the soft cap."""
+    d_weights = dropped(d_weights, terms, at, problem) * problem.dropout_factor
+    return weights * (d_weights - row_offset) * cap_slope

@@ -1,0 +1,180 @@
+"""Checks the arguments of attention, and brings each into the op's form. op.py has the shapes."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused._attention.visibility import MAX_POSITION
+from jax_fused._op import checks
+from jax_fused._op.dtypes import wide_dtype
+from jax_fused._op.rule import Arrays
+
+_SMALLEST_SCALE = 1e-30  # Safely above 0 in float32.
+
+
+def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> Arrays:
+    """Returns the arrays with a batch dimension."""
+    if query.ndim not in (3, 4):
+        raise ValueError(f"query has shape {query.shape}. It must be [B, T, N, H] or [T, N, H].")
+    query = query[None] if query.ndim == 3 else query
+    batch, _, query_heads, head_size = query.shape
+    key = _batched("key", key, "S, K, H", batch, None, None, head_size)
+    value = _batched("value", value, "S, K, V", *key.shape[:3], None)
+    checks.check_same_dtype("key", key, "query", query)
+    checks.check_same_dtype("value", value, "query", query)
+    if key.shape[2] == 0 or query_heads % key.shape[2] != 0:
+        raise ValueError(
+            f"query has {query_heads} heads and key has {key.shape[2]}. "
+            "The query heads must be a multiple of the key heads, of which there must be some."
+        )
+    return {"query": query, "key": key, "value": value}
+
+
+def _batched(name: str, array: jax.Array, legend: str, batch: int, *sizes: int | None) -> jax.Array:
+    if batch == 1 and array.ndim == len(sizes):
+        checks.check_shape(name, array, f"[{legend}]", *sizes)
+        return array[None]
+    checks.check_shape(name, array, f"[B, {legend}]", batch, *sizes)
+    return array
+
+
+def positive_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
+    """Kernels take the row maximum before scaling, so they need a static scale above 0."""
+    if scale is None and jax.export.is_symbolic_dim(query.shape[-1]):
+        scale = jnp.array(query.shape[-1], wide_dtype(query.dtype)) ** -0.5
+    if scale is None:
+        return query, 1 / math.sqrt(max(query.shape[-1], 1))
+    scale = checks.scalar("scale", scale)
+    if isinstance(scale, float) and abs(scale) >= _SMALLEST_SCALE:
+        return (query, scale) if scale > 0 else (-query, -scale)
+    wide = wide_dtype(query.dtype)
+    return (query.astype(wide) * jnp.asarray(scale, wide)).astype(query.dtype), 1.0
+
+
+def bias(value: Any, arrays: Arrays) -> jax.Array:
+    return _per_score("bias", _addend("bias", value, arrays), arrays)
+
+
+def mask(value: Any, arrays: Arrays) -> jax.Array:
+    array = checks.array("mask", value)
+    if array.dtype != bool:
+        raise ValueError(
+            f"mask has dtype {array.dtype}. It must be bool, and True where a query sees a key. "
+            "Pass what is to be added to the scores as bias."
+        )
+    return _per_score("mask", array, arrays)
+
+
+def per_head(name: str, value: Any, arrays: Arrays) -> jax.Array:
+    array = _addend(name, value, arrays)
+    checks.check_shape(name, array, "[N]", arrays["query"].shape[2])
+    return array
+
+
+def _addend(name: str, value: Any, arrays: Arrays) -> jax.Array:
+    """Keeps a dtype that kernels read, and casts any other to that of the scores."""
+    array = checks.array(name, value)
+    if jnp.iscomplexobj(array):
+        raise ValueError(f"{name} has dtype {array.dtype}. It must be real.")
+    is_readable = checks.dtype_limit({name: array}) is None
+    return array if is_readable else array.astype(wide_dtype(arrays["query"].dtype))
+
+
+def _per_score(name: str, array: jax.Array, arrays: Arrays) -> jax.Array:
+    batch, queries, query_heads, _ = arrays["query"].shape
+    full = (batch, query_heads, queries, arrays["key"].shape[1])
+    shape = (1,) * (4 - array.ndim) + array.shape
+    if len(shape) > 4 or any(size not in (1, want) for size, want in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"{name} has shape {array.shape}. It must broadcast to [B, N, T, S] = {list(full)}."
+        )
+    return jnp.expand_dims(array, range(4 - array.ndim))
+
+
+def lengths(name: str, value: Any, sequences: jax.Array) -> jax.Array:
+    array = _clipped(checks.integer_array(name, value), 0, sequences.shape[1])
+    checks.check_shape(name, array, "[B]", sequences.shape[0])
+    return array
+
+
+def segment_ids(value: Any, arrays: Arrays) -> Arrays:
+    (batch, queries), keys = arrays["query"].shape[:2], arrays["key"].shape[1]
+    if isinstance(value, tuple | list) and any(hasattr(x, "ndim") and x.ndim for x in value):
+        if len(value) != 2:
+            raise ValueError(f"segment_ids has {len(value)} arrays. Pass one, or a pair.")
+    elif queries == keys:
+        value = (value, value)
+    else:
+        raise ValueError(
+            f"segment_ids is one array, but there are {queries} queries and {keys} keys. "
+            "Pass a pair: (query ids, key ids)."
+        )
+    query_ids, key_ids = (checks.integer_array("segment_ids", x).astype(jnp.int32) for x in value)
+    return {
+        "query_ids": _batched("segment_ids", query_ids, "T", batch, queries),
+        "key_ids": _batched("segment_ids", key_ids, "S", batch, keys),
+    }
+
+
+def positions(is_causal: Any, window: Any, offset: Any, arrays: Arrays) -> dict[str, Any]:
+    """The band's `lowest` and `highest`, and `query_offset`. Each is an int, [B] or left out."""
+    batch = arrays["query"].shape[0]
+    found = {"query_offset": _position("query_offset", 0 if offset is None else offset, batch)}
+    if window is not None:
+        sides = tuple(window) if isinstance(window, tuple | list) or np.ndim(window) else (window,) * 2
+        if len(sides) != 2:
+            raise ValueError(f"local_window_size={window!r} must be an int, or (left, right).")
+        left, right = (_position("local_window_size", side, batch) for side in sides)
+        found["lowest"], found["highest"] = found["query_offset"] - left, found["query_offset"]
+    if checks.flag("is_causal", is_causal):
+        right = 0 if window is None else (min if isinstance(right, int) else jnp.minimum)(right, 0)
+    if is_causal or window is not None:
+        found["highest"] = found["query_offset"] + right
+    is_shifted = window is not None or offset is not None
+    if is_shifted and any(checks.exceeds(arrays[x].shape[1], MAX_POSITION) for x in ("query", "key")):
+        raise ValueError(f"With a window or an offset, T and S may be at most {MAX_POSITION}.")
+    return found
+
+
+def _position(name: str, value: Any, batch: int) -> Any:
+    """A Python int stays one, so that kernels are compiled for it."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        if name == "query_offset" and abs(int(value)) > MAX_POSITION:
+            raise ValueError(f"query_offset={value} must be within +-{MAX_POSITION}.")
+        return max(min(int(value), MAX_POSITION), -MAX_POSITION)
+    array = _clipped(checks.integer_array(name, value), -MAX_POSITION, MAX_POSITION)
+    if array.ndim:
+        checks.check_shape(name, array, "[B]", batch)
+    return jnp.broadcast_to(array, (batch,)) if array.ndim == 0 else array
+
+
+def _clipped(array: jax.Array, low: int, high: Any) -> jax.Array:
+    """As int32. A wider or unsigned value is clipped first, so that it cannot wrap."""
+    if not np.can_cast(array.dtype, np.int32):
+        array = jnp.clip(array, max(low, jnp.iinfo(array.dtype).min), 2**31 - 1)
+    return jnp.clip(array.astype(jnp.int32), low, high)
+
+
+def soft_cap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (cap := checks.static_scalar("logits_soft_cap", value)) < _SMALLEST_SCALE:
+        raise ValueError(f"logits_soft_cap={value!r} must be above 0. None turns it off.")
+    return cap
+
+
+def dropout_rate(value: Any, key: Any) -> float:
+    if not 0 <= (rate := checks.static_scalar("dropout_rate", value)) < 1:
+        raise ValueError(f"dropout_rate={value!r} must be at least 0 and below 1.")
+    if rate and key is None:
+        raise ValueError(f"dropout_rate={value!r} needs a dropout_key, such as jax.random.key(0).")
+    if key is not None:
+        is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        is_raw = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
+        if not (is_raw or (is_typed and key.ndim == 0)):
+            raise ValueError(f"dropout_key={key!r} must be one key, such as jax.random.key(0).")
+    return rate

@@ -1,0 +1,63 @@
+"""Tiles and order of work for the Hopper kernels. benchmarks/tune_attention.py times others."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._abi.targets import KIB
+from jax_fused._attention.problem import Call
+from jax_fused._triton.arguments import cdiv, padded_tile
+
+GROUP_ROWS = 64  # Of one math warp group.
+_L2_BUDGET = 16 * KIB * KIB  # For keys and values. Hopper's L2 is two halves of 25 MiB or more.
+_FEWEST_PROCESSORS = 114  # Of any Hopper GPU.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    groups: int  # Math warp groups. Three hide each other's softmax. Each of two hides its own.
+    columns: int  # Keys of one step forward, and queries of one step backward.
+    head: int
+    value_head: int
+    stages: int
+    stages_output: bool = True  # If not, the output leaves through the queries' tile.
+
+
+def _padded_heads(call: Call) -> list[int]:
+    return [padded_tile(size, at_least=64) for size in call.head_sizes]
+
+
+def forward_tiles(call: Call) -> Tiles:
+    head, value_head = _padded_heads(call)
+    widest = max(head, value_head)
+    if widest == 256:
+        return Tiles(2, 64, head, value_head, 2, stages_output=head != value_head)
+    # Three groups have registers for the plain softmax only. They wait on each other at a band's
+    # edges, which outweighs their gain at head size 128.
+    has_edges = call.bounds("lowest") or call.bounds("highest")
+    takes_three = call.has_plain_scores and (widest == 64 or not has_edges)
+    return Tiles(3 if takes_three else 2, 128, head, value_head, 3 if widest == 64 else 2)
+
+
+def backward_tiles(call: Call) -> Tiles | None:
+    """None where a group's registers cannot hold the gradients of 64 keys."""
+    head = max(_padded_heads(call))
+    return {64: Tiles(2, 128, 64, 64, 2), 128: Tiles(2, 64, 128, 128, 2)}.get(head)
+
+
+def backward_run(call: Call, blocks: int) -> int:
+    """How many blocks of keys a head does in a row. Under a causal mask their costs differ."""
+    return cdiv(blocks, 4) if call.bounds("lowest") != call.bounds("highest") else blocks
+
+
+def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
+    """The most query heads, dividing `heads`, whose keys and values stay in L2 together."""
+    fitting = max(_L2_BUDGET // bytes_per_key_head, 1) * group
+    return next(count for count in range(min(fitting, heads), 0, -1) if heads % count == 0)
+
+
+def counter(grid: tuple[int, ...]) -> jax.ShapeDtypeStruct | None:
+    """For the work queue, unless each item gets a processor to itself."""
+    return jax.ShapeDtypeStruct((1,), jnp.int32) if math.prod(grid) > _FEWEST_PROCESSORS else None

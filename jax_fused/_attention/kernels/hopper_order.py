@@ -1,0 +1,27 @@
+"""The order in which the Hopper kernels take their work."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def head_and_rank(
+    grid: gl.constexpr, work: gl.tensor, heads: gl.constexpr, run: gl.constexpr
+) -> gl.tuple:
+    """Batch, head and the rank of a block, 0 for the slowest. `grid` is sections, heads, blocks.
+
+    Each head of a section does a `run` of blocks before the next head does. Blocks that start
+    together share their reads in L2. The quickest come last, so that all processors end together.
+    """
+    members: gl.constexpr = grid.shape[1]
+    blocks: gl.constexpr = grid.shape[2]
+    whole: gl.constexpr = blocks // run * run
+    work = work.to(gl.uint32)  # Signed division takes more instructions.
+    section, work = work // (members * blocks) % grid.shape[0], work % (members * blocks)
+    member, rank = work // run % members, work // (run * members) * run + work % run
+    if whole < blocks:
+        rest = work - members * whole
+        member = gl.where(rank < whole, member, rest // (blocks - whole))
+        rank = gl.where(rank < whole, rank, whole + rest % (blocks - whole))
+    head = section * members + member
+    return (head // heads).to(gl.int32), (head % heads).to(gl.int32), rank.to(gl.int32)

@@ -1,0 +1,189 @@
+"""Plans and launches attention's backward kernels for one shard. op.py has the shapes.
+
+Each recomputes the weights, and from them `d_logits = weights * (d_weights - row_offset)`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._abi.settings import Backend
+from jax_fused._attention import hopper_tiles, reference
+from jax_fused._attention.hopper_tiles import GROUP_ROWS
+from jax_fused._attention.options import Options
+from jax_fused._attention.problem import KERNELS, Call
+from jax_fused._attention.tiles import portable_tiles
+from jax_fused._op.rule import Arrays
+from jax_fused._triton.arguments import Box, Grid, cdiv
+from jax_fused._triton.launch import launch, like
+
+_ENOUGH_PROGRAMS = 512  # A few for each processor of the largest GPUs.
+_LARGE_EXPONENT = 512  # Below it, float32 holds an exponent far better than 16 bits hold a weight.
+_TMA_FLOATS = 4  # A descriptor's strides are multiples of 16 bytes.
+
+
+def backward(
+    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+) -> Arrays:
+    call = Call.of(backend, options, arrays)
+    row_offset = _row_offset(arrays)
+    tiles = hopper_tiles.backward_tiles(call) if call.fits_hopper else None
+    call = dataclasses.replace(call, arrays=call.arrays | _rows(call, row_offset, bool(tiles)))
+    gradients = {}
+    if "d_key" in wanted or "d_value" in wanted:
+        has_own_pass = options.deterministic_backward or "d_alibi_slopes" in wanted
+        sums_query = "d_query" in wanted and not has_own_pass
+        gradients |= _hopper(call, tiles, sums_query) if tiles else _key_value(call)
+    if "d_query" not in gradients and ("d_query" in wanted or "d_alibi_slopes" in wanted):
+        gradients |= _query(call, "d_alibi_slopes" in wanted)
+    if "d_bias" in wanted:
+        gradients["d_bias"] = _bias(call)
+    if "d_sinks" in wanted:
+        gradients["d_sinks"] = _sinks(call.unit, arrays, row_offset)
+    inputs = {name: arrays[name.removeprefix("d_")] for name in wanted}
+    return {name: gradients[name].reshape(x.shape).astype(x.dtype) for name, x in inputs.items()}
+
+
+def _row_offset(arrays: Arrays) -> jax.Array:
+    """It stands for both outputs. A row that sees nothing has no gradient, even from an inf."""
+    products = arrays["d_out"].astype(jnp.float32) * arrays["out"].astype(jnp.float32)
+    # Fused with the transpose, the sum takes eight times as long.
+    offset = jax.lax.optimization_barrier(products.sum(-1)).transpose(0, 2, 3, 1) - arrays["d_log_sum_exp"]
+    return jnp.where(jnp.isneginf(arrays["log2_sum"]), 0, offset)
+
+
+def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
+    """`rows` [B, N, 3, T], padded: each query's maximum, the log2 of its sum, and its offset.
+
+    With `merges`, the second takes in the first unless that is large, which saves reading it.
+    """
+    is_empty = jnp.isneginf(call.arrays["log2_sum"])
+    row_max, log2_sum = (jnp.where(is_empty, 0, call.arrays[x]) for x in ("row_max", "log2_sum"))
+    if merges:
+        exponent = row_max * (call.unit / math.log(2))
+        is_small = jnp.abs(exponent) < _LARGE_EXPONENT
+        row_max, log2_sum = jnp.where(is_small, 0, row_max), log2_sum + jnp.where(is_small, exponent, 0)
+    rows = jax.lax.collapse(jnp.stack([row_max, log2_sum, row_offset], -2), 1, 3)
+    return {
+        "rows": jnp.pad(rows, [(0, 0)] * 3 + [(0, -rows.shape[-1] % _TMA_FLOATS)]),
+        "has_maximum": jax.lax.collapse((row_max != 0).any(-1), 1, 3),
+    }
+
+
+def _sinks(unit: float, arrays: Arrays, row_offset: jax.Array) -> jax.Array:
+    """A sink is a logit whose d_weight is 0."""
+    below_max = arrays["sinks"].astype(jnp.float32)[..., None] / unit - arrays["row_max"]
+    weights = jnp.exp(reference.log_sum_exp(unit, jnp.minimum(below_max, 0), -arrays["log2_sum"]))
+    return -jnp.where(row_offset == 0, 0, weights * row_offset).sum((0, 3))
+
+
+def _inputs(call: Call, shared: dict) -> dict:
+    return shared | {name: call.arrays[name] for name in ("d_out", "rows")}
+
+
+def _query(call: Call, for_slopes: bool) -> Arrays:
+    batch, queries, heads, _ = call.arrays["query"].shape
+    tiles = portable_tiles("backward_query", call)
+    inputs, problem = call.arguments(tiles.queries, whole_tiles=True)
+    d_slopes = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32) if for_slopes else None
+    results = launch(
+        f"{KERNELS}.backward:attention_backward_query",
+        call.backend,
+        grid=(batch, heads, cdiv(queries, tiles.queries)),
+        inputs=_inputs(call, inputs),
+        outputs={"d_query": like(inputs["query"]), "d_slopes": d_slopes},
+        constants={"problem": problem, "tiles": tiles},
+        warps=tiles.warps,
+        stages=tiles.stages,
+    )
+    return results | ({"d_alibi_slopes": results["d_slopes"].sum((0, 2))} if for_slopes else {})
+
+
+def _key_value(call: Call) -> Arrays:
+    batch, keys, key_heads, _ = call.arrays["key"].shape
+    tiles = portable_tiles("backward_key_value", call)
+    inputs, problem = call.arguments(tiles.keys, rows_are_keys=True, whole_tiles=True)
+    return launch(
+        f"{KERNELS}.backward:attention_backward_key_value",
+        call.backend,
+        grid=(batch, key_heads, cdiv(keys, tiles.keys)),
+        inputs=_inputs(call, inputs),
+        outputs={"d_key": like(inputs["key"]), "d_value": like(inputs["value"])},
+        constants={"problem": problem, "tiles": tiles},
+        warps=tiles.warps,
+        stages=tiles.stages,
+    )
+
+
+def _parts(size: int, programs: int) -> int:
+    """Into how many equal parts to cut a sum of `size` terms, so that there are enough programs."""
+    most = min(size, cdiv(_ENOUGH_PROGRAMS, programs))
+    return next(count for count in range(most, 0, -1) if size % count == 0)
+
+
+def _bias(call: Call) -> jax.Array:
+    """A program sums over most of what the bias is broadcast along, and XLA over the rest."""
+    bias, (batch, queries, heads, _) = call.arrays["bias"], call.arrays["query"].shape
+    tiles = portable_tiles("backward_bias", call)
+    inputs, problem = call.arguments(tiles.queries)
+    shape = [*bias.shape[:2], queries if bias.shape[3] == 1 else bias.shape[2], bias.shape[3]]
+    blocks = [cdiv(shape[2], tiles.queries), cdiv(shape[3], tiles.keys)]
+    for axis, size in enumerate((batch, heads)):
+        if shape[axis] == 1:
+            shape[axis] = _parts(size, math.prod(shape[:2] + blocks))
+    grid = (*shape[:2], *blocks)
+    whole = batch, heads, cdiv(queries, tiles.queries), cdiv(call.arrays["key"].shape[1], tiles.keys)
+    steps = tuple(size // own for size, own in zip(whole, grid, strict=True))
+    summed = tuple(axis for axis in range(4) if shape[axis] != bias.shape[axis])
+    parts = launch(
+        f"{KERNELS}.backward_bias:attention_backward_bias",
+        call.backend,
+        grid=grid,
+        inputs=_inputs(call, inputs),
+        outputs={"d_bias": jax.ShapeDtypeStruct(shape, jnp.float32 if summed else bias.dtype)},
+        constants={"steps": Grid(steps, math.prod(steps)), "problem": problem, "tiles": tiles},
+        warps=tiles.warps,
+        stages=tiles.stages,
+    )["d_bias"]
+    return parts.sum(summed) if summed else parts
+
+
+def _hopper(call: Call, tiles: hopper_tiles.Tiles, sums_query: bool) -> Arrays:
+    """Few keys would leave processors idle, so a group of heads may be cut into teams."""
+    batch, keys, key_heads, head_size = call.arrays["key"].shape
+    inputs, problem = call.arguments(GROUP_ROWS, rows_are_keys=True)
+    blocks = cdiv(keys, tiles.groups * GROUP_ROWS)
+    teams = key_heads * _parts(problem.group, batch * key_heads * blocks)
+    grid = (1, batch * teams, blocks)
+    parts = {
+        name: jax.ShapeDtypeStruct((batch, keys, teams, size), call.dtype)
+        for name, size in zip(("d_key", "d_value"), call.head_sizes, strict=True)
+    }
+    leading = call.arrays["query"].shape[:3]
+    sums = jax.ShapeDtypeStruct((*leading, cdiv(head_size, 32) * 32), jnp.float32)
+    results = launch(
+        f"{KERNELS}.hopper_backward:attention_backward_hopper",
+        call.backend,
+        grid=grid,
+        inputs=_inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"]},
+        outputs={**parts, "d_query": sums if sums_query else None, "counter": hopper_tiles.counter(grid)},
+        constants={"run": hopper_tiles.backward_run(call, blocks), "problem": problem, "tiles": tiles},
+        warps=4,
+        boxes={
+            **dict.fromkeys(["query", "d_out"], Box(tiles.columns, tiles.head, row_axis=1)),
+            **dict.fromkeys(["key", "value", *parts], Box(GROUP_ROWS, tiles.head, row_axis=1)),
+            "rows": Box(4, tiles.columns),
+            "d_query": Box(64, 64, row_axis=1),
+        },
+        persistent=True,
+        zeroed=["d_query", "counter"],
+    )
+    shape = (batch, keys, key_heads, teams // key_heads, -1)
+    gradients = {name: results[name].reshape(shape).sum(3) for name in parts}
+    if sums_query:  # The kernel's `_in_thread_order` is its own inverse.
+        total = results["d_query"].reshape(*leading, -1, 4, 4, 2).swapaxes(-2, -3)
+        gradients["d_query"] = total.reshape(sums.shape)[..., :head_size] * call.options.scale
+    return gradients

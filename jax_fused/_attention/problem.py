@@ -1,0 +1,127 @@
+"""What every attention kernel is given, for one shard. Query heads are one axis here."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._abi.settings import Backend
+from jax_fused._attention import dropout, reference, segments, visibility
+from jax_fused._attention.options import Options
+from jax_fused._op.rule import Arrays
+from jax_fused._triton.arguments import cdiv
+
+KERNELS = "jax_fused._attention.kernels"
+
+# The axis at which an array has k and g.
+_HEAD_AXES = {"query": 2, "d_out": 2, "sinks": 0, "alibi_slopes": 0}
+_HEAD_AXES |= dict.fromkeys(["bias", "mask", "query_noise", "key_noise"], 1)
+_TERMS = ("bias", "mask", "alibi_slopes", "query_offset", "query_noise", "key_noise")
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A kernel's constants. Its rows are the queries or keys that a program owns."""
+
+    heads: int
+    group: int
+    scale: float
+    unit: float
+    soft_cap: float | None
+    is_biased: bool
+    query_offset: int
+    dropout_threshold: int
+    dropout_factor: float
+    tf32: bool
+    rows_are_keys: bool
+    band: tuple[int, ...]  # Empty if it is an array.
+    has_lowest: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    backend: Backend
+    options: Options
+    arrays: Arrays
+
+    @classmethod
+    def of(cls, backend: Backend, options: Options, arrays: Arrays) -> "Call":
+        merged = {
+            name: jax.lax.collapse(arrays[name], axis, axis + 2)
+            for name, axis in _HEAD_AXES.items()
+            if name in arrays
+        }
+        return cls(backend, options, arrays | merged)
+
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        return self.arrays["key"].shape[-1], self.arrays["value"].shape[-1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.arrays["key"].dtype
+
+    @property
+    def unit(self) -> float:
+        return self.options.unit(reference.is_biased(self.arrays))
+
+    @property
+    def dense_bytes(self) -> int:
+        """What the bias and the mask take for each score."""
+        dense = (self.arrays[name] for name in ("bias", "mask") if name in self.arrays)
+        return sum(x.dtype.itemsize for x in dense if 1 not in x.shape[2:])
+
+    @property
+    def fits_hopper(self) -> bool:
+        return self.backend.fits_hopper(self.dtype, *self.head_sizes)
+
+    @property
+    def has_plain_scores(self) -> bool:
+        has_arrays = any(name in self.arrays for name in (*_TERMS, "query_ids"))
+        return not has_arrays and self.options.soft_cap is None
+
+    def bounds(self, side: Literal["lowest", "highest"]) -> bool:
+        """Whether the band ends on that side."""
+        return side in self.arrays or getattr(self.options, side) is not None
+
+    def arguments(
+        self, rows: int, *, rows_are_keys: bool = False, whole_tiles: bool = False
+    ) -> tuple[dict[str, jax.Array | None], Problem]:
+        """The inputs and constants of a kernel whose programs own blocks of `rows`.
+
+        With `whole_tiles`, rows past the end of the arrays need no mask.
+        """
+        options, arrays = self.options, self.arrays
+        band, ids = visibility.band_of(options, arrays), ["query_ids", "key_ids"]
+        if rows_are_keys:
+            band, ids = band.mirrored(), ids[::-1]
+        if whole_tiles and isinstance(band.rows, int):
+            band = band._replace(rows=cdiv(band.rows, rows) * rows)
+        is_static = all(isinstance(bound, int) for bound in band)
+        inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_TERMS)}
+        inputs["band"] = None if is_static else jnp.stack(_per_sequence(band, len(arrays["key"])), 1)
+        inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
+        inputs["spans"] = None
+        if "query_ids" in arrays:
+            inputs["spans"] = segments.document_spans(arrays[ids[0]], arrays[ids[1]], rows)
+        heads = arrays["query"].shape[2]
+        return inputs, Problem(
+            heads=heads,
+            group=heads // arrays["key"].shape[2],
+            scale=options.scale,
+            unit=self.unit,
+            soft_cap=options.soft_cap,
+            is_biased=reference.is_biased(arrays),
+            query_offset=options.query_offset,
+            dropout_threshold=dropout.threshold(options.dropout_rate),
+            dropout_factor=1 / (1 - options.dropout_rate),
+            tf32=self.backend.uses_tf32(self.dtype, options.precision),
+            rows_are_keys=rows_are_keys,
+            band=tuple(band) if is_static else (),
+            has_lowest=self.bounds("highest" if rows_are_keys else "lowest"),
+        )
+
+
+def _per_sequence(band: visibility.Band, batch: int) -> list[jax.Array]:
+    return [jnp.full(batch, bound, jnp.int32) for bound in band]

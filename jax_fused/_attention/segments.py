@@ -1,0 +1,36 @@
+"""Finds, for each block of rows, the columns that its documents cover. Kernels skip the rest."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._triton.arguments import cdiv
+
+
+def document_spans(row_ids: jax.Array, column_ids: jax.Array, rows: int) -> jax.Array:
+    """int32 [B, blocks of `rows`, 4].
+
+    The four are the start and stop of the columns that any row of the block may see, and then of
+    those that all of them do.
+    """
+    blocks = cdiv(row_ids.shape[1], rows)
+    padding = ((0, 0), (0, blocks * rows - row_ids.shape[1]))
+    padded = jnp.pad(row_ids, padding, constant_values=-1)
+    start, stop, is_unbroken = (
+        x.reshape(-1, blocks, rows) for x in jax.vmap(_extents)(padded, column_ids)
+    )
+    solid_stop = jnp.where(is_unbroken, stop, 0)
+    return jnp.stack([start.min(-1), stop.max(-1), start.max(-1), solid_stop.min(-1)], -1)
+
+
+def _extents(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Where each row's document starts and stops, and whether it fills all that lies between."""
+    columns = len(column_ids)
+    ids, order = jax.lax.sort_key_val(column_ids, jnp.arange(columns, dtype=jnp.int32))
+    find = functools.partial(jnp.searchsorted, ids, row_ids, method="scan_unrolled")
+    low, high = find(side="left"), find(side="right")
+    is_found = (low < high) & (row_ids >= 0)
+    start = jnp.where(is_found, order.take(low, mode="clip"), columns)
+    stop = jnp.where(is_found, order.take(high - 1, mode="clip") + 1, 0)
+    return start, stop, stop - start == high - low
