@@ -38,7 +38,7 @@ class Entry:
     dimensions: dict  # A letter for each dimension of each input. The batch is "b".
     outputs: object  # The same for the outputs.
     layouts: list
-    backward_launches: int = 1
+    backward_launches: int = 1  # Of the portable kernels. On Hopper every op has one.
 
     @property
     def function(self):
@@ -52,6 +52,9 @@ class Entry:
     def square_layout(self):
         """The first on a 2 x 2 mesh, which uses both axes."""
         return next(layout for layout in self.layouts if layout.mesh == (2, 2))
+
+    def launches(self, on_hopper):
+        return 2 if on_hopper else 1 + self.backward_launches
 
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)

@@ -31,7 +31,15 @@ def launch_stray_kernel():
 def launch_our_kernels():
     attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
     scan = functools.partial(jax_fused.selective_scan, dt_softplus=True)
+    ids = accuracy.document_ids(70, -3, 58).repeat(2, 0)
+    packed = functools.partial(attend, segment_ids=ids, key_value_seq_lengths=[131, 9])
+    dropout = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+    masked = functools.partial(packed, mask=accuracy.normal(0, (131, 131)) > 0, **dropout)
+    square = accuracy.attention_inputs(2, 131, 131, 3, 1, 72, "float16")
+    terms = {"bias": accuracy.normal(1, (3, 131, 131)), "alibi_slopes": accuracy.normal(2, 3)}
     for function, arrays, portable_only in [
+        (packed, square | {"sinks": accuracy.normal(3, 3)}, False),
+        (masked, square | terms, False),
         (attend, accuracy.attention_inputs(2, 131, 67, 3, 1, 40, "bfloat16"), False),
         (attend, accuracy.attention_inputs(1, 67, 131, 2, 2, 200, "bfloat16"), False),
         (attend, accuracy.attention_inputs(2, 131, 197, 3, 1, 100, "float16"), True),

@@ -54,7 +54,7 @@ def lower(folder):
             text = exported_text(
                 with_gradients(read(folder, op, name).call), input_types(op, shape)
             )
-            assert text.count("@jax_fused_launch") > op.backward_launches
+            assert text.count("@jax_fused_launch") >= op.launches(on_hopper=True)
     assert "triton" not in sys.modules
     print(f"The stored programs load under JAX {jax.__version__}.")
 

@@ -16,6 +16,9 @@ def zeros(*shape, dtype="float32"):
     return np.zeros(shape, jnp.dtype(dtype))
 
 
+IDS = zeros(4, 9, dtype="int64")
+
+
 @pytest.mark.parametrize(
     ("op", "changes", "message"),
     [
@@ -27,6 +30,30 @@ def zeros(*shape, dtype="float32"):
         (ATTENTION, {"scale": np.nan}, "scale=nan must be one finite real number"),
         (ATTENTION, {"is_causal": "yes"}, "is_causal='yes' must be True or False"),
         (ATTENTION, {"precision": "exact"}, "precision='exact' is not supported"),
+        (ATTENTION, {"bias": zeros(9, 9)}, "It must broadcast to [B, N, T, S] = [4, 4, 9, 11]"),
+        (ATTENTION, {"bias": zeros(2, 9, 11)}, "bias has shape (2, 9, 11)"),
+        (ATTENTION, {"bias": zeros(11, dtype="complex64")}, "complex64. It must be real"),
+        (ATTENTION, {"bias": "none"}, "bias is not an array of numbers"),
+        (ATTENTION, {"mask": zeros(9, 11)}, "mask has dtype float32. It must be bool"),
+        (ATTENTION, {"mask": zeros(1, 1, 1, 1, 11, dtype=bool)}, "mask has shape (1, 1, 1, 1, 11)"),
+        (ATTENTION, {"query_seq_lengths": zeros(4)}, "float32. It must hold integers"),
+        (ATTENTION, {"key_value_seq_lengths": [3, 4]}, "has shape (2,). It must be [B] = [4]"),
+        (ATTENTION, {"local_window_size": (1, 2, 3)}, "must be an int, or (left, right)"),
+        (ATTENTION, {"local_window_size": (1.5, 2)}, "local_window_size has dtype float32"),
+        (ATTENTION, {"local_window_size": (None, 2)}, "local_window_size is not an array"),
+        (ATTENTION, {"query_offset": 2**30}, "query_offset=1073741824 must be within"),
+        (ATTENTION, {"query_offset": [1, 2]}, "query_offset has shape (2,). It must be [B] = [4]"),
+        (ATTENTION, {"segment_ids": IDS}, "9 queries and 11 keys. Pass a pair"),
+        (ATTENTION, {"segment_ids": (IDS, IDS)}, "(4, 9). It must be [B, S] = [4, 11]"),
+        (ATTENTION, {"segment_ids": (IDS,) * 3}, "segment_ids has 3 arrays"),
+        (ATTENTION, {"segment_ids": (IDS + 2**32, IDS)}, "values that do not fit in int32"),
+        (ATTENTION, {"logits_soft_cap": 0}, "logits_soft_cap=0 must be above 0. None turns it off"),
+        (ATTENTION, {"sinks": zeros(2)}, "sinks has shape (2,). It must be [N] = [4]"),
+        (ATTENTION, {"alibi_slopes": zeros(4, 1)}, "alibi_slopes has shape (4, 1)"),
+        (ATTENTION, {"dropout_rate": 1}, "dropout_rate=1 must be at least 0 and below 1"),
+        (ATTENTION, {"dropout_rate": 0.1}, "dropout_rate=0.1 needs a dropout_key"),
+        (ATTENTION, {"dropout_rate": 0.1, "dropout_key": 3}, "dropout_key=3 must be one key"),
+        (ATTENTION, {"deterministic_backward": 1}, "deterministic_backward=1 must be True or"),
         (LORA, {"x": zeros()}, "x has shape ()"),
         (LORA, {"w": zeros(24, 16)}, "w has shape (24, 16). It must be [K, N] = [16, any]"),
         (LORA, {"a": zeros(4, 16)}, "a has shape (4, 16). It must be [K, r] = [16, any]"),
@@ -61,14 +88,15 @@ def test_every_array_must_be_a_float_array(op):
 def test_unknown_options_are_refused(op):
     with pytest.raises(ValueError, match="implementation='cudnn' is not known"):
         op.using("cudnn")(**op.inputs("float32"))
-    with pytest.raises(TypeError, match="segment_ids"):
-        op.function(**op.inputs("float32"), segment_ids=zeros(4, 5, dtype="int32"))
+    with pytest.raises(TypeError, match="chunk_size"):
+        op.function(**op.inputs("float32"), chunk_size=4)
 
 
 @pytest.mark.parametrize(
     ("op", "arrays", "limit"),
     [
         (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 257), "head size 257, but kernels"),
+        (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 8, value_size=257), "value has head"),
         (SCAN, accuracy.scan_inputs(1, 2, 2, 257), "state size 257, but kernels take up to 256"),
         (LORA, LORA.inputs("float64"), "x has dtype float64, but kernels take"),
     ],
@@ -79,6 +107,12 @@ def test_past_a_limit_only_xla_runs(op, arrays, limit):
             op.using("triton")(**arrays)
         default, plain = (op.using(x)(**arrays) for x in (None, "xla"))
     jax.tree.map(np.testing.assert_array_equal, default, plain)
+
+
+@pytest.mark.parametrize("name", ["logits_soft_cap", "dropout_rate"])
+def test_an_option_that_kernels_are_compiled_for_cannot_be_traced(name):
+    with pytest.raises(ValueError, match=f"^{name} is traced. Under jit, make it static"):
+        jax.jit(ATTENTION.function)(**ATTENTION.inputs("float32"), **{name: 0.5})
 
 
 def test_an_unknown_target():

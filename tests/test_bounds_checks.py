@@ -23,6 +23,14 @@ def test_our_kernels_stay_in_bounds(op, kernel):
         accuracy.assert_accurate(op.using(kernel), op.oracle, op.inputs(dtype))
 
 
+@pytest.mark.parametrize("head_size", [8, 128])
+def test_attention_stays_in_bounds_with_documents_and_lengths(kernel, head_size):
+    arrays = accuracy.attention_inputs(1, 256, 256, 1, 1, head_size, "float16")
+    with jax_fused.check_bounds():
+        accuracy.check_attention(kernel, arrays, query_seq_lengths=[200], is_causal=True)
+        accuracy.check_attention(kernel, arrays, segment_ids=accuracy.document_ids(56, 200))
+
+
 @pytest.mark.parametrize(
     ("implementation", "family"),
     [

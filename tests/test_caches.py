@@ -117,7 +117,7 @@ def test_a_deep_model_compiles_each_kernel_once(op, kernels_planned):
 
     arrays = op.inputs("bfloat16")
     exported_text(jax.value_and_grad(model, (0, 1)), [arrays] * 32, arrays[first])
-    assert len(kernels_planned) == 1 + op.backward_launches
+    assert len(kernels_planned) == op.launches(on_hopper=True)
 
 
 class Maker:

@@ -34,7 +34,7 @@ def test_the_vjp_is_compiled_for_the_same_target(op, target):
     export = jax_fused.export(by_position(op.function), target=target)
     program = reloaded(export(op.inputs("bfloat16")))
     assert len(plans(program)) == 1
-    assert len(plans(program.vjp())) >= op.backward_launches
+    assert len(plans(program.vjp())) >= op.launches(target == "sm_90") - 1
     assert all(target in plan for plan in plans(program) + plans(program.vjp()))
 
 

@@ -23,6 +23,11 @@ from jax_fused._abi.targets import local_target
 
 pytestmark = pytest.mark.gpu
 
+AS_GRAPH = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+
+
+deterministic_attention = functools.partial(jax_fused.dot_product_attention, deterministic_backward=True)
+
 
 def random_on_device(*shape, seed=0):
     return jax.jit(lambda key: jax.random.normal(key, shape, "bfloat16"))(jax.random.key(seed))
@@ -39,11 +44,7 @@ def test_modules_load_in_the_initialize_stage(op):
 @for_each_op
 def test_a_cuda_graph_follows_new_buffers(op):
     function = with_gradients(op.using("triton"))
-    as_graph = {
-        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
-        "xla_gpu_graph_min_graph_size": 1,
-    }
-    graphed = jax.jit(function, compiler_options=as_graph)
+    graphed = jax.jit(function, compiler_options=AS_GRAPH)
     direct = jax.jit(function, compiler_options={"xla_gpu_enable_command_buffer": ""})
     rolled = [jax.tree.map(lambda x, i=i: jnp.roll(x, i), op.inputs("bfloat16")) for i in range(4)]
     assert_same_bits([graphed(x) for x in rolled * 2], [direct(x) for x in rolled * 2])
@@ -61,8 +62,8 @@ def test_concurrent_first_calls(op):
 @pytest.mark.parametrize(
     ("function", "inputs", "sizes"),
     [
-        (jax_fused.dot_product_attention, accuracy.attention_inputs, (4, 1024, 1024, 16, 4, 64)),
-        (jax_fused.dot_product_attention, accuracy.attention_inputs, (4, 1024, 1024, 16, 4, 128)),
+        (deterministic_attention, accuracy.attention_inputs, (4, 1024, 1024, 16, 4, 64)),
+        (deterministic_attention, accuracy.attention_inputs, (4, 1024, 1024, 16, 4, 128)),
         (jax_fused.lora_matmul, accuracy.lora_inputs, ((4096,), 512, 2048, 16)),
         (
             functools.partial(jax_fused.selective_scan, dt_softplus=True),
@@ -78,6 +79,20 @@ def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):
     first = run(arrays)
     for _ in range(20):
         assert jax.tree.all(jax.tree.map(jnp.array_equal, run(arrays), first))
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_by_default_only_the_last_bit_of_dq_may_vary(head_size):
+    """As a graph, whose every replay must zero the sums and the queue of work again."""
+    attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
+    run = jax.jit(with_gradients(attend), compiler_options=AS_GRAPH)
+    arrays = jax.device_put(accuracy.attention_inputs(4, 2048, 2048, 16, 4, head_size, "float16"))
+    first = run(arrays)
+    d_query = first[1].pop("query")
+    for _ in range(30):
+        again = run(arrays)
+        assert jnp.allclose(again[1].pop("query"), d_query, rtol=2**-10, atol=1e-5)
+        assert jax.tree.all(jax.tree.map(jnp.array_equal, again, first))
 
 
 @for_each_op
@@ -143,6 +158,17 @@ def test_attention_past_32_bit_offsets(gpu_kernel):
 
     x = random_on_device(8200, 128, 16, 128)
     assert_close(last_sequence(x, gpu_kernel), last_sequence(x[-1:], "xla"), 3e-2)
+
+
+def test_a_bias_past_32_bit_offsets(gpu_kernel):
+    @functools.partial(jax.jit, static_argnums=2)
+    def last_head(x, bias, implementation):
+        attend = functools.partial(jax_fused.dot_product_attention, implementation=implementation)
+        out, pull_back = jax.vjp(lambda bias: attend(x, x / 8, x, bias, bias > -2), bias)
+        return out[:, :, -1], pull_back(x)[0][:, -1]
+
+    x, bias = random_on_device(1, 2048, 513, 16), random_on_device(1, 513, 2048, 2048, seed=1)
+    assert_close(last_head(x, bias, gpu_kernel), last_head(x[:, :, -1:], bias[:, -1:], "xla"), 3e-2)
 
 
 def test_scan_past_32_bit_offsets():

@@ -67,10 +67,12 @@ def test_export_is_refused():
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_both_launchers_give_the_same_bits(op, dtype, poisons):
     arrays, results = jax.device_put(MANY_TILES[op](dtype)), {}
+    options = {"deterministic_backward": True} if op is ATTENTION else {}
+    function = with_gradients(functools.partial(op.using("triton"), **options))
     # Ours runs second, so that it cannot leave right answers in memory that XLA uses again.
     for launcher, target in [("jax-triton", "triton_kernel_call"), ("native", "jax_fused_launch")]:
         with same_kernels(), override_settings(launcher=launcher, poison_outputs=poisons):
-            compiled = jax.jit(with_gradients(op.using("triton"))).lower(arrays).compile()
+            compiled = jax.jit(function).lower(arrays).compile()
         assert compiled.as_text().count(f'target="{target}') == 1 + op.backward_launches
         results[launcher] = compiled(arrays)
     assert_same_bits(results["jax-triton"], results["native"])
@@ -86,6 +88,18 @@ def test_vmap_and_shard_map(op):
     with jax_fused.use_launcher("jax-triton"):
         actual = jax.jit(jax.shard_map(function, mesh=mesh, **specs))(arrays)
     assert_close(actual, jax.vmap(with_gradients(op.oracle))(arrays), 1e-2)
+
+
+@pytest.mark.gpu
+def test_zeroed_outputs_and_arrays_that_are_not_floats():
+    mask, ids = accuracy.normal(0, (1100,)) > -1, accuracy.document_ids(500, 600).repeat(3, 0)
+    dropout = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+    arrays = MANY_TILES[ATTENTION]("float16")
+    for options in ({"segment_ids": ids}, {"mask": mask, **dropout}):
+        run = with_gradients(functools.partial(jax_fused.dot_product_attention, **options))
+        with jax_fused.use_launcher("jax-triton"):
+            actual = jax.jit(run)(arrays)
+        assert_close(actual, jax.jit(run)(arrays), 1e-2)
 
 
 @pytest.mark.gpu

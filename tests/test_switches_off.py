@@ -13,7 +13,7 @@ WITHOUT_SWITCHES = [
         "",
     ),
     ("_triton/addressing.py", "1 if layout.checked_as else stages", "stages"),
-    ("_attention/kernels/hopper_forward.py", "[240 - spare, 24 + 2 * spare]", "[240, 24]"),
+    ("_triton/hopper.py", "[232, 40] if layout.checked_as else [240, 24]", "[240, 24]"),
     ("_triton/hopper.py", "    _check_coordinates(view, at)\n", ""),
     ("_triton/entry.py", "if call.timeline:", "if False:"),
 ]
@@ -25,7 +25,7 @@ SCRIPT = """
         function = catalog.with_gradients(op.using("triton"))
         text = programs.lowered_for(sys.argv[1], function, op.inputs("bfloat16")).as_text()
         images = re.findall('image = "(.*?)", plan', text)
-        assert len(images) == 1 + op.backward_launches
+        assert len(images) == op.launches(sys.argv[1] == "sm_90")
         digests += [hashlib.sha256(image.encode()).hexdigest() for image in images]
     print(json.dumps(digests))"""
 EVERY_OP = ["attention", "lora_matmul", "selective_scan"]

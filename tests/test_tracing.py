@@ -44,7 +44,7 @@ def test_every_program_is_recorded_and_the_results_are_the_same(op, kernel, path
     for x in slices_in(path):
         programs[x["name"]].append(x["args"]["program"])
     launches = [x for x in caplog.records if hasattr(x, "kernel")]
-    assert len(launches) == 1 + op.backward_launches
+    assert len(launches) == op.launches(launches[0].kernel.endswith("_hopper"))
     assert {name: sorted(found) for name, found in programs.items()} == {
         x.kernel: sorted([*range(x.items)] * sum(y.kernel == x.kernel for y in launches))
         for x in launches
@@ -79,7 +79,7 @@ def test_each_pass_of_a_rematerialised_loop_is_recorded(kernel, path):
     with jax_fused.trace_programs(path), jax_fused.check_bounds():
         _kept = jax.grad(lambda x: jax.lax.scan(layer, x, length=2)[0].sum())(arrays["query"])
     launches = {x["args"]["launch"]: x["name"].split("_")[1] for x in slices_in(path)}
-    assert collections.Counter(launches.values()) == {"forward": 4, "backward": 4}
+    assert collections.Counter(launches.values()) == {"forward": 4, "backward": 2}
 
 
 @pytest.mark.gpu

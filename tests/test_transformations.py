@@ -168,7 +168,7 @@ def test_transformation(op, kernel, transformation):
 def test_every_launch_declares_its_layouts(op):
     text = exported_text(with_gradients(op.using("triton")), op.inputs("float16"))
     calls = re.findall("@jax_fused_launch.*", text)
-    assert len(calls) == 1 + op.backward_launches
+    assert len(calls) == op.launches(on_hopper=True)
     assert all("operand_layouts = [" in x and "result_layouts = [" in x for x in calls)
 
 

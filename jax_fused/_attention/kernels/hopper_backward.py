@@ -29,6 +29,7 @@ from jax_fused._triton.hopper import (
     allocate_tiles,
     as_matrix,
     as_operand,
+    computed_here,
     fill,
     release,
     start_product,
@@ -169,6 +170,9 @@ def _compute(
                 if has_maximum:
                     scores -= _saved(shared, turn, 0, tiles)
                 weights = recomputed_weights(scores, _saved(shared, turn, 1, tiles), problem, False)
+                if not tiles.stages_output:
+                    weights = computed_here(weights)
+                    acquire(shared.row_ring, turn)
                 d_weights, offset = warpgroup_mma_wait(0, deps=[d_weights]), _saved(shared, turn, 2, tiles)
                 d_logits = logit_gradients(weights, d_weights, offset, cap_slope, terms, at, problem)
 
