@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jax_fused
+from jax_fused._abi.settings import override_settings
 
 Arrays = dict[str, jax.Array]
 
@@ -22,36 +25,68 @@ class Case:
     peer_name: str
     peer: Callable[..., jax.Array]
     trained: tuple[str, ...]  # Inputs that get a gradient. If empty, only forward is timed.
+    # Other ways to run ours, by name: in each pass, and with a backward pass only.
+    variants: dict[str, Callable] = dataclasses.field(default_factory=dict)
+    training_variants: dict[str, Callable] = dataclasses.field(default_factory=dict)
 
 
 def _normal(seed: int, *shape: int, scale: float = 1.0, dtype: str = "bfloat16") -> jax.Array:
     return (jax.random.normal(jax.random.key(seed), shape) * scale).astype(dtype)
 
 
+def packed_ids(length: int) -> np.ndarray:
+    """[1, length]: documents of 100 to 2000 tokens."""
+    sizes = np.random.default_rng(0).integers(100, 2001, length // 100 + 1)
+    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[None, :length]
+
+
+def _jax_attention(segment_ids: Any = None, **arguments: Any) -> jax.Array:
+    if segment_ids is not None:
+        arguments["mask"] = (segment_ids[:, :, None] == segment_ids[:, None])[:, None]
+    return jax.nn.dot_product_attention(**arguments)
+
+
+def _portable_attention(**arguments: Any) -> jax.Array:
+    with override_settings(portable_only=True):
+        return jax_fused.dot_product_attention(**arguments)
+
+
 def attention_case(
-    name: str, batch: int, queries: int, keys: int, heads: int, key_heads: int, head_size: int
+    name: str,
+    sizes: tuple[int, ...],
+    *,
+    trains: bool = True,
+    is_packed: bool = False,
+    **options: Any,
 ) -> Case:
-    is_decode = queries == 1
-    options = {"is_causal": name != "full" and not is_decode}
+    batch, queries, keys, heads, key_heads, head_size = sizes
+    options.setdefault("is_causal", True)
 
-    def reference(**arrays: jax.Array) -> jax.Array:
-        one = jax.checkpoint(lambda x: jax.nn.dot_product_attention(**x, **options))
-        return jax.lax.map(one, arrays)  # One sequence's scores at a time.
-
-    peer = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    return Case(
-        name=f"attention, {name}",
-        shape=f"B {batch}, T {queries}, S {keys}, N {heads}, K {key_heads}, H {head_size}",
-        make_inputs=lambda: {
+    def make_inputs() -> Arrays:
+        return {
             "query": _normal(0, batch, queries, heads, head_size),
             "key": _normal(1, batch, keys, key_heads, head_size),
             "value": _normal(2, batch, keys, key_heads, head_size),
-        },
+        } | ({"segment_ids": jnp.asarray(packed_ids(keys))} if is_packed else {})
+
+    def reference(**arrays: jax.Array) -> jax.Array:
+        one = jax.checkpoint(lambda x: _jax_attention(**x, **options))
+        sequences = {name: x[:, None] for name, x in arrays.items()}
+        return jax.lax.map(one, sequences)[:, 0]  # One sequence's scores at a time.
+
+    peer = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    ours = functools.partial(jax_fused.dot_product_attention, **options)
+    return Case(
+        name=f"attention, {name}",
+        shape=f"B {batch}, T {queries}, S {keys}, N {heads}, K {key_heads}, H {head_size}",
+        make_inputs=make_inputs,
         reference=reference,
-        ours=functools.partial(jax_fused.dot_product_attention, **options),
+        ours=ours,
         peer_name={"cudnn": "cuDNN", "xla": "XLA"}[peer],
-        peer=functools.partial(jax.nn.dot_product_attention, implementation=peer, **options),
-        trained=() if is_decode else ("query", "key", "value"),
+        peer=functools.partial(_jax_attention, implementation=peer, **options),
+        trained=("query", "key", "value") if trains else (),
+        variants={"portable": functools.partial(_portable_attention, **options)},
+        training_variants={"deterministic": functools.partial(ours, deterministic_backward=True)},
     )
 
 
@@ -114,11 +149,18 @@ def scan_case(name: str, batch: int, length: int, channels: int, state: int = 16
 
 
 def full_size() -> Iterator[Case]:
-    yield attention_case("full", 2, 8192, 8192, 16, 16, 128)
-    yield attention_case("causal", 2, 8192, 8192, 16, 16, 128)
-    yield attention_case("llama", 4, 4096, 4096, 32, 8, 128)
-    yield attention_case("short", 8, 2048, 2048, 32, 32, 64)
-    yield attention_case("decode", 32, 1, 8192, 32, 8, 128)
+    yield attention_case("full", (2, 8192, 8192, 16, 16, 128), is_causal=False)
+    yield attention_case("causal", (2, 8192, 8192, 16, 16, 128))
+    yield attention_case("llama", (4, 4096, 4096, 32, 8, 128))
+    yield attention_case("short", (8, 2048, 2048, 32, 32, 64))
+    yield attention_case("window", (2, 8192, 8192, 32, 8, 128), local_window_size=(1023, 0))
+    yield attention_case("packed", (1, 8192, 8192, 32, 8, 128), is_packed=True)
+    yield attention_case("odd length", (4, 4099, 4099, 32, 8, 128), trains=False)
+    yield attention_case("groups of 3", (8, 2501, 2501, 24, 8, 64), trains=False)
+    yield attention_case("groups of 7", (4, 3001, 3001, 28, 4, 128), trains=False)
+    yield attention_case("head size 96", (4, 4096, 4096, 32, 32, 96), trains=False)
+    yield attention_case("head size 256", (2, 4096, 4096, 16, 8, 256))
+    yield attention_case("decode", (32, 1, 8192, 32, 8, 128), trains=False, is_causal=False)
     yield lora_case(8192, 4096, 4096, 16)
     yield lora_case(8192, 4096, 14336, 64)
     yield scan_case("wide", 8, 2048, 4096)
@@ -126,6 +168,7 @@ def full_size() -> Iterator[Case]:
 
 
 def small() -> Iterator[Case]:
-    yield attention_case("causal", 1, 64, 64, 2, 1, 32)
+    yield attention_case("causal", (1, 64, 64, 2, 1, 32))
+    yield attention_case("packed", (1, 256, 256, 2, 1, 32), is_packed=True)
     yield lora_case(64, 64, 64, 8)
     yield scan_case("wide", 1, 8, 16)

@@ -23,21 +23,27 @@ def both(trained: Sequence[str], function: Callable, arrays: cases.Arrays, d_out
 
 def measure_case(case: cases.Case) -> Iterator[Row]:
     arrays = case.make_inputs()
-    yield measure_pass(case, "forward", forward, arrays)
+    yield measure_pass(case, "forward", case.variants, forward, arrays)
     if case.trained:
         out = jax.eval_shape(case.ours, **arrays)
         d_out = jax.random.normal(jax.random.key(99), out.shape, out.dtype)
-        yield measure_pass(case, "both", functools.partial(both, case.trained), arrays, d_out)
+        variants, run = (
+            case.variants | case.training_variants,
+            functools.partial(both, case.trained),
+        )
+        yield measure_pass(case, "both", variants, run, arrays, d_out)
 
 
-def measure_pass(case: cases.Case, name: str, run: Callable, *inputs: Any) -> Row:
+def measure_pass(case: cases.Case, name: str, variants: dict, run: Callable, *inputs: Any) -> Row:
     with jax.default_matmul_precision("highest"):
-        wide = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
+        wide = jax.tree.map(
+            lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, inputs
+        )
         reference = jax.jit(functools.partial(run, case.reference)).lower(*wide)
     expected = reference.compile({"xla_gpu_autotune_level": 0})(*wide)  # It is not timed.
-    row: Row = {"case": case.name, "shape": case.shape, "pass": name}
+    row: Row = {"case": case.name, "shape": case.shape, "pass": name, "variants": list(variants)}
     calls = {}
-    for side, function in {"ours": case.ours, "peer": case.peer}.items():
+    for side, function in {"ours": case.ours, "peer": case.peer, **variants}.items():
         compiled = jax.jit(functools.partial(run, function)).lower(*inputs).compile()
         calls[side] = functools.partial(compiled, *inputs)
         row[side] = {
@@ -45,15 +51,20 @@ def measure_pass(case: cases.Case, name: str, run: Callable, *inputs: Any) -> Ro
             "scratch_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20,
             "ran_kernels": "jax_fused_launch" in compiled.as_text(),
         }
-    for side, milliseconds in median_milliseconds(calls).items():
-        row[side]["ms"] = milliseconds
+    for sides in (
+        ("ours", "peer"),
+        variants,
+    ):  # Apart, so that no third warms the chip for the two.
+        for side, milliseconds in median_milliseconds({x: calls[x] for x in sides}).items():
+            row[side]["ms"] = milliseconds
     row["peer"]["name"] = case.peer_name
     return row
 
 
-HEADER = """\
-| Case | Shape | Pass | Ours, ms | Peer | Peer, ms | Speed-up | Scratch, MiB: ours / peer |
-|---|---|---|--:|---|--:|--:|--:|"""
+HEADER = (
+    "| Case | Shape | Pass | Ours, ms | Peer | Peer, ms | Speed-up | Scratch, MiB: ours / peer "
+    "| Ours otherwise, ms |\n|---|---|---|--:|---|--:|--:|--:|---|"
+)
 
 
 def cells(row: Row) -> list[Any]:
@@ -65,6 +76,7 @@ def cells(row: Row) -> list[Any]:
         f"{peer['ms']:.3f}",
         f"{peer['ms'] / ours['ms']:.2f}x",
         f"{ours['scratch_mib']:.0f} / {peer['scratch_mib']:.0f}",
+        ", ".join(f"{name} {row[name]['ms']:.3f}" for name in row["variants"]),
     ]
 
 

@@ -124,13 +124,19 @@ def test_vmap_shares_one_queue_of_work(gpu_kernel):
 def test_the_xla_path_takes_symbolic_shapes():
     sizes = dict(zip((4, 10), jax.export.symbolic_shape("b, t"), strict=True))
     arrays = inputs(heads=2)
-    types = {n: jax.ShapeDtypeStruct([sizes.get(s, s) for s in x.shape], x.dtype) for n, x in arrays.items()}
+    types = {
+        n: jax.ShapeDtypeStruct([sizes.get(s, s) for s in x.shape], x.dtype)
+        for n, x in arrays.items()
+    }
     assert_close(jax.export.export(jitted(None))(types).call(arrays), jitted("xla")(arrays))
 
 
 def test_nothing_is_expanded(kernels_planned):
     length = 4096
-    arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct([length if s == 10 else s for s in x.shape], x.dtype), inputs("bfloat16"))
+    arrays = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct([length if s == 10 else s for s in x.shape], x.dtype),
+        inputs("bfloat16"),
+    )
     arrays["bias"] = jax.ShapeDtypeStruct((1, 1, 1, length), "float32")
     arrays["mask"] = jax.ShapeDtypeStruct((4, 1, 1, length), bool)
     text = lowered_for("sm_80", jitted("triton"), arrays).as_text()

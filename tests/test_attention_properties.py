@@ -46,10 +46,14 @@ def test_a_call_that_jax_takes_gives_the_same_result(implementation, seed):
     random, arrays, options = random_call(seed, 40, "float32", [1, 8, 20])
     batch, queries, heads, _ = arrays["query"].shape
     sight = {name: x for name, x in options.items() if name != "scale"}
-    sees_a_key = oracles.visible((batch, heads, queries, arrays["key"].shape[1]), **sight).any(-1).mT
+    sees_a_key = (
+        oracles.visible((batch, heads, queries, arrays["key"].shape[1]), **sight).any(-1).mT
+    )
     for name in ("query", "key"):
         if batch == 1 and random.random() < 0.5:
-            arrays |= {x: arrays[x][0] for x in (["query"] if name == "query" else ["key", "value"])}
+            arrays |= {
+                x: arrays[x][0] for x in (["query"] if name == "query" else ["key", "value"])
+            }
     sees_a_key = sees_a_key.reshape(arrays["query"].shape[:-1])
     d_out = normal(9, arrays["query"].shape) * sees_a_key[..., None]
 
@@ -61,7 +65,9 @@ def test_a_call_that_jax_takes_gives_the_same_result(implementation, seed):
             )
             return out, residual, pull_back(d_out)[0]
 
-    out, residual, gradients = run(functools.partial(dot_product_attention, implementation=implementation))
+    out, residual, gradients = run(
+        functools.partial(dot_product_attention, implementation=implementation)
+    )
     expected = run(jax.nn.dot_product_attention)
     assert_close(out, jnp.where(sees_a_key[..., None], expected[0], 0))
     np.testing.assert_allclose(residual, jnp.where(sees_a_key, expected[1], -jnp.inf), 1e-5, 1e-5)
@@ -72,7 +78,13 @@ def test_a_call_that_jax_takes_gives_the_same_result(implementation, seed):
 
 def test_a_bias_may_be_anything_that_jax_takes(implementation):
     arrays = attention_inputs(1, 3, 4, 2, 2, 8)
-    for bias in (2, [0.5, 1, 2, 3], np.arange(4), np.eye(3, 4, dtype=bool), jnp.ones(4, "float8_e5m2")):
+    for bias in (
+        2,
+        [0.5, 1, 2, 3],
+        np.arange(4),
+        np.eye(3, 4, dtype=bool),
+        jnp.ones(4, "float8_e5m2"),
+    ):
         with jax.default_matmul_precision("highest"):
             actual = dot_product_attention(*arrays.values(), bias, implementation=implementation)
             wide = jnp.asarray(bias).astype("float32")
@@ -92,7 +104,7 @@ def longest(kernel, monkeypatch):
     if kernel != "interpret":
         yield 700
         return
-    small = dict.fromkeys(tiles._LARGE_MEMORY, {64: (16, 32, 4, 1)})
+    small = {which: {64: (16, 32, 4, 1)} for which in tiles._LARGE_MEMORY}
     monkeypatch.setattr(tiles, "_LARGE_MEMORY", small)
     monkeypatch.setattr(tiles, "_SMALL_MEMORY", small)
     yield 90

@@ -63,6 +63,15 @@ def test_soft_cap(implementation, cap, dtype):
         check_attention(implementation, arrays, logits_soft_cap=cap)
 
 
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_soft_cap_without_the_residual(gpu_kernel, head_size):
+    """Hopper takes a faster tanh then."""
+    arrays = attention_inputs(1, 300, 300, 2, 2, head_size, "float16")
+    attend = functools.partial(dot_product_attention, implementation=gpu_kernel)
+    arrays["query"] *= 30
+    assert_accurate(attend, oracles.attention, arrays, logits_soft_cap=64, is_causal=True)
+
+
 def test_soft_cap_comes_after_the_bias_and_before_the_mask(implementation):
     arrays = attention_inputs(1, 64, 64, 2, 2, 32, "float16")
     arrays |= {"query": arrays["query"] * 20, "bias": normal(4, (2, 64, 64), scale=10)}
@@ -130,7 +139,9 @@ def test_dropout_is_independent_along_every_axis(rate):
         assert draws.sum(axis).var() / 256 == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize(("dtype", "head_size"), [("bfloat16", 64), ("float16", 128), ("float32", 8)])
+@pytest.mark.parametrize(
+    ("dtype", "head_size"), [("bfloat16", 64), ("float16", 128), ("float32", 8)]
+)
 def test_every_option_at_once(implementation, dtype, head_size):
     arrays = attention_inputs(2, 140, 170, 4, 2, head_size, dtype, value_size=24) | {
         "bias": normal(4, (4, 140, 170), dtype),
@@ -164,4 +175,6 @@ def test_one_gradient_alone(kernel, name):
         with jax.default_matmul_precision("highest"):
             return jax.grad(lambda x: total(attend(**arrays | {name: x}, **options)))(arrays[name])
 
-    assert_close(gradient(dot_product_attention, implementation=kernel), gradient(oracles.attention), 5e-3)
+    assert_close(
+        gradient(dot_product_attention, implementation=kernel), gradient(oracles.attention), 5e-3
+    )

@@ -59,6 +59,19 @@ def test_a_mask_broadcasts(kernel, shape):
     check_attention(kernel, arrays, mask=normal(1, shape) > -0.3)
 
 
+@pytest.mark.parametrize(
+    "ids",
+    [np.int8([3, 0, -1]), np.uint32([2**31, 2**32 - 1, 1]), np.int64([2**32, 2**33, -(2**32)])],
+    ids=lambda ids: ids.dtype.name,
+)
+def test_ids_of_any_width(implementation, ids):
+    arrays = attention_inputs(1, 12, 12, 1, 1, 8)
+    attend = functools.partial(dot_product_attention, **arrays, implementation=implementation)
+    expected = attend(segment_ids=document_ids(4, 4, -4 if ids[2] < 0 else 4))
+    with jax.enable_x64():
+        np.testing.assert_allclose(attend(segment_ids=ids.repeat(4)[None]), expected, atol=1e-6)
+
+
 def test_a_window_may_be_traced(implementation):
     arrays = attention_inputs(1, 20, 30, 1, 1, 8)
     attend = functools.partial(dot_product_attention, **arrays, implementation=implementation)
@@ -95,7 +108,9 @@ def test_padding_gets_exact_zeros(implementation, sizes, query_lengths, key_leng
     attend = functools.partial(
         dot_product_attention, **lengths, implementation=implementation, return_residual=True
     )
-    (out, residual), gradients = jax.jit(with_gradients(attend))(attention_inputs(*sizes, "float16"))
+    (out, residual), gradients = jax.jit(with_gradients(attend))(
+        attention_inputs(*sizes, "float16")
+    )
     sees = np.asarray(oracles.visible((sizes[0], 1, *sizes[1:3]), **lengths))[:, 0]
     for array, is_used in [
         *((x, sees.any(2)) for x in (out, gradients["query"])),

@@ -1,16 +1,20 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 
+import attention_memory
 import launch_cost
 import lowering
 import measure
 import run
+import tune_attention
 
 
-def test_it_writes_json_and_markdown(tmp_path):
-    run.main(["--small", "--only=lora", f"--output={tmp_path}"])
+@pytest.mark.parametrize("op", ["packed", "lora"])
+def test_it_writes_json_and_markdown(op, tmp_path):
+    run.main(["--small", f"--only={op}", f"--output={tmp_path}"])
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert [row["pass"] for row in rows] == ["forward", "both"]
     assert f"| {rows[1]['peer']['ms']:.3f} |" in (tmp_path / "results.md").read_text()
@@ -29,6 +33,24 @@ def test_the_launch_benchmark_times_both_launchers(tmp_path):
     launch_cost.main(["--small", "--only=add one", f"--output={tmp_path}"])
     rows = json.loads((tmp_path / "launch_cost.json").read_text())["rows"]
     assert [list(row["microseconds"]) for row in rows] == [["native", "jax-triton"]] * 3
+
+
+def test_the_memory_benchmark_sees_the_scores_that_xla_holds(tmp_path):
+    with jax.default_device(jax.devices("cpu")[0]):
+        attention_memory.main(["--small", "--only=causal", f"--output={tmp_path}"])
+    short, long = json.loads((tmp_path / "attention_memory.json").read_text())["rows"]
+    assert long["arrays_mib"] == pytest.approx(10 * short["arrays_mib"], rel=0.01)
+    assert long["scratch_mib"] > 30 * short["scratch_mib"]
+
+
+@pytest.mark.gpu
+def test_the_tuning_script_ranks_its_candidates(tmp_path):
+    tune_attention.main(
+        ["--small", "--only=portable forward, head size 64", f"--output={tmp_path}"]
+    )
+    times = [x["ms"] for x in json.loads((tmp_path / "tuning.json").read_text())["rows"]]
+    assert len(times) > 1
+    assert times == sorted(times)
 
 
 @pytest.mark.parametrize("wrong", [1.05, np.nan])

@@ -23,10 +23,15 @@ from jax_fused._abi.targets import local_target
 
 pytestmark = pytest.mark.gpu
 
-AS_GRAPH = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+AS_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+    "xla_gpu_graph_min_graph_size": 1,
+}
 
 
-deterministic_attention = functools.partial(jax_fused.dot_product_attention, deterministic_backward=True)
+deterministic_attention = functools.partial(
+    jax_fused.dot_product_attention, deterministic_backward=True
+)
 
 
 def random_on_device(*shape, seed=0):

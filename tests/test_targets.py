@@ -4,9 +4,11 @@
 """
 
 import dataclasses
+import functools
 import re
 
 import jax
+import numpy as np
 import pytest
 
 import accuracy
@@ -41,6 +43,22 @@ class Case:
     dtype: str = "bfloat16"
     precision: str = "default"
     switch: str | None = None
+    has_options: bool = False  # Attention's, all at once.
+
+    def function(self):
+        if not self.has_options:
+            return self.op.using("triton")
+        batch, length = self.sizes[:2]
+        return functools.partial(
+            self.op.using("triton"),
+            mask=np.ones((length, length), bool),
+            segment_ids=np.zeros((batch, length), np.int32),
+            query_offset=np.zeros(batch, np.int32),
+            local_window_size=100,
+            logits_soft_cap=30.0,
+            dropout_rate=0.1,
+            dropout_key=jax.random.key(0),
+        )
 
     def inputs(self):
         make = {
@@ -48,7 +66,11 @@ class Case:
             LORA: accuracy.lora_inputs,
             SCAN: accuracy.scan_inputs,
         }[self.op]
-        return make(*self.sizes, dtype=self.dtype)
+        arrays = make(*self.sizes, dtype=self.dtype)
+        if self.has_options:
+            arrays |= dict.fromkeys(["sinks", "alibi_slopes"], accuracy.normal(0, self.sizes[3]))
+            arrays["bias"] = accuracy.normal(0, self.sizes[1:3])
+        return arrays
 
 
 def attention(head, *others, **options):
@@ -64,6 +86,8 @@ USUAL = {
 CASES = USUAL | {
     **{f"attention-{head}": attention(head) for head in (64, 256)},
     **{f"attention-{head}-float32": attention(head, "float32") for head in (64, 128, 256)},
+    **{f"attention-{head}-options": attention(head, has_options=True) for head in (64, 128, 256)},
+    "attention-256-float32-options": attention(256, "float32", has_options=True),
     "attention-256-highest": attention(256, "float32", "highest"),
     "attention-ragged": Case(ATTENTION, (2, 131, 67, 3, 1, 20), "float16"),
     "lora-rank-1": Case(LORA, ((17,), 100, 130, 1), "float16"),
@@ -109,6 +133,10 @@ def machine_code(launch):
     return launch.stages["ptx" if launch.plan.stamp.platform == "cuda" else "amdgcn"]
 
 
+def has_float_atomics(launch):
+    return bool(re.search(r"tt\.atomic_rmw f|tma_reduce", launch.stages["ttgir"]))
+
+
 def matrix_instruction(target, case):
     """None where the hardware has none that keeps the case's precision."""
     instruction = HARDWARE[target][1]
@@ -151,22 +179,43 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
     monkeypatch.setattr(tracing, "collect", lambda *_: None)  # A host callback needs the device.
     switches = {case.switch: True} if case.switch else {}
     with override_settings(**switches), jax.default_matmul_precision(case.precision):
-        launches = launches_for(target, case.op.using("triton"), case.inputs())
-    assert len(launches) == 1 + case.op.backward_launches
+        launches = launches_for(target, case.function(), case.inputs())
     has_hopper = target == "sm_90" and case.op is not SCAN and case.switch != "portable_only"
     is_hopper = has_hopper and case.dtype == "bfloat16"  # The float16 cases are not aligned.
     assert launches[0].call.name.endswith("_hopper") == is_hopper
+    sums_atomically = launches[1].call.name == "attention_backward_hopper"
+    if case.op is ATTENTION:
+        assert sums_atomically == (is_hopper and case.sizes[-1] <= 128 and not case.has_options)
+    assert len(launches) == case.op.launches(sums_atomically) + case.has_options
 
     for launch in launches:
         assert_plan_fits_binary(launch.call, launch.plan)
         assert launch.plan.kernel_name.startswith(case.op.name)
-        assert "tt.atomic" not in launch.stages["ttgir"]
+        assert has_float_atomics(launch) == (sums_atomically and launch is launches[1])
         code = machine_code(launch)
         if instruction := matrix_instruction(target, case):
             assert re.search(instruction, code), launch.call.name
         # The machine code may lose asserts that LLVM can prove.
         assert ("tt.assert" in launch.stages["ttgir"]) == (case.switch == "checks_bounds")
         assert bool(CLOCK.search(code)) == (case.switch == "traces")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_hopper_serves_ragged_packed_windows_and_can_do_without_atomics(head_size, launches_for):
+    function = functools.partial(
+        ATTENTION.using("triton"),
+        segment_ids=accuracy.document_ids(1000, 1001),
+        key_value_seq_lengths=[1999],
+        local_window_size=300,
+        logits_soft_cap=30.0,
+        deterministic_backward=True,
+    )
+    arrays = accuracy.attention_inputs(1, 2001, 2001, 21, 3, head_size, "float16")
+    launches = launches_for("sm_90", function, arrays)
+    names = [launch.call.name.removeprefix("attention_") for launch in launches]
+    assert names == ["forward_hopper", "backward_hopper", "backward_query"]
+    assert not any(map(has_float_atomics, launches))
 
 
 def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):

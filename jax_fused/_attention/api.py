@@ -105,7 +105,7 @@ def dot_product_attention(
       is_causal: a query sees keys 0 to p, whatever the lengths.
       query_seq_lengths: int [B]. Queries from there on see no key.
       key_value_seq_lengths: int [B]. Keys from there on are hidden.
-      local_window_size: (left, right), or one int for both. A query sees keys p - left to p + right.
+      local_window_size: (left, right), or one int. A query sees keys p - left to p + right.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
       return_residual: also return the log of each row's softmax denominator.
       segment_ids: int [B, T], or a pair of [B, T] and [B, S]. A query sees the keys that have its
@@ -156,12 +156,12 @@ def dot_product_attention(
         checks.dot_precision(precision, arrays["query"].dtype),
         soft_cap=arguments.soft_cap(logits_soft_cap),
         dropout_rate=arguments.dropout_rate(dropout_rate, dropout_key),
+        returns_residual=checks.flag("return_residual", return_residual),
         deterministic_backward=checks.flag("deterministic_backward", deterministic_backward),
         **{name: x for name, x in positions.items() if isinstance(x, int)},
     )
-    return_residual = checks.flag("return_residual", return_residual)
     request = make_request("fused_attention", implementation, limit)
-    out, residual = attention(options, request, return_residual, arrays, dropout_key)
+    out, residual = attention(options, request, arrays, dropout_key)
     if not is_batched:
         out, residual = jax.tree.map(lambda x: x[0], (out, residual))
     return (out, residual) if return_residual else out

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused._attention.visibility import MAX_POSITION
+from jax_fused._attention.visibility import MAX_POSITION, MAX_WINDOW
 from jax_fused._op import checks
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
@@ -113,7 +113,11 @@ def segment_ids(value: Any, arrays: Arrays) -> Arrays:
             f"segment_ids is one array, but there are {queries} queries and {keys} keys. "
             "Pass a pair: (query ids, key ids)."
         )
-    query_ids, key_ids = (checks.integer_array("segment_ids", x).astype(jnp.int32) for x in value)
+    query_ids, key_ids = (
+        x.astype(jnp.int32) if np.can_cast(x.dtype, np.int32) else x
+        for x in (checks.integer_array("segment_ids", x) for x in value)
+    )
+    checks.check_same_dtype("segment_ids[1]", key_ids, "segment_ids[0]", query_ids)
     return {
         "query_ids": _batched("segment_ids", query_ids, "T", batch, queries),
         "key_ids": _batched("segment_ids", key_ids, "S", batch, keys),
@@ -122,34 +126,34 @@ def segment_ids(value: Any, arrays: Arrays) -> Arrays:
 
 def positions(is_causal: Any, window: Any, offset: Any, arrays: Arrays) -> dict[str, Any]:
     """The band's `lowest` and `highest`, and `query_offset`. Each is an int, [B] or left out."""
-    batch = arrays["query"].shape[0]
-    found = {"query_offset": _position("query_offset", 0 if offset is None else offset, batch)}
-    if window is not None:
-        sides = tuple(window) if isinstance(window, tuple | list) or np.ndim(window) else (window,) * 2
-        if len(sides) != 2:
-            raise ValueError(f"local_window_size={window!r} must be an int, or (left, right).")
-        left, right = (_position("local_window_size", side, batch) for side in sides)
-        found["lowest"], found["highest"] = found["query_offset"] - left, found["query_offset"]
-    if checks.flag("is_causal", is_causal):
-        right = 0 if window is None else (min if isinstance(right, int) else jnp.minimum)(right, 0)
-    if is_causal or window is not None:
-        found["highest"] = found["query_offset"] + right
+    batch, lengths = arrays["query"].shape[0], [arrays[x].shape[1] for x in ("query", "key")]
     is_shifted = window is not None or offset is not None
-    if is_shifted and any(checks.exceeds(arrays[x].shape[1], MAX_POSITION) for x in ("query", "key")):
+    if is_shifted and any(checks.exceeds(length, MAX_POSITION) for length in lengths):
         raise ValueError(f"With a window or an offset, T and S may be at most {MAX_POSITION}.")
-    return found
+    if isinstance(offset, numbers.Integral) and abs(int(offset)) > MAX_POSITION:
+        raise ValueError(f"query_offset={offset} must be within {MAX_POSITION} of 0.")
+    offset = _distance("query_offset", 0 if offset is None else offset, batch, MAX_POSITION)
+    is_causal = checks.flag("is_causal", is_causal)
+    if window is None:
+        return {"query_offset": offset} | ({"highest": offset} if is_causal else {})
+    sides = window if isinstance(window, tuple | list) or np.ndim(window) else (window, window)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size={window!r} must be an int, or (left, right).")
+    left, right = (_distance("local_window_size", side, batch, MAX_WINDOW) for side in sides)
+    if is_causal:
+        right = min(right, 0) if isinstance(right, int) else jnp.minimum(right, 0)
+    return {"query_offset": offset, "lowest": offset - left, "highest": offset + right}
 
 
-def _position(name: str, value: Any, batch: int) -> Any:
+def _distance(name: str, value: Any, batch: int, limit: int) -> Any:
     """A Python int stays one, so that kernels are compiled for it."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        if name == "query_offset" and abs(int(value)) > MAX_POSITION:
-            raise ValueError(f"query_offset={value} must be within +-{MAX_POSITION}.")
-        return max(min(int(value), MAX_POSITION), -MAX_POSITION)
-    array = _clipped(checks.integer_array(name, value), -MAX_POSITION, MAX_POSITION)
-    if array.ndim:
-        checks.check_shape(name, array, "[B]", batch)
-    return jnp.broadcast_to(array, (batch,)) if array.ndim == 0 else array
+        return max(min(int(value), limit), -limit)
+    array = _clipped(checks.integer_array(name, value), -limit, limit)
+    if array.ndim == 0:
+        return jnp.broadcast_to(array, (batch,))
+    checks.check_shape(name, array, "[B]", batch)
+    return array
 
 
 def _clipped(array: jax.Array, low: int, high: Any) -> jax.Array:

@@ -4,6 +4,7 @@ Threefry gives each query and each key of each head a random word. A weight's bi
 two words. So any pass, tile or shard finds the same bits from arrays that are linear in length.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import NamedSharding
 
 
 def noise(
-    key: jax.Array, shapes: list[tuple[int, ...]], sharding: NamedSharding | None
+    key: jax.Array, shapes: Sequence[tuple[int, ...]], sharding: NamedSharding | None
 ) -> list[jax.Array]:
     # Threefry whatever the key's kind, since the bits of others depend on the sharding.
     key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")

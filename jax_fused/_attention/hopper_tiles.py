@@ -34,15 +34,23 @@ def forward_tiles(call: Call) -> Tiles:
     widest = max(head, value_head)
     if widest == 256:
         return Tiles(2, 64, head, value_head, 2, stages_output=head != value_head)
-    # Three groups have registers for the plain softmax only. They wait on each other at a band's
-    # edges, which outweighs their gain at head size 128.
+    # Three groups have registers for the plain softmax only. At head size 128 they gain little, and
+    # lose it where one waits for the others: at a band's edge, or in a ragged tile.
+    queries = call.arrays["query"].shape[1]
     has_edges = call.bounds("lowest") or call.bounds("highest")
-    takes_three = call.has_plain_scores and (widest == 64 or not has_edges)
+    never_waits = not has_edges and -queries % (3 * GROUP_ROWS) < queries / 50
+    takes_three = call.has_plain_scores and (widest == 64 or never_waits)
     return Tiles(3 if takes_three else 2, 128, head, value_head, 3 if widest == 64 else 2)
 
 
 def backward_tiles(call: Call) -> Tiles | None:
-    """None where a group's registers cannot hold the gradients of 64 keys."""
+    """None where the portable kernels are faster, or alone able.
+
+    They prefetch a dense bias or mask, which this kernel would read transposed and wait for. And
+    past head size 128, a group's registers cannot hold the gradients of 64 keys.
+    """
+    if call.has_dense_terms:
+        return None
     head = max(_padded_heads(call))
     return {64: Tiles(2, 128, 64, 64, 2), 128: Tiles(2, 64, 128, 128, 2)}.get(head)
 

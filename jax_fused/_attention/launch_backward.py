@@ -32,7 +32,7 @@ def backward(
     row_offset = _row_offset(arrays)
     tiles = hopper_tiles.backward_tiles(call) if call.fits_hopper else None
     call = dataclasses.replace(call, arrays=call.arrays | _rows(call, row_offset, bool(tiles)))
-    gradients = {}
+    gradients: Arrays = {}
     if "d_key" in wanted or "d_value" in wanted:
         has_own_pass = options.deterministic_backward or "d_alibi_slopes" in wanted
         sums_query = "d_query" in wanted and not has_own_pass
@@ -51,7 +51,10 @@ def _row_offset(arrays: Arrays) -> jax.Array:
     """It stands for both outputs. A row that sees nothing has no gradient, even from an inf."""
     products = arrays["d_out"].astype(jnp.float32) * arrays["out"].astype(jnp.float32)
     # Fused with the transpose, the sum takes eight times as long.
-    offset = jax.lax.optimization_barrier(products.sum(-1)).transpose(0, 2, 3, 1) - arrays["d_log_sum_exp"]
+    offset = (
+        jax.lax.optimization_barrier(products.sum(-1)).transpose(0, 2, 3, 1)
+        - arrays["d_log_sum_exp"]
+    )
     return jnp.where(jnp.isneginf(arrays["log2_sum"]), 0, offset)
 
 
@@ -65,7 +68,10 @@ def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
     if merges:
         exponent = row_max * (call.unit / math.log(2))
         is_small = jnp.abs(exponent) < _LARGE_EXPONENT
-        row_max, log2_sum = jnp.where(is_small, 0, row_max), log2_sum + jnp.where(is_small, exponent, 0)
+        row_max, log2_sum = (
+            jnp.where(is_small, 0, row_max),
+            log2_sum + jnp.where(is_small, exponent, 0),
+        )
     rows = jax.lax.collapse(jnp.stack([row_max, log2_sum, row_offset], -2), 1, 3)
     return {
         "rows": jnp.pad(rows, [(0, 0)] * 3 + [(0, -rows.shape[-1] % _TMA_FLOATS)]),
@@ -135,7 +141,12 @@ def _bias(call: Call) -> jax.Array:
         if shape[axis] == 1:
             shape[axis] = _parts(size, math.prod(shape[:2] + blocks))
     grid = (*shape[:2], *blocks)
-    whole = batch, heads, cdiv(queries, tiles.queries), cdiv(call.arrays["key"].shape[1], tiles.keys)
+    whole = (
+        batch,
+        heads,
+        cdiv(queries, tiles.queries),
+        cdiv(call.arrays["key"].shape[1], tiles.keys),
+    )
     steps = tuple(size // own for size, own in zip(whole, grid, strict=True))
     summed = tuple(axis for axis in range(4) if shape[axis] != bias.shape[axis])
     parts = launch(
@@ -169,8 +180,16 @@ def _hopper(call: Call, tiles: hopper_tiles.Tiles, sums_query: bool) -> Arrays:
         call.backend,
         grid=grid,
         inputs=_inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"]},
-        outputs={**parts, "d_query": sums if sums_query else None, "counter": hopper_tiles.counter(grid)},
-        constants={"run": hopper_tiles.backward_run(call, blocks), "problem": problem, "tiles": tiles},
+        outputs={
+            **parts,
+            "d_query": sums if sums_query else None,
+            "counter": hopper_tiles.counter(grid),
+        },
+        constants={
+            "run": hopper_tiles.backward_run(call, blocks),
+            "problem": problem,
+            "tiles": tiles,
+        },
         warps=4,
         boxes={
             **dict.fromkeys(["query", "d_out"], Box(tiles.columns, tiles.head, row_axis=1)),

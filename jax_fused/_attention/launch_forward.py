@@ -26,7 +26,9 @@ def forward(
     out = jax.ShapeDtypeStruct((batch, queries, heads, value_size), call.dtype)
     outputs = {"out": out, "row_max": rows, "log2_sum": rows}
     results = (_hopper if call.fits_hopper else _portable)(call, outputs)
-    saved = {x: results[x].reshape(batch, key_heads, group, queries) for x in ("row_max", "log2_sum")}
+    saved = {
+        x: results[x].reshape(batch, key_heads, group, queries) for x in ("row_max", "log2_sum")
+    }
     return saved | {
         "out": results["out"].reshape(batch, queries, key_heads, group, value_size),
         "log_sum_exp": reference.log_sum_exp(call.unit, **saved),

@@ -23,7 +23,9 @@ from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule
 
 _BACKWARD = Definition("fused_attention_backward", reference.backward, launch_backward.backward)
-_FORWARD = Definition("fused_attention", reference.forward, launch_forward.forward, by_op(_BACKWARD))
+_FORWARD = Definition(
+    "fused_attention", reference.forward, launch_forward.forward, by_op(_BACKWARD)
+)
 
 _ROWS, _SCORES, _BROADCAST = "bkgt", "bkgts", "pqrwx"
 _PER_SEQUENCE = ("query_lengths", "key_lengths", "lowest", "highest", "query_offset")
@@ -59,11 +61,10 @@ def _factors(dense: jax.Array) -> str:
     return "".join(broadcast if size == 1 else factor for size, factor, broadcast in choices)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def attention(
     options: Options,
     request: Request,
-    return_residual: bool,
     arrays: Arrays,
     dropout_key: jax.Array | None,
 ) -> tuple[jax.Array, Any]:
@@ -73,7 +74,7 @@ def attention(
     arrays = _grouped(arrays)
     results = Op(_FORWARD, _rule(arrays), options, request)(arrays)
     out = merge_groups(results["out"], 2)
-    return out, merge_groups(results["log_sum_exp"], 1).mT if return_residual else None
+    return out, merge_groups(results["log_sum_exp"], 1).mT if options.returns_residual else None
 
 
 def _noise(dropout_key: Any, query: jax.Array, key: jax.Array) -> Arrays:

@@ -15,6 +15,7 @@ class Options:
     query_offset: int = 0  # Added to the operand of that name. Only ALiBi reads either.
     soft_cap: float | None = None
     dropout_rate: float = 0.0
+    returns_residual: bool = False
     deterministic_backward: bool = False
 
     def unit(self, is_biased: bool) -> float:

@@ -1,6 +1,7 @@
 """What every attention kernel is given, for one shard. Query heads are one axis here."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import jax
@@ -13,6 +14,7 @@ from jax_fused._op.rule import Arrays
 from jax_fused._triton.arguments import cdiv
 
 KERNELS = "jax_fused._attention.kernels"
+_SMALL_CAP = 64
 
 # The axis at which an array has k and g.
 _HEAD_AXES = {"query": 2, "d_out": 2, "sinks": 0, "alibi_slopes": 0}
@@ -29,6 +31,7 @@ class Problem:
     scale: float
     unit: float
     soft_cap: float | None
+    has_rough_tanh: bool
     is_biased: bool
     query_offset: int
     dropout_threshold: int
@@ -52,6 +55,9 @@ class Call:
             for name, axis in _HEAD_AXES.items()
             if name in arrays
         }
+        if "query_ids" in arrays:
+            ids = segments.as_int32(arrays["query_ids"], arrays["key_ids"])
+            merged["query_ids"], merged["key_ids"] = ids
         return cls(backend, options, arrays | merged)
 
     @property
@@ -67,10 +73,9 @@ class Call:
         return self.options.unit(reference.is_biased(self.arrays))
 
     @property
-    def dense_bytes(self) -> int:
-        """What the bias and the mask take for each score."""
-        dense = (self.arrays[name] for name in ("bias", "mask") if name in self.arrays)
-        return sum(x.dtype.itemsize for x in dense if 1 not in x.shape[2:])
+    def has_dense_terms(self) -> bool:
+        """Whether a bias or mask differs along both the queries and the keys."""
+        return any(1 not in self.arrays[x].shape[2:] for x in ("bias", "mask") if x in self.arrays)
 
     @property
     def fits_hopper(self) -> bool:
@@ -80,6 +85,12 @@ class Call:
     def has_plain_scores(self) -> bool:
         has_arrays = any(name in self.arrays for name in (*_TERMS, "query_ids"))
         return not has_arrays and self.options.soft_cap is None
+
+    @property
+    def _allows_rough_tanh(self) -> bool:
+        """Its error, times a small cap, is lost in a 16-bit output but not in the residual."""
+        is_small = (self.options.soft_cap or math.inf) <= _SMALL_CAP
+        return is_small and self.fits_hopper and not self.options.returns_residual
 
     def bounds(self, side: Literal["lowest", "highest"]) -> bool:
         """Whether the band ends on that side."""
@@ -100,7 +111,9 @@ class Call:
             band = band._replace(rows=cdiv(band.rows, rows) * rows)
         is_static = all(isinstance(bound, int) for bound in band)
         inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_TERMS)}
-        inputs["band"] = None if is_static else jnp.stack(_per_sequence(band, len(arrays["key"])), 1)
+        inputs["band"] = (
+            None if is_static else jnp.stack(_per_sequence(band, len(arrays["key"])), 1)
+        )
         inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
         inputs["spans"] = None
         if "query_ids" in arrays:
@@ -112,6 +125,7 @@ class Call:
             scale=options.scale,
             unit=self.unit,
             soft_cap=options.soft_cap,
+            has_rough_tanh=self._allows_rough_tanh,
             is_biased=reference.is_biased(arrays),
             query_offset=options.query_offset,
             dropout_threshold=dropout.threshold(options.dropout_rate),

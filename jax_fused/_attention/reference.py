@@ -16,7 +16,9 @@ DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "alibi_slopes")
 def forward(options: Options, **arrays: jax.Array) -> Arrays:
     unit = options.unit(is_biased(arrays))
     scores = jnp.where(_visible(options, arrays), _scores(options, arrays), -jnp.inf)
-    sinks = arrays["sinks"][..., None].astype(scores.dtype) / unit if "sinks" in arrays else -jnp.inf
+    sinks = (
+        arrays["sinks"][..., None].astype(scores.dtype) / unit if "sinks" in arrays else -jnp.inf
+    )
     row_max = jnp.maximum(scores.max(-1, initial=jnp.finfo(scores.dtype).min), sinks)
     row_max = jax.lax.stop_gradient(row_max)
     weights = jnp.exp((scores - row_max[..., None]) * unit)
@@ -25,7 +27,11 @@ def forward(options: Options, **arrays: jax.Array) -> Arrays:
     weights = _dropped(options, arrays, weights / divisor[..., None])
     out = _dot(options, "bkgts,bskv->btkgv", weights, arrays["value"])
     rows = {"row_max": row_max, "log2_sum": jnp.where(total == 0, -jnp.inf, jnp.log2(divisor))}
-    return {"out": out.astype(arrays["value"].dtype), "log_sum_exp": log_sum_exp(unit, **rows), **rows}
+    return {
+        "out": out.astype(arrays["value"].dtype),
+        "log_sum_exp": log_sum_exp(unit, **rows),
+        **rows,
+    }
 
 
 def backward(
@@ -35,7 +41,9 @@ def backward(
         results = forward(options, **arrays | floats)
         return results["out"], results["log_sum_exp"]
 
-    _, pull_back = jax.vjp(outputs, {name: arrays[name] for name in DIFFERENTIABLE if name in arrays})
+    _, pull_back = jax.vjp(
+        outputs, {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
+    )
     return {f"d_{name}": x for name, x in pull_back((d_out, d_log_sum_exp))[0].items()}
 
 

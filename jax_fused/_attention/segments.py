@@ -24,6 +24,15 @@ def document_spans(row_ids: jax.Array, column_ids: jax.Array, rows: int) -> jax.
     return jnp.stack([start.min(-1), stop.max(-1), start.max(-1), solid_stop.min(-1)], -1)
 
 
+def as_int32(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same documents, for ids of any width: each becomes its rank in its sequence."""
+    if query_ids.dtype == jnp.int32:
+        return query_ids, key_ids
+    ids = jnp.concatenate([query_ids, key_ids], 1)
+    ranks = jnp.where(ids < 0, -1, jax.vmap(jnp.searchsorted)(ids.sort(1), ids)).astype(jnp.int32)
+    return ranks[:, : query_ids.shape[1]], ranks[:, query_ids.shape[1] :]
+
+
 def _extents(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Where each row's document starts and stops, and whether it fills all that lies between."""
     columns = len(column_ids)

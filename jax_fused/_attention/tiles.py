@@ -53,6 +53,6 @@ def portable_tiles(which: Pass, call: Call) -> Tiles:
     queries, keys, warps, stages = by_head[max(head, value_head, 64)]
     if which == "backward_bias":  # All four of its tiles change at each step.
         stages = 1
-    if call.dense_bytes:  # Their tiles pass through shared memory too.
+    if call.has_dense_terms:  # Their tiles pass through shared memory too.
         stages = min(stages, 2)
     return Tiles(queries, keys, head, value_head, warps, stages)

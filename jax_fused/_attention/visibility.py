@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax_fused._attention.options import Options
 from jax_fused._op.rule import Arrays
 
-MAX_POSITION = 2**29  # For lengths, offsets and windows, so that their sums fit in int32.
+# So that their sums fit in int32. No query and key are as far apart as the widest window.
+MAX_POSITION = 2**28  # For lengths and offsets.
+MAX_WINDOW = 2**30
 
 
 class Band(NamedTuple):
@@ -44,7 +46,7 @@ def band_of(options: Options, arrays: Arrays) -> Band:
 
 
 def reach(band: "Band", row: "Any") -> Any:
-    """The columns that a row sees, as a start and a stop. Neither falls as rows of the band rise."""
+    """The columns that a row sees, as a start and a stop. Both rise with the band's rows."""
     stop = jnp.where(row < band.rows, jnp.minimum(row + band.highest + 1, band.columns), 0)
     return row + band.lowest, stop
 

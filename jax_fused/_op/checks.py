@@ -45,8 +45,8 @@ def integer_array(name: str, value: Any) -> jax.Array:
     result = array(name, value)
     if not jnp.issubdtype(result.dtype, jnp.integer):
         raise ValueError(f"{name} has dtype {result.dtype}. It must hold integers.")
-    if isinstance(value, np.ndarray) and (value != value.astype(np.int32)).any():
-        raise ValueError(f"{name} holds values that do not fit in int32.")
+    if isinstance(value, np.ndarray) and (value != value.astype(result.dtype)).any():
+        raise ValueError(f"{name} holds values that do not fit in {result.dtype}.")
     return result
 
 

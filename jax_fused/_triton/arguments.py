@@ -115,11 +115,11 @@ class Buffer:
         mapped = tuple(elements for _, elements, _ in self.layout.mapping)
         return jax.ShapeDtypeStruct((*mapped, *self.layout.shape), self.dtype)
 
-    def starting_value(self, poisons: bool) -> float | None:
-        """What fills an output before the launch, if anything does."""
-        if self.is_zeroed:
-            return 0
-        return math.nan if poisons and jnp.issubdtype(self.dtype, jnp.floating) else None
+    def first_contents(self, poisons: bool) -> jax.Array | None:
+        """What an output holds before the launch, if that matters."""
+        if self.is_zeroed or (poisons and jnp.issubdtype(self.dtype, jnp.floating)):
+            return jnp.full(self.array_type.shape, 0 if self.is_zeroed else jnp.nan, self.dtype)
+        return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+)
 
 from jax_fused._triton.addressing import check_index, vmap_element
 from jax_fused._triton.arguments import Layout, View
@@ -65,7 +69,7 @@ def start_product(left: gl.shared_memory_descriptor, right: gl.shared_memory_des
 
 @gluon.constexpr_function
 def _scaling_assembly(count: int) -> str:
-    """Operands are `count` results, totals and factors. The first and last are in a thread's two rows."""
+    """For `count` results, totals and factors. The first and last lie in a thread's two rows."""
     products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
     return (
         f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; "
@@ -80,8 +84,10 @@ def _scaling_constraints(count: int) -> str:
 
 
 @gluon.jit
-def scale_rows(total: gl.tensor, factors: gl.tensor, mostly_ones: gl.constexpr = False) -> gl.tensor:
-    """With `mostly_ones`, a warp skips the work if all its factors are 1. Gluon has no such branch."""
+def scale_rows(
+    total: gl.tensor, factors: gl.tensor, mostly_ones: gl.constexpr = False
+) -> gl.tensor:
+    """With `mostly_ones`, a warp whose factors are all 1 skips the work. That takes assembly."""
     factors = gl.convert_layout(factors, gl.SliceLayout(1, total.type.layout))[:, None]
     if mostly_ones:
         count: gl.constexpr = total.shape[1] // 2  # In one thread.

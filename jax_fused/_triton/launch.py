@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_fused._abi import cache, tracing
 from jax_fused._abi.interpreter import INTERPRETER_TARGET
@@ -146,8 +145,9 @@ def _custom_call(
     call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
     types = [buffer.array_type for buffer in call.results]
-    starts = {x.name: x.starting_value(backend.settings.poison_outputs) for x in call.outputs}
-    prefilled = tuple(x for x in call.outputs if starts[x.name] is not None)
+    poisons = backend.settings.poison_outputs
+    fills = {x: fill for x in call.outputs if (fill := x.first_contents(poisons)) is not None}
+    prefilled = tuple(fills)
 
     def compile_now() -> dict[str, bytes]:
         from jax_fused._triton.compiler import plan_launch
@@ -157,11 +157,10 @@ def _custom_call(
     key = repr((call, backend.target, prefilled))
     is_ours = call.kernel.startswith("jax_fused.")  # The cache sees edits to this package only.
     attributes = cache.read_or_make(key, compile_now) if is_ours else compile_now()
-    fills = [jnp.full(x.array_type.shape, starts[x.name], x.dtype) for x in prefilled]
     aliases = {len(arrays) + i: call.outputs.index(x) for i, x in enumerate(prefilled)}
     # ffi_call declares row-major layouts for every operand and result.
     custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=aliases)
-    return custom_call(*arrays, *fills, **attributes)
+    return custom_call(*arrays, *fills.values(), **attributes)
 
 
 def _through_jax_triton(

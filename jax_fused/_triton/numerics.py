@@ -23,10 +23,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.
 
 
 @triton.jit
-def tanh(x: tl.tensor, on_hopper: tl.constexpr) -> tl.tensor:
-    """Hopper has an instruction, which is accurate enough for 16-bit results."""
-    if on_hopper:
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+def tanh(x: tl.tensor, is_rough: tl.constexpr) -> tl.tensor:
+    """The rough one is a single NVIDIA instruction. On Hopper its error is about 1e-5."""
+    if is_rough:
+        return tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
     else:
         decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
         far = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)

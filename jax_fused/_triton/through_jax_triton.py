@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax_triton import triton_lib
@@ -93,10 +92,8 @@ def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Ar
 
 
 def _blank(buffer: Buffer, poisons: bool) -> jax.Array:
-    shape = buffer.array_type.shape
-    if (value := buffer.starting_value(poisons)) is not None:
-        return jnp.full(shape, value, buffer.dtype)
-    return jax.lax.empty(shape, buffer.dtype)
+    contents = buffer.first_contents(poisons)
+    return jax.lax.empty(buffer.array_type.shape, buffer.dtype) if contents is None else contents
 
 
 def _operand(buffer: Buffer, array: jax.Array) -> Any:

@@ -16,7 +16,9 @@ _SLOTS = gl.constexpr(2)
 
 @gluon.jit
 def allocate_tickets(groups: gl.constexpr) -> Ring:
-    tickets = gl.allocate_shared_memory(gl.int32, [_SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    tickets = gl.allocate_shared_memory(
+        gl.int32, [_SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
     return Ring(tickets, allocate_barriers(_SLOTS, 1), allocate_barriers(_SLOTS, groups))
 
 

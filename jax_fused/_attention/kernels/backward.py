@@ -101,7 +101,9 @@ def attention_backward_query(
             key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
             at = Place(batch, head, query_at[:, None], key_at[None, :], work)
             visited = load_pair(key, value, batch, key_at, head // problem.group, tiles)
-            _, d_logits = tile_gradients(owned, visited, saved, sight, band, terms, at, problem, needs_mask)
+            _, d_logits = tile_gradients(
+                owned, visited, saved, sight, band, terms, at, problem, needs_mask
+            )
             d_queries = dot(d_logits, visited[0], d_queries, problem.tf32)
             if d_slopes is not None:
                 d_slope -= tl.sum(d_logits * distances(terms, at, problem), 1)
@@ -144,7 +146,9 @@ def attention_backward_key_value(
             at = Place(batch, head, query_at[None, :], key_at[:, None], work)
             visited = load_pair(query, d_out, batch, query_at, head, tiles)
             saved = load_rows(rows, batch, head, at.query)
-            weights, d_logits = tile_gradients(owned, visited, saved, sight, band, terms, at, problem, needs_mask)
+            weights, d_logits = tile_gradients(
+                owned, visited, saved, sight, band, terms, at, problem, needs_mask
+            )
             d_values = dot(dropped(weights, terms, at, problem), visited[1], d_values, problem.tf32)
             d_keys = dot(d_logits, visited[0], d_keys, problem.tf32)
     in_keys = (batch, key_at[:, None], key_head)

@@ -77,13 +77,18 @@ def blocks_seen(
             entry = clamp(first // rows + group, 0, sight.spans.layout.shape[1] - 1)
             span = _four(sight.spans, (batch, entry), work)
             lowest, highest = tl.minimum(lowest, span[0]), tl.maximum(highest, span[1])
-            solid_start, solid_stop = tl.maximum(solid_start, span[2]), tl.minimum(solid_stop, span[3])
+            solid_start, solid_stop = (
+                tl.maximum(solid_start, span[2]),
+                tl.minimum(solid_stop, span[3]),
+            )
         start, stop = tl.maximum(start, lowest), tl.minimum(stop, highest)
     start = tl.maximum(start, 0)
     stop = tl.where(start < stop, tl.cdiv(tl.maximum(stop, 0), columns), start // columns)
     start //= columns
     solid_start = clamp(tl.cdiv(tl.maximum(solid_start, 0), columns), start, stop)
-    return Blocks(start, solid_start, clamp(tl.maximum(solid_stop, 0) // columns, solid_start, stop), stop)
+    return Blocks(
+        start, solid_start, clamp(tl.maximum(solid_stop, 0) // columns, solid_start, stop), stop
+    )
 
 
 @triton.jit

@@ -29,7 +29,6 @@ from jax_fused._triton.hopper import (
     allocate_tiles,
     as_matrix,
     as_operand,
-    computed_here,
     fill,
     release,
     start_product,
@@ -154,7 +153,9 @@ def _compute(
                 row = block * tiles.columns
                 query_at = row + gl.arange(0, tiles.columns, gl.SliceLayout(0, layout))
                 at = Place(batch, head, query_at[None, :], key_at[:, None], work)
-                zero = turn >> 31  # Were these addresses seen to be fixed, they would fill registers.
+                zero = (
+                    turn >> 31
+                )  # Were these addresses seen to be fixed, they would fill registers.
                 keys = as_matrix(shared.key_ring.tiles.index(zero + group))
                 values = as_matrix(shared.value_ring.tiles.index(zero + group))
                 queries = acquire(shared.query_ring, turn)
@@ -164,30 +165,44 @@ def _compute(
 
                 acquire(shared.row_ring, turn)
                 products = warpgroup_mma_wait(1, deps=[products])
-                scores, cap_slope = scores_of(products, terms, at, problem, on_hopper=True)
+                scores, cap_slope = scores_of(products, terms, at, problem)
                 if is_partial(blocks, block):
                     scores = masked(scores, sight, band, at, problem)
                 if has_maximum:
                     scores -= _saved(shared, turn, 0, tiles)
                 weights = recomputed_weights(scores, _saved(shared, turn, 1, tiles), problem, False)
-                if not tiles.stages_output:
-                    weights = computed_here(weights)
-                    acquire(shared.row_ring, turn)
-                d_weights, offset = warpgroup_mma_wait(0, deps=[d_weights]), _saved(shared, turn, 2, tiles)
-                d_logits = logit_gradients(weights, d_weights, offset, cap_slope, terms, at, problem)
+                d_weights, offset = (
+                    warpgroup_mma_wait(0, deps=[d_weights]),
+                    _saved(shared, turn, 2, tiles),
+                )
+                d_logits = logit_gradients(
+                    weights, d_weights, offset, cap_slope, terms, at, problem
+                )
 
                 kept = as_operand(dropped(weights, terms, at, problem), d_values, dtype)
                 d_values = warpgroup_mma(kept, d_outs, d_values, is_async=True)
                 operand = as_operand(d_logits, d_keys, dtype)
                 if arrays.d_query is not None:
                     query_sums.share(shared.exchange, turn, d_logits, group)
-                    d_queries = query_sums.start(shared.exchange, turn, shared.key_ring, zero, group)
+                    d_queries = query_sums.start(
+                        shared.exchange, turn, shared.key_ring, zero, group
+                    )
                 d_keys = warpgroup_mma(operand, queries, d_keys, is_async=True)
                 release(shared.row_ring, turn)
                 if arrays.d_query is not None:
                     d_queries = warpgroup_mma_wait(1, deps=[d_queries])
-                    query_sums.add(arrays.d_query, (batch, head, row), work, shared.exchange, d_queries, tiles, group)
-                d_keys, d_values, kept, operand = warpgroup_mma_wait(0, deps=[d_keys, d_values, kept, operand])
+                    query_sums.add(
+                        arrays.d_query,
+                        (batch, head, row),
+                        work,
+                        shared.exchange,
+                        d_queries,
+                        tiles,
+                        group,
+                    )
+                d_keys, d_values, kept, operand = warpgroup_mma_wait(
+                    0, deps=[d_keys, d_values, kept, operand]
+                )
                 release(shared.query_ring, turn)
                 turn += 1
 
@@ -195,7 +210,9 @@ def _compute(
             release(shared.key_ring, round_ * tiles.groups + owner)
         release(shared.value_ring, round_ * tiles.groups + group)
         gradients = (d_keys * problem.scale, d_values * problem.dropout_factor)
-        _write(arrays, (batch, team, first, 0), work, shared.exchange.staging.index(group), gradients)
+        _write(
+            arrays, (batch, team, first, 0), work, shared.exchange.staging.index(group), gradients
+        )
         work = follow_work(shared.tickets, arrays.counter, round_, work)
         round_ += 1
     tma.store_wait(0)
@@ -203,11 +220,20 @@ def _compute(
 
 @gluon.jit
 def _write(
-    arrays: Arrays, at: gl.tuple, work: gl.tensor, memory: gl.shared_memory_descriptor, gradients: gl.tuple
+    arrays: Arrays,
+    at: gl.tuple,
+    work: gl.tensor,
+    memory: gl.shared_memory_descriptor,
+    gradients: gl.tuple,
 ) -> None:
     """Through 16 KiB of `memory`, which holds both gradients at head size 64, and else one."""
     head: gl.constexpr = gradients[0].shape[1]
-    tiles = reinterpret(memory, arrays.d_key.data.dtype, [128 // head, 1, 1, 1, GROUP_ROWS, head], arrays.d_key.data.layout)
+    tiles = reinterpret(
+        memory,
+        arrays.d_key.data.dtype,
+        [128 // head, 1, 1, 1, GROUP_ROWS, head],
+        arrays.d_key.data.layout,
+    )
     tma.store_wait(0)
     write(arrays.d_key, at, work, tiles.index(0), gradients[0])
     if head == 128:

@@ -72,7 +72,7 @@ def _item(
     problem: gl.constexpr,
     tiles: gl.constexpr,
 ) -> gl.tuple:
-    """Tiles count back from the end. If causal, the slowest come first and the ragged one is quick."""
+    """Tiles count back from the end: if causal, the slowest is first and the ragged one quick."""
     batch, head, rank = head_and_rank(grid, work, problem.heads, 1)
     first = _end(query.layout) - (rank + 1) * tiles.groups * GROUP_ROWS
     band = band_of(sight, batch, problem, work)
@@ -97,7 +97,9 @@ def _load(
     tiles: gl.constexpr,
 ) -> None:
     """Tiles are asked for in the order in which they are needed."""
-    ahead: gl.constexpr = 1 if tiles.groups == 2 else 0  # Overlapped steps want the next keys first.
+    ahead: gl.constexpr = (
+        1 if tiles.groups == 2 else 0
+    )  # Overlapped steps want the next keys first.
     work, round_, turn = gl.program_id(0), 0, 0
     while work < grid.total:
         batch, head, first, _, blocks = _item(grid, work, arrays.query, sight, problem, tiles)
@@ -145,12 +147,18 @@ def _compute(
         rows = Rows(batch, head, query_at, work, band, blocks, round_ * tiles.groups + group)
 
         total = zeros(tiles.value_head)
-        state = first_state(gl.zeros([GROUP_ROWS], gl.float32, by_row), arrays.sinks, head, problem, work)
+        state = first_state(
+            gl.zeros([GROUP_ROWS], gl.float32, by_row), arrays.sinks, head, problem, work
+        )
         turn = let_pass(shared, turn, loaded.stop - stop)
         if tiles.groups == 2:
-            total, state = attend_overlapped(total, state, rows, turn, shared, sight, terms, problem, tiles)
+            total, state = attend_overlapped(
+                total, state, rows, turn, shared, sight, terms, problem, tiles
+            )
         else:
-            total, state = attend_in_series(total, state, rows, turn, shared, sight, terms, problem, tiles)
+            total, state = attend_in_series(
+                total, state, rows, turn, shared, sight, terms, problem, tiles
+            )
         turn = let_pass(shared, turn + stop - start, start - loaded.start)
 
         factor, log2_sum = last_state(*state, problem)

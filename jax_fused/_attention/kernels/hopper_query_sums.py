@@ -64,13 +64,15 @@ def start(
             d_logits = d_logits.slice(64 * group, 64, 1)
         else:
             keys = keys.slice(64 * group, 64, 1)
-        total = warpgroup_mma(d_logits.permute((1, 0)), keys, total, use_acc=owner > 0, is_async=True)
+        total = warpgroup_mma(
+            d_logits.permute((1, 0)), keys, total, use_acc=owner > 0, is_async=True
+        )
     return total
 
 
 @gluon.jit
 def _in_thread_order(half: gl.tensor) -> gl.tensor:
-    """Puts a thread's 8 of every 32 columns side by side, so that its stores meet no bank conflict."""
+    """Puts a thread's 8 of every 32 columns side by side, for stores without bank conflicts."""
     return half.reshape([64, 2, 4, 4, 2]).permute([0, 1, 3, 2, 4]).reshape([64, 64])
 
 

@@ -65,7 +65,7 @@ def _weigh(
     width: gl.constexpr = products.shape[1]
     key_at = block * width + gl.arange(0, width, gl.SliceLayout(0, products.type.layout))
     at = Place(rows.batch, rows.head, rows.query_at[:, None], key_at[None, :], rows.work)
-    scores, _ = scores_of(products, terms, at, problem, on_hopper=True)
+    scores, _ = scores_of(products, terms, at, problem)
     if is_partial(rows.blocks, block):
         scores = masked(scores, sight, rows.band, at, problem)
     weights, rescale, row_max, row_sum = softmax_step(scores, *state, problem, is_lazy=True)

@@ -46,9 +46,7 @@ def distances(terms: Terms, at: Place, problem: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scores_of(
-    products: tl.tensor, terms: Terms, at: Place, problem: tl.constexpr, on_hopper: tl.constexpr = False
-) -> tl.tuple:
+def scores_of(products: tl.tensor, terms: Terms, at: Place, problem: tl.constexpr) -> tl.tuple:
     """The scores, with -inf where the dense mask is False, and the slope of the soft cap."""
     scores, cap_slope = products, 1.0
     if problem.is_biased or problem.soft_cap is not None:
@@ -60,7 +58,7 @@ def scores_of(
         slope = load(terms.alibi_slopes, (at.head,), at.work).to(tl.float32)
         scores -= slope * distances(terms, at, problem)
     if problem.soft_cap is not None:
-        scores = tanh(scores * (1 / problem.soft_cap), on_hopper)
+        scores = tanh(scores * (1 / problem.soft_cap), problem.has_rough_tanh)
         cap_slope = 1 - scores * scores
     if terms.mask is not None:
         is_kept = load_broadcast(terms.mask, (at.batch, at.head, at.query, at.key), at.work) != 0

@@ -54,7 +54,9 @@ def _rescale(old_max: tl.tensor, new_max: tl.tensor, problem: tl.constexpr) -> t
     if problem.is_biased:
         return tl.exp2(_exponents(old_max, new_max, problem))
     else:
-        return tl.exp2(_factor_and_shift(old_max, problem)[1] - _factor_and_shift(new_max, problem)[1])
+        return tl.exp2(
+            _factor_and_shift(old_max, problem)[1] - _factor_and_shift(new_max, problem)[1]
+        )
 
 
 @triton.jit
