@@ -65,6 +65,11 @@ class Study:
     def name(self) -> str:
         return f"{self.kernel}, head size {self.head_size}"
 
+    @property
+    def candidates(self) -> list[dict[str, int]]:
+        """Three warp groups have too few registers at head size 256."""
+        return [x for x in _KERNELS[self.kernel][1] if x.get("groups") != 3 or self.head_size < 256]
+
     def inputs(self) -> tuple[dict[str, jax.Array], jax.Array]:
         shapes = [(2, self.length, heads, self.head_size) for heads in (32, 8, 8, 32)]
         *arrays, d_out = (
@@ -142,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ", ".join(f"{k} {v}" for k, v in x.items()) or "none": pool.submit(
                     _export, study, target, x
                 )
-                for x in [{}, *_KERNELS[study.kernel][1][: 1 if args.small else None]]
+                for x in [{}, *study.candidates[: 1 if args.small else None]]
             }
             for study in studies
             if study.name in names

@@ -133,6 +133,7 @@ def test_padding_gets_exact_zeros(implementation, sizes, query_lengths, key_leng
     ],
     ids=["causal", "window", "offset", "lengths", "documents", "padding"],
 )
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_hidden_blocks_are_skipped(kernel, options):
     """A block that was computed and masked would spread its NaN, as a product with 0."""
     arrays = attention_inputs(1, 768, 768, 1, 1, 8, "float16")
