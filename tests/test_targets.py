@@ -171,7 +171,8 @@ def assert_plan_fits_binary(call, plan):
     assert [(x.size, x.is_pointer) for x in facts.parameters] == [*expected, (8, True), (8, True)]
     assert len(facts.parameters) == len(plan.parameters)
     buffers = [x.buffer for x in parameters if not isinstance(x, Scalar)]
-    assert sorted(buffers) == list(range(len(call.buffers)))
+    zeros = range(len(call.inputs), len(call.inputs) + sum(x.is_zeroed for x in call.outputs))
+    assert sorted([*buffers, *zeros]) == list(range(len(call.buffers) + len(zeros)))
 
 
 @pytest.mark.parametrize(("target", "case"), list(each_target_and_case()))
@@ -186,7 +187,9 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
     sums_atomically = launches[1].call.name == "attention_backward_hopper"
     if case.op is ATTENTION:
         assert sums_atomically == (is_hopper and case.sizes[-1] <= 128 and not case.has_options)
-    assert len(launches) == case.op.launches(sums_atomically) + case.has_options
+    is_wide = case.op is ATTENTION and (case.sizes[-1], case.dtype) == (256, "bfloat16")
+    has_another = case.has_options or (is_wide and target == "sm_90")  # For a bias, or dv apart.
+    assert len(launches) == case.op.launches(sums_atomically) + has_another
 
     for launch in launches:
         assert_plan_fits_binary(launch.call, launch.plan)
@@ -216,6 +219,22 @@ def test_hopper_serves_ragged_packed_windows_and_can_do_without_atomics(head_siz
     names = [launch.call.name.removeprefix("attention_") for launch in launches]
     assert names == ["forward_hopper", "backward_hopper", "backward_query"]
     assert not any(map(has_float_atomics, launches))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_hoppers_largest_tiles_leave_room_for_each_small_array(head_size, launches_for):
+    function = functools.partial(
+        ATTENTION.using("triton"),
+        mask=np.ones(512, bool),
+        segment_ids=accuracy.document_ids(512),
+        dropout_rate=0.1,
+        dropout_key=jax.random.key(0),
+    )
+    arrays = attention(head_size, has_options=True).inputs() | {"bias": accuracy.normal(0, 512)}
+    with override_settings(portable_only=True):
+        for launch in launches_for("sm_90", function, arrays):
+            assert_plan_fits_binary(launch.call, launch.plan)
 
 
 def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):

@@ -39,7 +39,8 @@ def forward_tiles(call: Call) -> Tiles:
     queries = call.arrays["query"].shape[1]
     has_edges = call.bounds("lowest") or call.bounds("highest")
     never_waits = not has_edges and -queries % (3 * GROUP_ROWS) < queries / 50
-    takes_three = call.has_plain_scores and (widest == 64 or never_waits)
+    is_plain = not call.has_term_arrays and call.options.soft_cap is None
+    takes_three = is_plain and (widest == 64 or never_waits)
     return Tiles(3 if takes_three else 2, 128, head, value_head, 3 if widest == 64 else 2)
 
 

@@ -36,7 +36,7 @@ def backward(
     if "d_key" in wanted or "d_value" in wanted:
         has_own_pass = options.deterministic_backward or "d_alibi_slopes" in wanted
         sums_query = "d_query" in wanted and not has_own_pass
-        gradients |= _hopper(call, tiles, sums_query) if tiles else _key_value(call)
+        gradients |= _hopper(call, tiles, sums_query) if tiles else _key_value(call, wanted)
     if "d_query" not in gradients and ("d_query" in wanted or "d_alibi_slopes" in wanted):
         gradients |= _query(call, "d_alibi_slopes" in wanted)
     if "d_bias" in wanted:
@@ -108,20 +108,25 @@ def _query(call: Call, for_slopes: bool) -> Arrays:
     return results | ({"d_alibi_slopes": results["d_slopes"].sum((0, 2))} if for_slopes else {})
 
 
-def _key_value(call: Call) -> Arrays:
+def _key_value(call: Call, wanted: Collection[str]) -> Arrays:
     batch, keys, key_heads, _ = call.arrays["key"].shape
     tiles = portable_tiles("backward_key_value", call)
     inputs, problem = call.arguments(tiles.keys, rows_are_keys=True, whole_tiles=True)
-    return launch(
-        f"{KERNELS}.backward:attention_backward_key_value",
-        call.backend,
-        grid=(batch, key_heads, cdiv(keys, tiles.keys)),
-        inputs=_inputs(call, inputs),
-        outputs={"d_key": like(inputs["key"]), "d_value": like(inputs["value"])},
-        constants={"problem": problem, "tiles": tiles},
-        warps=tiles.warps,
-        stages=tiles.stages,
-    )
+    types = {f"d_{name}": like(inputs[name]) for name in ("key", "value")}
+    names = [name for name in types if name in wanted]
+    gradients: Arrays = {}
+    for together in [names] if tiles.holds_both else [[name] for name in names]:
+        gradients |= launch(
+            f"{KERNELS}.backward:attention_backward_key_value",
+            call.backend,
+            grid=(batch, key_heads, cdiv(keys, tiles.keys)),
+            inputs=_inputs(call, inputs),
+            outputs={name: x if name in together else None for name, x in types.items()},
+            constants={"problem": problem, "tiles": tiles},
+            warps=tiles.warps,
+            stages=tiles.stages,
+        )
+    return gradients
 
 
 def _parts(size: int, programs: int) -> int:

@@ -82,9 +82,9 @@ class Call:
         return self.backend.fits_hopper(self.dtype, *self.head_sizes)
 
     @property
-    def has_plain_scores(self) -> bool:
-        has_arrays = any(name in self.arrays for name in (*_TERMS, "query_ids"))
-        return not has_arrays and self.options.soft_cap is None
+    def has_term_arrays(self) -> bool:
+        """Whether a tile of scores needs more arrays than the queries and keys."""
+        return any(name in self.arrays for name in (*_TERMS, "query_ids"))
 
     @property
     def _allows_rough_tanh(self) -> bool:

@@ -19,10 +19,16 @@ class Tiles:
     value_head: int
     warps: int
     stages: int
+    holds_both: bool  # If not, the gradients of keys and of values take a launch each.
 
 
 # (queries, keys, warps, stages) for 16-bit dtypes, by the largest head size that they serve.
 _Table = dict[Pass, dict[int, tuple[int, int, int, int]]]
+_HOPPER: _Table = {  # From benchmarks/tune_attention.py. The other tables are chosen to fit.
+    "forward": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
+    "backward_query": {64: (64, 64, 4, 2), 128: (128, 64, 8, 3), 256: (128, 32, 8, 3)},
+    "backward_key_value": {64: (64, 64, 4, 3), 128: (32, 64, 4, 3), 256: (32, 128, 8, 3)},
+}
 _LARGE_MEMORY: _Table = {
     "forward": {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
     "backward_query": {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (64, 32, 4, 2)},
@@ -42,17 +48,21 @@ _FLOAT32: _Table = {
 
 
 def portable_tiles(which: Pass, call: Call) -> Tiles:
+    target = call.backend.target
     if call.dtype.itemsize == 4:
         table = _FLOAT32
-    elif call.backend.target.takes_large_tiles:
-        table = _LARGE_MEMORY
+    elif target.architecture == "sm_90" and not call.has_dense_terms and which != "backward_bias":
+        table = _HOPPER
     else:
-        table = _SMALL_MEMORY
+        table = _LARGE_MEMORY if target.takes_large_tiles else _SMALL_MEMORY
     head, value_head = (padded_tile(size, at_least=16) for size in call.head_sizes)
-    by_head = table["backward_query" if which == "backward_bias" else which]
-    queries, keys, warps, stages = by_head[max(head, value_head, 64)]
+    widest = max(head, value_head, 64)
+    queries, keys, warps, stages = table["backward_query" if which == "backward_bias" else which][
+        widest
+    ]
+    fills_memory = table is _HOPPER and widest == 256
     if which == "backward_bias":  # All four of its tiles change at each step.
         stages = 1
-    if call.has_dense_terms:  # Their tiles pass through shared memory too.
+    elif call.has_dense_terms or (fills_memory and call.has_term_arrays):  # They are staged too.
         stages = min(stages, 2)
-    return Tiles(queries, keys, head, value_head, warps, stages)
+    return Tiles(queries, keys, head, value_head, warps, stages, holds_both=not fills_memory)

@@ -152,6 +152,8 @@ def attention_backward_key_value(
             d_values = dot(dropped(weights, terms, at, problem), visited[1], d_values, problem.tf32)
             d_keys = dot(d_logits, visited[0], d_keys, problem.tf32)
     in_keys = (batch, key_at[:, None], key_head)
-    store(d_key, in_keys + (tl.arange(0, tiles.head)[None, :],), d_keys * problem.scale)
-    d_values *= problem.dropout_factor
-    store(d_value, in_keys + (tl.arange(0, tiles.value_head)[None, :],), d_values)
+    if d_key is not None:  # The compiler drops the work for a gradient that is not stored.
+        store(d_key, in_keys + (tl.arange(0, tiles.head)[None, :],), d_keys * problem.scale)
+    if d_value is not None:
+        d_values *= problem.dropout_factor
+        store(d_value, in_keys + (tl.arange(0, tiles.value_head)[None, :],), d_values)
