@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import oracles
 from accuracy import assert_close, attention_inputs, normal
 from accuracy import check_attention as check
 from jax_fused import dot_product_attention
@@ -84,6 +85,26 @@ def test_huge_equal_scores_give_the_mean(implementation):
     out, pull_back = jax.vjp(attend, value)
     assert_close(out, np.broadcast_to(value.astype(float).mean(1, keepdims=True), out.shape), 1e-2)
     assert_close(pull_back(jnp.ones_like(out))[0], np.ones(value.shape), 1e-2)
+
+
+@pytest.mark.parametrize("size", [8, 2**11, 2**12, 2**20])
+def test_scores_of_any_size(implementation, size):
+    """Products of small integers are exact, so the top scores tie, and the oracle is sharp."""
+    arrays = attention_inputs(1, 200, 300, 2, 2, 64, "bfloat16")
+    query, key = (jnp.round(arrays[name]) * size for name in ("query", "key"))
+    options = {"scale": 0.37, "is_causal": True}
+    d_out = normal(4, query.shape, "bfloat16")
+
+    def run(attend):
+        out, pull_back = jax.vjp(functools.partial(attend, **options), query, key, arrays["value"])
+        return out, *pull_back(d_out)
+
+    out, *others, d_value = run(
+        functools.partial(dot_product_attention, implementation=implementation)
+    )
+    expected = run(oracles.attention)
+    assert_close((out, d_value), (expected[0], expected[3]), 2e-2)
+    assert all(jnp.isfinite(x).all() for x in others)
 
 
 def test_scores_far_below_zero(implementation):

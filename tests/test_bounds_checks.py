@@ -25,10 +25,11 @@ def test_our_kernels_stay_in_bounds(op, kernel):
 
 @pytest.mark.parametrize("head_size", [8, 128])
 def test_attention_stays_in_bounds_with_documents_and_lengths(kernel, head_size):
-    arrays = accuracy.attention_inputs(1, 256, 256, 1, 1, head_size, "float16")
+    """Three groups of 64 leave the last Hopper tile with a group that has no rows."""
+    arrays = accuracy.attention_inputs(1, 192, 192, 1, 1, head_size, "float16")
+    options = {"segment_ids": accuracy.document_ids(56, 136), "query_seq_lengths": [150]}
     with jax_fused.check_bounds():
-        accuracy.check_attention(kernel, arrays, query_seq_lengths=[200], is_causal=True)
-        accuracy.check_attention(kernel, arrays, segment_ids=accuracy.document_ids(56, 200))
+        accuracy.check_attention(kernel, arrays | {"bias": accuracy.normal(0, 192)}, **options)
 
 
 @pytest.mark.parametrize(

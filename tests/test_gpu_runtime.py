@@ -87,7 +87,7 @@ def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):
 
 
 @pytest.mark.parametrize("head_size", [64, 128])
-def test_by_default_only_the_last_bit_of_dq_may_vary(head_size):
+def test_by_default_only_the_last_bits_of_dq_may_vary(head_size):
     """As a graph, whose every replay must zero the sums and the queue of work again."""
     attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
     run = jax.jit(with_gradients(attend), compiler_options=AS_GRAPH)

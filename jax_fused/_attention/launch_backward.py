@@ -51,10 +51,8 @@ def _row_offset(arrays: Arrays) -> jax.Array:
     """It stands for both outputs. A row that sees nothing has no gradient, even from an inf."""
     products = arrays["d_out"].astype(jnp.float32) * arrays["out"].astype(jnp.float32)
     # Fused with the transpose, the sum takes eight times as long.
-    offset = (
-        jax.lax.optimization_barrier(products.sum(-1)).transpose(0, 2, 3, 1)
-        - arrays["d_log_sum_exp"]
-    )
+    sums = jax.lax.optimization_barrier(products.sum(-1))
+    offset = sums.transpose(0, 2, 3, 1) - arrays["d_log_sum_exp"]
     return jnp.where(jnp.isneginf(arrays["log2_sum"]), 0, offset)
 
 
@@ -68,10 +66,8 @@ def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
     if merges:
         exponent = row_max * (call.unit / math.log(2))
         is_small = jnp.abs(exponent) < _LARGE_EXPONENT
-        row_max, log2_sum = (
-            jnp.where(is_small, 0, row_max),
-            log2_sum + jnp.where(is_small, exponent, 0),
-        )
+        row_max = jnp.where(is_small, 0, row_max)
+        log2_sum += jnp.where(is_small, exponent, 0)
     rows = jax.lax.collapse(jnp.stack([row_max, log2_sum, row_offset], -2), 1, 3)
     return {
         "rows": jnp.pad(rows, [(0, 0)] * 3 + [(0, -rows.shape[-1] % _TMA_FLOATS)]),
@@ -138,6 +134,7 @@ def _parts(size: int, programs: int) -> int:
 def _bias(call: Call) -> jax.Array:
     """A program sums over most of what the bias is broadcast along, and XLA over the rest."""
     bias, (batch, queries, heads, _) = call.arrays["bias"], call.arrays["query"].shape
+    keys = call.arrays["key"].shape[1]
     tiles = portable_tiles("backward_bias", call)
     inputs, problem = call.arguments(tiles.queries)
     shape = [*bias.shape[:2], queries if bias.shape[3] == 1 else bias.shape[2], bias.shape[3]]
@@ -146,12 +143,7 @@ def _bias(call: Call) -> jax.Array:
         if shape[axis] == 1:
             shape[axis] = _parts(size, math.prod(shape[:2] + blocks))
     grid = (*shape[:2], *blocks)
-    whole = (
-        batch,
-        heads,
-        cdiv(queries, tiles.queries),
-        cdiv(call.arrays["key"].shape[1], tiles.keys),
-    )
+    whole = batch, heads, cdiv(queries, tiles.queries), cdiv(keys, tiles.keys)
     steps = tuple(size // own for size, own in zip(whole, grid, strict=True))
     summed = tuple(axis for axis in range(4) if shape[axis] != bias.shape[axis])
     parts = launch(

@@ -111,9 +111,7 @@ class Call:
             band = band._replace(rows=cdiv(band.rows, rows) * rows)
         is_static = all(isinstance(bound, int) for bound in band)
         inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_TERMS)}
-        inputs["band"] = (
-            None if is_static else jnp.stack(_per_sequence(band, len(arrays["key"])), 1)
-        )
+        inputs["band"] = None if is_static else _as_array(band, len(arrays["key"]))
         inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
         inputs["spans"] = None
         if "query_ids" in arrays:
@@ -137,5 +135,5 @@ class Call:
         )
 
 
-def _per_sequence(band: visibility.Band, batch: int) -> list[jax.Array]:
-    return [jnp.full(batch, bound, jnp.int32) for bound in band]
+def _as_array(band: visibility.Band, batch: int) -> jax.Array:
+    return jnp.stack([jnp.full(batch, bound, jnp.int32) for bound in band], 1)

@@ -1,7 +1,7 @@
 """Attention backward for Hopper: persistent, with five products for each tile of scores.
 
 Each of two math warp groups owns 64 keys, and sums their gradients in registers while one warp
-streams queries past. hopper_query_sums.py has the fifth product, for the queries' gradient.
+streams queries past. hopper_backward_step.py has what it does with each block of them.
 
 A team is the query heads of one key head, or some of them, that one program sums over.
 """
@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_fused._attention.kernels import hopper_query_sums as query_sums
-from jax_fused._attention.kernels.blocks import Sight, band_of, blocks_seen, is_partial, masked
+from jax_fused._attention.kernels.blocks import Sight, band_of, blocks_seen
+from jax_fused._attention.kernels.hopper_backward_step import Keys, backward_step
 from jax_fused._attention.kernels.hopper_order import head_and_rank
-from jax_fused._attention.kernels.scores import Place, Terms, dropped, logit_gradients, scores_of
-from jax_fused._attention.kernels.softmax import recomputed_weights
+from jax_fused._attention.kernels.scores import Terms
+from jax_fused._attention.visibility import Band
 from jax_fused._triton.addressing import load
+from jax_fused._triton.arguments import View
 from jax_fused._triton.compat import reinterpret
 from jax_fused._triton.hopper import (
     GROUP_ROWS,
@@ -27,11 +29,8 @@ from jax_fused._triton.hopper import (
     allocate_barriers,
     allocate_ring,
     allocate_tiles,
-    as_matrix,
-    as_operand,
     fill,
     release,
-    start_product,
     worker_registers,
     worker_warps,
     write,
@@ -113,12 +112,12 @@ def _load(
 
 
 @gluon.jit
-def _saved(shared: Shared, turn: gl.tensor, which: gl.constexpr, tiles: gl.constexpr) -> gl.tensor:
-    """One of the three that `rows` holds for each query."""
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    rows = reinterpret(shared.row_ring.tiles, gl.float32, [2 * 4, tiles.columns], plain)
-    by_column: gl.constexpr = gl.SliceLayout(0, accumulator_layout(4, tiles.columns))
-    return rows.index((turn & 1) * 4 + which).load(by_column)[None, :]
+def _own_keys(first: gl.tensor, band: Band, key: View, tiles: gl.constexpr) -> gl.tuple:
+    """A group past the last key still takes every step. It reads as the first, and sees nothing."""
+    is_past = first >= key.layout.shape[1]
+    by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(4, tiles.columns))
+    key_at = gl.where(is_past, 0, first) + gl.arange(0, GROUP_ROWS, by_row)
+    return key_at, Band(gl.where(is_past, 0, band.rows), band.columns, band.lowest, band.highest)
 
 
 @gluon.jit
@@ -134,85 +133,41 @@ def _compute(
     group: gl.constexpr,
 ) -> None:
     members: gl.constexpr = problem.heads // arrays.d_key.layout.shape[2]
-    layout: gl.constexpr = accumulator_layout(4, tiles.columns)
-    dtype: gl.constexpr = arrays.key.data.dtype
     work, round_, turn = gl.program_id(0), 0, 0
     while work < grid.total:
         batch, team, first, band, loaded = _item(grid, run, work, arrays, sight, problem, tiles)
         first += group * GROUP_ROWS
         blocks = blocks_seen(sight, band, batch, first, GROUP_ROWS, tiles.columns, 1, work)
-        key_at = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))
+        key_at, band = _own_keys(first, band, arrays.key, tiles)
         for owner in gl.static_range(tiles.groups):
             acquire(shared.key_ring, round_ * tiles.groups + owner)
         acquire(shared.value_ring, round_ * tiles.groups + group)
 
-        d_keys, d_values = zeros(tiles.head), zeros(tiles.head)
+        totals = (zeros(tiles.head), zeros(tiles.head))
         for head in range(team * members, (team + 1) * members):
             has_maximum = load(arrays.has_maximum, (batch, head), work) != 0
+            keys = Keys(batch, head, key_at, work, band, blocks, has_maximum)
             for block in range(loaded.stop - 1, loaded.start - 1, -1):
-                row = block * tiles.columns
-                query_at = row + gl.arange(0, tiles.columns, gl.SliceLayout(0, layout))
-                at = Place(batch, head, query_at[None, :], key_at[:, None], work)
-                zero = (
-                    turn >> 31
-                )  # Were these addresses seen to be fixed, they would fill registers.
-                keys = as_matrix(shared.key_ring.tiles.index(zero + group))
-                values = as_matrix(shared.value_ring.tiles.index(zero + group))
-                queries = acquire(shared.query_ring, turn)
-                products = start_product(keys, queries)
-                d_outs = acquire(shared.d_out_ring, turn)
-                d_weights = start_product(values, d_outs)
-
-                acquire(shared.row_ring, turn)
-                products = warpgroup_mma_wait(1, deps=[products])
-                scores, cap_slope = scores_of(products, terms, at, problem)
-                if is_partial(blocks, block):
-                    scores = masked(scores, sight, band, at, problem)
-                if has_maximum:
-                    scores -= _saved(shared, turn, 0, tiles)
-                weights = recomputed_weights(scores, _saved(shared, turn, 1, tiles), problem, False)
-                d_weights, offset = (
-                    warpgroup_mma_wait(0, deps=[d_weights]),
-                    _saved(shared, turn, 2, tiles),
+                totals = backward_step(
+                    totals,
+                    keys,
+                    block,
+                    turn,
+                    arrays.d_query,
+                    shared,
+                    sight,
+                    terms,
+                    problem,
+                    tiles,
+                    group,
                 )
-                d_logits = logit_gradients(
-                    weights, d_weights, offset, cap_slope, terms, at, problem
-                )
-
-                kept = as_operand(dropped(weights, terms, at, problem), d_values, dtype)
-                d_values = warpgroup_mma(kept, d_outs, d_values, is_async=True)
-                operand = as_operand(d_logits, d_keys, dtype)
-                if arrays.d_query is not None:
-                    query_sums.share(shared.exchange, turn, d_logits, group)
-                    d_queries = query_sums.start(
-                        shared.exchange, turn, shared.key_ring, zero, group
-                    )
-                d_keys = warpgroup_mma(operand, queries, d_keys, is_async=True)
-                release(shared.row_ring, turn)
-                if arrays.d_query is not None:
-                    d_queries = warpgroup_mma_wait(1, deps=[d_queries])
-                    query_sums.add(
-                        arrays.d_query,
-                        (batch, head, row),
-                        work,
-                        shared.exchange,
-                        d_queries,
-                        tiles,
-                        group,
-                    )
-                d_keys, d_values, kept, operand = warpgroup_mma_wait(
-                    0, deps=[d_keys, d_values, kept, operand]
-                )
-                release(shared.query_ring, turn)
                 turn += 1
 
         for owner in gl.static_range(tiles.groups):
             release(shared.key_ring, round_ * tiles.groups + owner)
         release(shared.value_ring, round_ * tiles.groups + group)
-        gradients = (d_keys * problem.scale, d_values * problem.dropout_factor)
-        _write(
-            arrays, (batch, team, first, 0), work, shared.exchange.staging.index(group), gradients
-        )
+        totals = (totals[0] * problem.scale, totals[1] * problem.dropout_factor)
+        _write(arrays, (batch, team, first, 0), work, shared.exchange.staging.index(group), totals)
         work = follow_work(shared.tickets, arrays.counter, round_, work)
         round_ += 1
     tma.store_wait(0)
@@ -220,25 +175,17 @@ def _compute(
 
 @gluon.jit
 def _write(
-    arrays: Arrays,
-    at: gl.tuple,
-    work: gl.tensor,
-    memory: gl.shared_memory_descriptor,
-    gradients: gl.tuple,
+    arrays: Arrays, at: gl.tuple, work: gl.tensor, memory: gl.base_value, totals: gl.tuple
 ) -> None:
     """Through 16 KiB of `memory`, which holds both gradients at head size 64, and else one."""
-    head: gl.constexpr = gradients[0].shape[1]
-    tiles = reinterpret(
-        memory,
-        arrays.d_key.data.dtype,
-        [128 // head, 1, 1, 1, GROUP_ROWS, head],
-        arrays.d_key.data.layout,
-    )
+    head: gl.constexpr = totals[0].shape[1]
+    like = arrays.d_key.data
+    tiles = reinterpret(memory, like.dtype, [128 // head, 1, 1, 1, GROUP_ROWS, head], like.layout)
     tma.store_wait(0)
-    write(arrays.d_key, at, work, tiles.index(0), gradients[0])
+    write(arrays.d_key, at, work, tiles.index(0), totals[0])
     if head == 128:
         tma.store_wait(0)
-    write(arrays.d_value, at, work, tiles.index(128 // head - 1), gradients[1])
+    write(arrays.d_value, at, work, tiles.index(128 // head - 1), totals[1])
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """Attention forward for Hopper: persistent, with one warp that loads and groups that compute.
 
-Each math warp group owns 64 queries. hopper_steps.py has what it does with their blocks of keys.
+Each math warp group owns 64 queries. hopper_forward_steps.py has its pass over their keys.
 """
 
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_fused._attention.kernels.blocks import Sight, band_of, blocks_seen, clamp
-from jax_fused._attention.kernels.hopper_order import head_and_rank
-from jax_fused._attention.kernels.hopper_steps import (
+from jax_fused._attention.kernels.hopper_forward_steps import (
     Rows,
     attend_in_series,
     attend_overlapped,
     let_pass,
 )
+from jax_fused._attention.kernels.hopper_order import head_and_rank
 from jax_fused._attention.kernels.scores import Terms
 from jax_fused._attention.kernels.softmax import first_state, last_state
 from jax_fused._triton.addressing import store
@@ -60,6 +60,7 @@ class Shared(NamedTuple):
 
 @gluon.constexpr_function
 def _end(layout: Any) -> int:
+    """Of the queries, in whole groups."""
     return -(-layout.shape[1] // 64) * 64
 
 

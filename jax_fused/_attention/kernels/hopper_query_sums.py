@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
 )
 
+from jax_fused._attention.kernels.scores import Place
 from jax_fused._triton.arguments import View
 from jax_fused._triton.hopper import GROUP_ROWS, Ring, allocate_barriers, as_matrix, write, zeros
 
@@ -23,8 +24,11 @@ _GROUPS = gl.constexpr(2)
 
 
 class Exchange(NamedTuple):
-    """Even and odd turns have a slot each. A group stores a turn's d_logits only when it is done
-    with the turn before, so a slot that is two turns old is free."""
+    """Even and odd turns have a slot each.
+
+    A group stores a turn's d_logits only when it is done with the turn before. So once both have,
+    the other slot is free.
+    """
 
     d_logits: Any
     stored: Any
@@ -79,15 +83,14 @@ def _in_thread_order(half: gl.tensor) -> gl.tensor:
 @gluon.jit
 def add(
     d_query: View,
-    at: gl.tuple,
-    work: gl.tensor,
+    at: Place,
+    row: gl.tensor,
     exchange: Exchange,
     half: gl.tensor,
     tiles: gl.constexpr,
     group: gl.constexpr,
 ) -> None:
-    batch, head, row = at
     down: gl.constexpr = 64 * group if tiles.head == 64 else 0
-    at = (batch, head, row + down, 64 * group - down)
+    corner = (at.batch, at.head, row + down, 64 * group - down)
     tma.store_wait(0)
-    write(d_query, at, work, exchange.staging.index(group), _in_thread_order(half), adds=True)
+    write(d_query, corner, at.work, exchange.staging.index(group), _in_thread_order(half), True)

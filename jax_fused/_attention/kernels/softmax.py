@@ -1,6 +1,6 @@
 """The running softmax of every forward kernel, and its weights again for the backward ones.
 
-A row's state is its largest score so far, and its sum of weights, each 2 ** `_exponents`.
+A row's state is its largest score so far, and its sum of weights. A weight is 2 ** `_exponents`.
 """
 
 import math
