@@ -1,6 +1,7 @@
-"""For compute-sanitizer: one overrun that it must find, then every kernel on ragged shapes."""
+"""For compute-sanitizer: one overrun that it must find, or every kernel on ragged shapes."""
 
 import functools
+import sys
 
 import jax
 import triton
@@ -54,5 +55,4 @@ def launch_our_kernels():
 
 
 if __name__ == "__main__":
-    launch_stray_kernel()
-    launch_our_kernels()
+    {"stray": launch_stray_kernel, "ours": launch_our_kernels}[sys.argv[1]]()

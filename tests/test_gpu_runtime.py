@@ -86,6 +86,15 @@ def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):
         assert jax.tree.all(jax.tree.map(jnp.array_equal, run(arrays), first))
 
 
+def test_float32_attention_gives_the_same_bits():
+    attend = functools.partial(jax_fused.dot_product_attention, precision="highest")
+    run = jax.jit(with_gradients(attend))
+    arrays = jax.device_put(accuracy.attention_inputs(4, 1024, 1024, 16, 16, 64))
+    first = run(arrays)
+    for _ in range(50):
+        assert jax.tree.all(jax.tree.map(jnp.array_equal, run(arrays), first))
+
+
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_by_default_only_the_last_bits_of_dq_may_vary(head_size):
     """As a graph, whose every replay must zero the sums and the queue of work again."""
@@ -117,7 +126,8 @@ def test_a_program_exported_for_another_gpu_is_refused_and_the_process_goes_on(o
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_finds_only_the_planted_overrun():
+@pytest.mark.parametrize(("kernels", "errors"), [("stray", 1), ("ours", 0)])
+def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
     options = [
         "--tool=memcheck",
         "--padding=4096",
@@ -127,15 +137,16 @@ def test_memcheck_finds_only_the_planted_overrun():
     ]
     script = pathlib.Path(__file__).with_name("ragged_launches.py")
     done = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, script],
+        ["compute-sanitizer", *options, sys.executable, script, kernels],
         # An overrun goes unseen under XLA's default, "platform" and "address" allocators.
         env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
         capture_output=True,
         text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "ERROR SUMMARY: 1 error" in done.stdout, done.stdout
-    assert "at write_past_the_end+" in done.stdout, done.stdout
+    assert f"ERROR SUMMARY: {errors} error" in done.stdout, done.stdout
+    assert done.stdout.count("at write_past_the_end+") == errors, done.stdout
 
 
 def test_more_programs_than_a_short_grid_axis_allows(gpu_kernel):

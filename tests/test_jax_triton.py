@@ -52,6 +52,23 @@ def test_jaxlib_is_handed_our_plan(op, kernels_planned, monkeypatch):
     assert parameters == list(map(as_jaxlib_takes_it, plan.parameters[:-2]))
 
 
+def test_it_compiles_a_hopper_kernel_to_the_same_code(kernels_planned, monkeypatch):
+    """Left to itself, it would add conversions for the ids that overflow shared memory."""
+    if not jax_triton_takes_gluon():
+        pytest.skip("this jax-triton runs the portable kernels only")
+    theirs = record_jax_triton(functools.partial(monkeypatch.setattr, raising=False))
+    attend = functools.partial(ATTENTION.using("triton"), segment_ids=accuracy.document_ids(9, 247))
+    for launcher in ("native", "jax-triton"):
+        with jax_fused.use_launcher(launcher):
+            arrays = accuracy.attention_inputs(1, 256, 256, 1, 1, 128, "float16")
+            lowered_for("sm_90", with_gradients(attend), arrays)
+    assert len(theirs) == 2
+    for ours, launch in zip(kernels_planned, theirs, strict=True):
+        assert (
+            launch.code.partition(".target")[2] == ours.stages["ptx"].partition(".target")[2] != ""
+        )
+
+
 def stacked(arrays):
     return {name: np.stack([x, np.roll(x, 1)]) for name, x in arrays.items()}
 

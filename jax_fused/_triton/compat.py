@@ -193,6 +193,20 @@ def _nested_tuples() -> Iterator[None]:
         code_generator.set_iterable_path = set_path
 
 
+@contextlib.contextmanager
+def passes_for(kernel: Any) -> Iterator[None]:
+    """For jax-triton, which would have Triton's passes undo the layouts of a Gluon kernel."""
+    backend = nvidia.CUDABackend
+    usual = vars(backend)["make_ttir"], vars(backend)["make_ttgir"]
+    if kernel.is_gluon():
+        backend.make_ttir = staticmethod(lambda module, *_: module)
+        backend.make_ttgir = backend.gluon_to_ttgir
+    try:
+        yield
+    finally:
+        backend.make_ttir, backend.make_ttgir = usual
+
+
 def _assembler(target: Target) -> assemblers.Assembler:
     tool = nvidia.get_ptxas(target.capability)
     return assemblers.Assembler(tool.path, major_minor(tool.version))

@@ -38,7 +38,8 @@ def _result_types(*operands: Any, call: KernelCall, backend: Backend) -> list[An
 
 def _lower(context: Any, *values: Any, call: KernelCall, backend: Backend) -> Any:
     binary = compile_call(call, backend.target)  # For the same limits, and the number of warps.
-    with compat.compiling(backend.target), _launching(binary), warnings.catch_warnings():
+    passes = compat.passes_for(compat.kernel_named(call.kernel))
+    with compat.compiling(backend.target), passes, _launching(binary), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "input_output_aliases")  # A lowering cannot make Refs.
         return mlir.lower_fun(functools.partial(_call, call, backend))(context, *values)
 
