@@ -13,7 +13,7 @@ WITHOUT_SWITCHES = [
         "",
     ),
     ("_triton/addressing.py", "1 if layout.checked_as else stages", "stages"),
-    ("_triton/hopper.py", "[232, 40] if layout.checked_as else [240, 24]", "[240, 24]"),
+    ("_triton/warp_groups.py", "[232, 40] if layout.checked_as else [240, 24]", "[240, 24]"),
     ("_triton/hopper.py", "    _check_coordinates(view, at)\n", ""),
     ("_triton/entry.py", "if call.timeline:", "if False:"),
 ]

@@ -46,9 +46,9 @@ def reinterpret(tile: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any =
     return method(dtype, shape, layout, _semantic=_semantic)
 
 
-def shared_with_jax(function: Any, **names: Any) -> Any:
+def shared_with_jax(function: Any) -> Any:
     """Compiles a function that JAX runs too. Here its `jnp` is `triton.language`."""
-    scope = {"__name__": function.__module__, "jnp": tl, **names}
+    scope = {"__name__": function.__module__, "jnp": tl}
     return triton.jit(types.FunctionType(function.__code__, scope))
 
 

@@ -1,4 +1,4 @@
-"""Runs a portable kernel on the CPU, between NaN guard bands that expose stray accesses."""
+"""Runs a portable kernel on the CPU, between poisoned guard bands that expose stray accesses."""
 
 import time
 from collections.abc import Sequence

@@ -22,18 +22,20 @@ from jax_fused._triton.addressing import load
 from jax_fused._triton.arguments import View
 from jax_fused._triton.compat import reinterpret
 from jax_fused._triton.hopper import (
-    GROUP_ROWS,
     Ring,
-    accumulator_layout,
     acquire,
     allocate_barriers,
     allocate_ring,
     allocate_tiles,
     fill,
     release,
+    write,
+)
+from jax_fused._triton.warp_groups import (
+    GROUP_ROWS,
+    accumulator_layout,
     worker_registers,
     worker_warps,
-    write,
     zeros,
 )
 from jax_fused._triton.work_queue import allocate_tickets, draw_work, follow_work

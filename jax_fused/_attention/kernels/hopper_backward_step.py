@@ -15,14 +15,8 @@ from jax_fused._attention.kernels.scores import Place, Terms, dropped, logit_gra
 from jax_fused._attention.kernels.softmax import recomputed_weights
 from jax_fused._triton.arguments import View
 from jax_fused._triton.compat import reinterpret
-from jax_fused._triton.hopper import (
-    accumulator_layout,
-    acquire,
-    as_matrix,
-    as_operand,
-    release,
-    start_product,
-)
+from jax_fused._triton.hopper import acquire, as_matrix, release
+from jax_fused._triton.warp_groups import accumulator_layout, as_operand, start_product
 
 
 class Keys(NamedTuple):

@@ -21,17 +21,13 @@ from jax_fused._attention.kernels.scores import Terms
 from jax_fused._attention.kernels.softmax import first_state, last_state
 from jax_fused._triton.addressing import store
 from jax_fused._triton.arguments import View
-from jax_fused._triton.hopper import (
+from jax_fused._triton.hopper import allocate_ring, allocate_tiles, fill, release, write
+from jax_fused._triton.warp_groups import (
     GROUP_ROWS,
     accumulator_layout,
-    allocate_ring,
-    allocate_tiles,
-    fill,
-    release,
     scale_rows,
     worker_registers,
     worker_warps,
-    write,
     zeros,
 )
 from jax_fused._triton.work_queue import allocate_tickets, draw_work, follow_work

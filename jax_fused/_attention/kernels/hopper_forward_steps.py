@@ -12,14 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from jax_fused._attention.kernels.blocks import Sight, is_partial, masked
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
 from jax_fused._attention.kernels.softmax import softmax_step
-from jax_fused._triton.hopper import (
-    acquire,
-    as_operand,
-    computed_here,
-    release,
-    scale_rows,
-    start_product,
-)
+from jax_fused._triton.hopper import acquire, release
+from jax_fused._triton.warp_groups import as_operand, computed_here, scale_rows, start_product
 
 
 class Rows(NamedTuple):

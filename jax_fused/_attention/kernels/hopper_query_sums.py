@@ -18,7 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from jax_fused._attention.kernels.scores import Place
 from jax_fused._triton.arguments import View
-from jax_fused._triton.hopper import GROUP_ROWS, Ring, allocate_barriers, as_matrix, write, zeros
+from jax_fused._triton.hopper import Ring, allocate_barriers, as_matrix, write
+from jax_fused._triton.warp_groups import GROUP_ROWS, zeros
 
 _GROUPS = gl.constexpr(2)
 

@@ -17,15 +17,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from jax_fused._lora.kernels.order import tile_origin
 from jax_fused._triton.addressing import load
 from jax_fused._triton.arguments import View
-from jax_fused._triton.hopper import (
-    accumulator_layout,
-    acquire,
-    allocate_ring,
-    allocate_tiles,
-    fill,
-    release,
-    write,
-)
+from jax_fused._triton.hopper import acquire, allocate_ring, allocate_tiles, fill, release, write
+from jax_fused._triton.warp_groups import accumulator_layout
 
 
 @gluon.jit
