@@ -11,7 +11,7 @@ import cases
 import jax_fused
 from measure import checked_error, median_milliseconds
 from run import both
-from tables import Row, argument_parser, chosen_names, write_table
+from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 HEADER = """\
 | Case | Tokens | Inputs and results, MiB | Scratch, MiB | Time, ms |
@@ -68,9 +68,7 @@ def cells(row: Row) -> list[Any]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
-    args = parser.parse_args(argv)
-    if not args.small and jax.default_backend() != "gpu":
-        parser.error("JAX found no GPU. Install a GPU extra, or pass --small.")
+    args = parsed_for_gpu(parser, argv)
     length, heads = (64, (2, 1, 8)) if args.small else (8192, (32, 8, 128))
     names = chosen_names(parser, args.only, ["causal", "packed"])
     rows = (measure(name, tokens, heads) for name in names for tokens in (length, 10 * length))

@@ -30,7 +30,7 @@ class Case:
     training_variants: dict[str, Callable] = dataclasses.field(default_factory=dict)
 
 
-def _normal(seed: int, *shape: int, scale: float = 1.0, dtype: str = "bfloat16") -> jax.Array:
+def normal(seed: int, *shape: int, scale: float = 1.0, dtype: str = "bfloat16") -> jax.Array:
     return (jax.random.normal(jax.random.key(seed), shape) * scale).astype(dtype)
 
 
@@ -64,9 +64,9 @@ def attention_case(
 
     def make_inputs() -> Arrays:
         return {
-            "query": _normal(0, batch, queries, heads, head_size),
-            "key": _normal(1, batch, keys, key_heads, head_size),
-            "value": _normal(2, batch, keys, key_heads, head_size),
+            "query": normal(0, batch, queries, heads, head_size),
+            "key": normal(1, batch, keys, key_heads, head_size),
+            "value": normal(2, batch, keys, key_heads, head_size),
         } | ({"segment_ids": jnp.asarray(packed_ids(keys))} if is_packed else {})
 
     def reference(**arrays: jax.Array) -> jax.Array:
@@ -99,10 +99,10 @@ def lora_case(rows: int, inputs: int, outputs: int, rank: int) -> Case:
         name=f"LoRA, rank {rank}",
         shape=f"M {rows}, K {inputs}, N {outputs}",
         make_inputs=lambda: {
-            "x": _normal(0, rows, inputs),
-            "w": _normal(1, inputs, outputs, scale=inputs**-0.5),
-            "a": _normal(2, inputs, rank, scale=inputs**-0.5),
-            "b": _normal(3, rank, outputs, scale=rank**-0.5),
+            "x": normal(0, rows, inputs),
+            "w": normal(1, inputs, outputs, scale=inputs**-0.5),
+            "a": normal(2, inputs, rank, scale=inputs**-0.5),
+            "b": normal(3, rank, outputs, scale=rank**-0.5),
         },
         reference=_plain_lora,
         ours=jax_fused.lora_matmul,
@@ -131,14 +131,14 @@ def scan_case(name: str, batch: int, length: int, channels: int, state: int = 16
         name=f"scan, {name}",
         shape=f"b {batch}, t {length}, d {channels}, n {state}",
         make_inputs=lambda: {
-            "x": _normal(0, batch, length, channels),
-            "dt": _normal(1, batch, length, channels),
-            "A": -jnp.exp(_normal(2, channels, state, dtype="float32")),
-            "B": _normal(3, batch, length, state),
-            "C": _normal(4, batch, length, state),
-            "D": _normal(5, channels, dtype="float32"),
-            "z": _normal(6, batch, length, channels),
-            "dt_bias": _normal(7, channels, dtype="float32") - 3,
+            "x": normal(0, batch, length, channels),
+            "dt": normal(1, batch, length, channels),
+            "A": -jnp.exp(normal(2, channels, state, dtype="float32")),
+            "B": normal(3, batch, length, state),
+            "C": normal(4, batch, length, state),
+            "D": normal(5, channels, dtype="float32"),
+            "z": normal(6, batch, length, channels),
+            "dt_bias": normal(7, channels, dtype="float32") - 3,
         },
         reference=_associative_scan,
         ours=functools.partial(jax_fused.selective_scan, dt_softplus=True),
@@ -146,6 +146,65 @@ def scan_case(name: str, batch: int, length: int, channels: int, state: int = 16
         peer=_associative_scan,
         trained=("x", "dt", "A", "B", "C", "D", "z", "dt_bias"),
     )
+
+
+def _chunked_ssd(chunk: int = 64, **arrays: jax.Array) -> jax.Array:
+    """All chunks as one batch of products in x's dtype, and a loop over their states."""
+    x, A, D = arrays["x"], arrays["A"], arrays["D"]
+    step = jax.nn.softplus(arrays["dt"].astype(jnp.float32) + arrays["dt_bias"])
+    step, u, B, C = (
+        a.reshape(len(x), -1, chunk, *a.shape[2:]) for a in (step, x, arrays["B"], arrays["C"])
+    )
+
+    def product(spec: str, *operands: jax.Array) -> jax.Array:
+        rounded = (a.astype(x.dtype) for a in operands)
+        return jnp.einsum(spec, *rounded, preferred_element_type=jnp.float32)
+
+    logs = (step * A).cumsum(2)
+    between = logs.mT[..., None] - logs.mT[..., None, :]
+    between = jnp.exp(jnp.where(np.tri(chunk, dtype=bool), between, -jnp.inf))
+    weights = product("bcin,bcjn->bcij", C, B)[:, :, None] * between * step.mT[..., None, :]
+    shares = jnp.exp(logs[:, :, -1:] - logs) * step
+    added = product("bcjhp,bcjn->cbhpn", shares[..., None] * u, B)
+    _, states = jax.lax.scan(
+        lambda state, now: (now[0][..., None, None] * state + now[1], state),
+        jnp.zeros_like(added[0]),
+        (jnp.exp(logs[:, :, -1]).swapaxes(0, 1), added),
+    )
+    y = product("bchij,bcjhp->bcihp", weights, u)
+    y += jnp.exp(logs)[..., None] * product("bcin,cbhpn->bcihp", C, states)
+    return (y.reshape(x.shape) + D[:, None] * x).astype(x.dtype)
+
+
+def ssd_case(batch: int, length: int, heads: int, head_size: int, state: int) -> Case:
+    """Without z, since a Mamba-2 block gates in its norm."""
+    per_head = scan_case("Mamba-2", batch, length, heads, state)
+
+    def make_inputs() -> Arrays:
+        arrays = {name: x for name, x in per_head.make_inputs().items() if name != "z"}
+        return arrays | {"x": normal(0, batch, length, heads, head_size), "A": arrays["A"][:, 0]}
+
+    return dataclasses.replace(
+        per_head,
+        shape=f"b {batch}, t {length}, h {heads}, p {head_size}, n {state}",
+        make_inputs=make_inputs,
+        reference=_chunked_ssd,
+        ours=functools.partial(jax_fused.ssd_scan, dt_softplus=True),
+        peer_name="XLA in chunks",
+        peer=_chunked_ssd,
+        trained=tuple(name for name in per_head.trained if name != "z"),
+    )
+
+
+def scans(longer: int = 1) -> Iterator[Case]:
+    yield scan_case("wide", 8, 2048 * longer, 4096)
+    yield scan_case("long", 1, 16384 * longer, 2048)
+    yield ssd_case(4, 4096 * longer, 64, 64, 128)
+
+
+def small_scans(longer: int = 1) -> Iterator[Case]:
+    yield scan_case("wide", 1, 8 * longer, 16)
+    yield ssd_case(1, 128 * longer, 4, 8, 16)
 
 
 def full_size() -> Iterator[Case]:
@@ -163,12 +222,11 @@ def full_size() -> Iterator[Case]:
     yield attention_case("decode", (32, 1, 8192, 32, 8, 128), trains=False, is_causal=False)
     yield lora_case(8192, 4096, 4096, 16)
     yield lora_case(8192, 4096, 14336, 64)
-    yield scan_case("wide", 8, 2048, 4096)
-    yield scan_case("long", 1, 16384, 2048)
+    yield from scans()
 
 
 def small() -> Iterator[Case]:
     yield attention_case("causal", (1, 64, 64, 2, 1, 32))
     yield attention_case("packed", (1, 256, 256, 2, 1, 32), is_packed=True)
     yield lora_case(64, 64, 64, 8)
-    yield scan_case("wide", 1, 8, 16)
+    yield from small_scans()

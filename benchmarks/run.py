@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import cases
 from measure import checked_error, median_milliseconds
-from tables import Row, argument_parser, chosen_names, write_table
+from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 
 def forward(function: Callable, arrays: cases.Arrays) -> jax.Array:
@@ -82,9 +82,7 @@ def cells(row: Row) -> list[Any]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
-    args = parser.parse_args(argv)
-    if not args.small and jax.default_backend() != "gpu":
-        parser.error("JAX found no GPU. Install a GPU extra, or pass --small.")
+    args = parsed_for_gpu(parser, argv)
     known = {case.name: case for case in (cases.small() if args.small else cases.full_size())}
     names = chosen_names(parser, args.only, known)
     rows = (row for name in names for row in measure_case(known[name]))

@@ -5,7 +5,7 @@ import importlib.metadata
 import json
 import pathlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,13 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--only", default="", help="run the rows whose name contains this")
     parser.add_argument("--small", action="store_true", help="tiny shapes, to try it quickly")
     return parser
+
+
+def parsed_for_gpu(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Any:
+    args = parser.parse_args(argv)
+    if not args.small and jax.default_backend() != "gpu":
+        parser.error("JAX found no GPU. Install a GPU extra, or pass --small.")
+    return args
 
 
 def chosen_names(parser: argparse.ArgumentParser, only: str, names: Iterable[str]) -> list[str]:

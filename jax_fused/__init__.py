@@ -6,9 +6,14 @@ from jax_fused._abi.settings import check_bounds, compile_for, use_launcher
 from jax_fused._abi.tracing import trace_programs
 from jax_fused._attention.api import dot_product_attention
 from jax_fused._lora.api import lora_matmul
-from jax_fused._scan.api import selective_scan
+from jax_fused._scan.conv.api import causal_conv1d, causal_conv1d_step
+from jax_fused._scan.selective.api import selective_scan
+from jax_fused._scan.ssd.api import ssd_scan
+from jax_fused._scan.step.api import selective_scan_step, ssd_step
 
 __all__ = [
+    "causal_conv1d",
+    "causal_conv1d_step",
     "check_bounds",
     "compile_for",
     "dot_product_attention",
@@ -16,6 +21,9 @@ __all__ = [
     "lora_matmul",
     "register",
     "selective_scan",
+    "selective_scan_step",
+    "ssd_scan",
+    "ssd_step",
     "trace_programs",
     "use_launcher",
 ]

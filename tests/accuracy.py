@@ -64,6 +64,37 @@ def scan_inputs(batch, length, channels, state, groups=None, dtype="float32"):
     }
 
 
+def ssd_inputs(batch, length, heads, head_size, state, groups=None, dtype="float32"):
+    per_head = scan_inputs(batch, length, heads, state, groups, dtype)
+    return per_head | {
+        "x": normal(1, (batch, length, heads, head_size), dtype),
+        "A": -np.exp(normal(3, (heads,))),
+        "z": normal(7, (batch, length, heads, head_size), dtype),
+        "initial_state": normal(9, (batch, heads, head_size, state)),
+    }
+
+
+def conv_inputs(batch, length, channels, width, dtype="float32"):
+    return {
+        "x": normal(1, (batch, length, channels), dtype),
+        "weight": normal(2, (width, channels), scale=width**-0.5),
+        "bias": normal(3, (channels,)),
+        "initial_state": normal(4, (batch, width - 1, channels), dtype),
+    }
+
+
+def during(arrays, steps):
+    """`steps` is a slice of time, or an index."""
+    timed = (*oracles.PER_STEP, "segment_ids")
+    return {name: x[:, steps] if name in timed else x for name, x in arrays.items()}
+
+
+def at_first_step(arrays):
+    """From the inputs of a scan or a convolution to those of its step."""
+    arrays = during(arrays, 0)
+    return {"state": arrays.pop("initial_state"), **arrays}
+
+
 def outputs_and_gradients(function, arrays, cotangents):
     outputs, pull_back = jax.vjp(lambda arrays: function(**arrays), arrays)
     return {"outputs": outputs, "gradients": pull_back(cotangents)[0]}
@@ -91,7 +122,8 @@ def assert_accurate(function, oracle, arrays, **options):
         error, plain_error = (
             np.abs(x.astype(float) - exact).max(initial=0) for x in (actual, plain)
         )
-        own_unit = unit if "gradients" in name else rounding(actual.dtype)
+        from_products = "gradients" in name or oracle.func is oracles.ssd  # Its state does too.
+        own_unit = unit if from_products else rounding(actual.dtype)
         allowed = 2 * plain_error + own_unit * np.abs(exact).max(initial=1)
         assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
 

@@ -38,7 +38,8 @@ class Entry:
     dimensions: dict  # A letter for each dimension of each input. The batch is "b".
     outputs: object  # The same for the outputs.
     layouts: list
-    backward_launches: int = 1  # Of the portable kernels. On Hopper every op has one.
+    backward_launches: int = 1  # Of the portable kernels.
+    fixed: str = ""  # Dimensions that cannot be symbolic.
 
     @property
     def function(self):
@@ -54,7 +55,7 @@ class Entry:
         return next(layout for layout in self.layouts if layout.mesh == (2, 2))
 
     def launches(self, on_hopper):
-        return 2 if on_hopper else 1 + self.backward_launches
+        return 2 if on_hopper and self is ATTENTION else 1 + self.backward_launches
 
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
@@ -116,7 +117,61 @@ SCAN = Entry(
         Layout("fsdp", BATCH, sums(0, 1), sums(3), {"A": P("data")}, mesh=(4, 1)),
     ],
 )
-OPS = [ATTENTION, LORA, SCAN]
+SSD = Entry(
+    "ssd_scan",
+    jax_fused.ssd_scan,
+    oracles.ssd,
+    {"dt_softplus": True, "dt_limit": (0.0, 1.0), "return_final_state": True},
+    functools.partial(accuracy.ssd_inputs, 4, 5, 2, 6, 4, None),
+    dict.fromkeys(["x", "z"], "bthp")
+    | {"dt": "bth", "A": "h", "B": "btn", "C": "btn", "D": "h", "dt_bias": "h"}
+    | {"initial_state": "bhpn"},
+    ("bthp", "bhpn"),
+    [
+        Layout("batch", BATCH, {}, sums(3), mesh=(4, 1)),
+        Layout("heads", BATCH | {"h": "model"}, {}, sums(5)),
+    ],
+    backward_launches=2,
+)
+CONV = Entry(
+    "causal_conv1d",
+    jax_fused.causal_conv1d,
+    oracles.conv,
+    {"activation": "silu", "return_final_state": True},
+    functools.partial(accuracy.conv_inputs, 4, 5, 8, 5),
+    {"x": "btd", "weight": "wd", "bias": "d", "initial_state": "bkd"},
+    ("btd", "bkd"),
+    [
+        Layout("batch", BATCH, {}, sums(2), mesh=(4, 1)),
+        Layout("channels", BATCH | {"d": "model"}, {}, sums(2)),
+    ],
+    fixed="wk",
+)
+
+
+def _step_of(op, public):
+    def inputs(dtype):
+        return accuracy.at_first_step(op.inputs(dtype))
+
+    timeless = {name: x.replace("t", "") for name, x in op.dimensions.items()}
+    return Entry(
+        public.__name__,
+        public,
+        oracles.one_step_of(op.definition),
+        {name: x for name, x in op.options.items() if name != "return_final_state"},
+        inputs,
+        {"state": timeless.pop("initial_state"), **timeless},
+        tuple(x.replace("t", "") for x in op.outputs),
+        op.layouts[:2],
+        backward_launches=0,
+        fixed=op.fixed,
+    )
+
+
+SCAN_STEP = _step_of(SCAN, jax_fused.selective_scan_step)
+SSD_STEP = _step_of(SSD, jax_fused.ssd_step)
+CONV_STEP = _step_of(CONV, jax_fused.causal_conv1d_step)
+OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
 
 for_each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 

@@ -59,6 +59,12 @@ def jax_triton():
 
 
 @pytest.fixture
+def in_full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield

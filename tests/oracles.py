@@ -85,6 +85,29 @@ def lora(x, w, a, b, *, scale=1.0, bias=None):
     return y if bias is None else (y + bias).astype(x.dtype)
 
 
+def _per_row(ids, batch, length):
+    return (jnp.zeros((batch, length), int) if ids is None else jnp.asarray(ids)).T
+
+
+def _through_documents(advance, state, per_step, segment_ids):
+    """Applies (state, *inputs) -> (state, y) token by token, and remembers the current document."""
+
+    def where(condition, a, b):
+        return jnp.where(condition.reshape(-1, *[1] * (b.ndim - 1)), a, b)
+
+    def token(carry, now):
+        (state, document), (ids, *inputs) = carry, now
+        is_padding, is_new = ids < 0, (ids != document) & (document >= 0)
+        after, y = advance(where(is_new, 0, state), *inputs)
+        carry = where(is_padding, state, after), where(is_padding, document, ids)
+        return carry, where(is_padding, 0, y)
+
+    ids = _per_row(segment_ids, *per_step[0].shape[:2])
+    first = state, jnp.full(len(state), -1, ids.dtype)
+    (state, _), y = jax.lax.scan(token, first, (ids, *(x.swapaxes(0, 1) for x in per_step)))
+    return y.swapaxes(0, 1), state
+
+
 def scan(
     x,
     dt,
@@ -96,27 +119,92 @@ def scan(
     *,
     dt_bias=None,
     dt_softplus=False,
+    dt_limit=None,
     initial_state=None,
+    segment_ids=None,
     return_final_state=False,
 ):
     wide = jnp.promote_types(x.dtype, jnp.float32)
     batch, _, channels = x.shape
-    u, step = x.astype(wide), dt.astype(wide) + (0 if dt_bias is None else dt_bias)
+    step = dt.astype(wide) + (0 if dt_bias is None else dt_bias)
     step = jnp.logaddexp(step, 0) if dt_softplus else step
+    step = jnp.clip(step, *dt_limit) if dt_limit else step
 
     def per_channel(array):
         array = array.astype(wide) if array.ndim == 4 else array.astype(wide)[:, :, None]
         return jnp.repeat(array, channels // array.shape[2], axis=2)
 
-    decay = jnp.exp(step[..., None] * A)
-    drive = (step * u)[..., None] * per_channel(B)
+    def advance(state, u, step, B, C):
+        state = jnp.exp(step[..., None] * A) * state + (step * u)[..., None] * B
+        return state, (state * C).sum(-1) + (0 if D is None else D * u)
+
     first = jnp.zeros((batch, *A.shape), wide) if initial_state is None else initial_state
-    last, states = jax.lax.scan(
-        lambda state, now: (now[0] * state + now[1],) * 2,
-        first.astype(wide),
-        (decay.swapaxes(0, 1), drive.swapaxes(0, 1)),
-    )
-    y = (states.swapaxes(0, 1) * per_channel(C)).sum(-1) + (0 if D is None else D * u)
+    per_step = x.astype(wide), step, per_channel(B), per_channel(C)
+    y, last = _through_documents(advance, first.astype(wide), per_step, segment_ids)
     if z is not None:
         y *= z.astype(wide) * jax.nn.sigmoid(z.astype(wide))
     return (y.astype(x.dtype), last) if return_final_state else y.astype(x.dtype)
+
+
+def ssd(x, dt, A, B, C, D=None, z=None, *, dt_bias=None, initial_state=None, **options):
+    """Mamba-2 is Mamba in which the channels of a head share their step and their rate."""
+    (batch, length, heads, size), n = x.shape, B.shape[-1]
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+
+    def spread(array):
+        return None if array is None else jnp.repeat(array.astype(wide), size, -1)
+
+    def flat(array, *shape):
+        return None if array is None else array.reshape(*shape)
+
+    out = scan(
+        flat(x, batch, length, heads * size),
+        spread(dt),
+        jnp.tile(spread(A)[:, None], n),
+        B,
+        C,
+        spread(D) if D is None or D.ndim == 1 else D.ravel(),
+        flat(z, batch, length, heads * size),
+        dt_bias=spread(dt_bias),
+        initial_state=flat(initial_state, batch, heads * size, n),
+        **options,
+    )
+    if isinstance(out, tuple):
+        return out[0].reshape(x.shape), out[1].reshape(batch, heads, size, n)
+    return out.reshape(x.shape)
+
+
+def conv(
+    x,
+    weight,
+    bias=None,
+    *,
+    activation=None,
+    initial_state=None,
+    segment_ids=None,
+    return_final_state=False,
+):
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+
+    def advance(state, now):
+        window = jnp.concatenate([state, now[:, None]], 1)
+        y = (window * weight.astype(wide)).sum(1) + (0 if bias is None else bias)
+        return window[:, 1:], y * jax.nn.sigmoid(y) if activation else y
+
+    if initial_state is None:
+        initial_state = jnp.zeros((len(x), len(weight) - 1, x.shape[2]))
+    results = _through_documents(advance, initial_state.astype(wide), [x.astype(wide)], segment_ids)
+    y, last = (result.astype(x.dtype) for result in results)
+    return (y, last) if return_final_state else y
+
+
+PER_STEP = ("x", "dt", "z", "B", "C")
+
+
+def one_step_of(oracle):
+    def step(state, **arguments):
+        arguments |= {name: x[:, None] for name, x in arguments.items() if name in PER_STEP}
+        y, state = oracle(**arguments, initial_state=state, return_final_state=True)
+        return y[:, 0], state
+
+    return step

@@ -9,7 +9,7 @@ import triton.language as tl
 
 import accuracy
 import jax_fused
-from catalog import with_gradients
+from catalog import CONV, CONV_STEP, SCAN, SCAN_STEP, SSD, SSD_STEP, with_gradients
 from jax_fused._abi.settings import Backend, Settings, override_settings
 from jax_fused._abi.targets import local_target
 from jax_fused._triton.launch import launch, like
@@ -31,13 +31,18 @@ def launch_stray_kernel():
 
 def launch_our_kernels():
     attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
-    scan = functools.partial(jax_fused.selective_scan, dt_softplus=True)
     ids = accuracy.document_ids(70, -3, 58).repeat(2, 0)
     packed = functools.partial(attend, segment_ids=ids, key_value_seq_lengths=[131, 9])
     dropout = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
     masked = functools.partial(packed, mask=accuracy.normal(0, (131, 131)) > 0, **dropout)
     square = accuracy.attention_inputs(2, 131, 131, 3, 1, 72, "float16")
     terms = {"bias": accuracy.normal(1, (3, 131, 131)), "alibi_slopes": accuracy.normal(2, 3)}
+    documents = {"segment_ids": accuracy.document_ids(500, -3, 298)}
+    recurrences = [
+        (SCAN, SCAN_STEP, accuracy.scan_inputs(1, 801, 42, 5, 2, "bfloat16")),
+        (SSD, SSD_STEP, accuracy.ssd_inputs(1, 801, 6, 20, 5, 2, "bfloat16")),
+        (CONV, CONV_STEP, accuracy.conv_inputs(1, 801, 42, 4, "bfloat16")),
+    ]
     for function, arrays, portable_only in [
         (packed, square | {"sinks": accuracy.normal(3, 3)}, False),
         (masked, square | terms, False),
@@ -46,7 +51,9 @@ def launch_our_kernels():
         (attend, accuracy.attention_inputs(2, 131, 197, 3, 1, 100, "float16"), True),
         (jax_fused.lora_matmul, accuracy.lora_inputs((131,), 72, 136, 5, "bfloat16"), False),
         (jax_fused.lora_matmul, accuracy.lora_inputs((131,), 101, 67, 19, "float16"), True),
-        (scan, accuracy.scan_inputs(2, 37, 42, 5, 2, "bfloat16"), True),
+        *((op.function, accuracy.during(x, slice(37)), True) for op, _, x in recurrences),
+        *((functools.partial(op.function, **documents), x, True) for op, _, x in recurrences),
+        *((step.function, accuracy.at_first_step(x), True) for _, step, x in recurrences),
     ]:
         # Outside jit, arguments and results have allocations of their own, with visible ends.
         with override_settings(portable_only=portable_only):

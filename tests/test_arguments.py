@@ -9,7 +9,7 @@ import pytest
 
 import accuracy
 import jax_fused
-from catalog import ATTENTION, LORA, SCAN, for_each_op
+from catalog import ATTENTION, CONV, CONV_STEP, LORA, SCAN, SCAN_STEP, SSD, SSD_STEP, for_each_op
 
 
 def zeros(*shape, dtype="float32"):
@@ -67,6 +67,31 @@ IDS = zeros(4, 9, dtype="int64")
         (SCAN, dict.fromkeys("BC", zeros(4, 5, 3, 2)), "B has 3 groups and x has 8 channels"),
         (SCAN, {"initial_state": zeros(4, 2, 8)}, "It must be [b, d, n] = [4, 8, 2]"),
         (SCAN, {"dt_softplus": 1}, "dt_softplus=1 must be True or False"),
+        (SCAN, {"segment_ids": IDS}, "segment_ids has shape (4, 9). It must be [b, t] = [4, 5]"),
+        (SCAN, {"segment_ids": zeros(4, 5)}, "segment_ids has dtype float32. It must hold int"),
+        (SSD, {"x": zeros(4, 5, 12)}, "x has shape (4, 5, 12). It must be [b, t, h, p]"),
+        (SSD, {"dt": zeros(4, 5, 2, 6)}, "It must be [b, t, h] = [4, 5, 2]"),
+        (SSD, {"A": zeros(2, 2)}, "A has shape (2, 2). It must be [h] = [2]"),
+        (SSD, {"D": zeros(2, 1)}, "D has shape (2, 1). It must be [h, p] = [2, 6]"),
+        (SSD, dict.fromkeys("BC", zeros(4, 5, 4, 4)), "B has 4 groups and x has 2 heads"),
+        (SSD, {"initial_state": zeros(4, 2, 4, 6)}, "It must be [b, h, p, n] = [4, 2, 6, 4]"),
+        (SSD, {"dt_limit": 0.1}, "dt_limit=0.1 must be (lowest, highest)"),
+        (SSD, {"dt_limit": (1, 0)}, "dt_limit=(1, 0) leaves no step"),
+        (SSD, {"dt_limit": (np.inf, np.inf)}, "dt_limit=(inf, inf) leaves no step"),
+        (SSD, {"dt_limit": (0, np.nan)}, "dt_limit=nan must be one finite real number"),
+        (SSD, {"precision": "exact"}, "precision='exact' is not supported"),
+        (SCAN_STEP, {"x": zeros(4, 1, 8)}, "x has shape (4, 1, 8). It must be [b, d]"),
+        (SCAN_STEP, {"state": zeros(4, 2, 8)}, "state has shape (4, 2, 8). It must be [b, d, n]"),
+        (SSD_STEP, {"B": zeros(4, 1, 4)}, "C has shape (4, 4). It must be [b, groups, n]"),
+        (
+            CONV,
+            {"weight": zeros(8, 5)},
+            "weight has shape (8, 5). It must be [width, d] = [any, 8]",
+        ),
+        (CONV, {"weight": zeros(0, 8)}, "weight has shape (0, 8). Its width must be"),
+        (CONV, {"initial_state": zeros(4, 5, 8)}, "It must be [b, width - 1, d] = [4, 4, 8]"),
+        (CONV, {"activation": "gelu"}, "activation='gelu' is not known"),
+        (CONV_STEP, {"state": zeros(4, 4, 8, dtype="float16")}, "float16, but x has float32"),
     ],
 )
 def test_bad_arguments(op, changes, message):
@@ -98,6 +123,9 @@ def test_unknown_options_are_refused(op):
         (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 257), "head size 257, but kernels"),
         (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 8, value_size=257), "value has head"),
         (SCAN, accuracy.scan_inputs(1, 2, 2, 257), "state size 257, but kernels take up to 256"),
+        (SSD, accuracy.ssd_inputs(1, 2, 1, 2, 257), "state size 257, but kernels take up to 256"),
+        (CONV, accuracy.conv_inputs(1, 2, 2, 1), "weight has width 1, but kernels take 2 to 8"),
+        (CONV, accuracy.conv_inputs(1, 2, 2, 9), "weight has width 9, but kernels take 2 to 8"),
         (LORA, LORA.inputs("float64"), "x has dtype float64, but kernels take"),
     ],
 )

@@ -9,10 +9,12 @@ import launch_cost
 import lowering
 import measure
 import run
+import scan_scaling
+import scan_steps
 import tune_attention
 
 
-@pytest.mark.parametrize("op", ["packed", "lora"])
+@pytest.mark.parametrize("op", ["packed", "lora", "mamba-2"])
 def test_it_writes_json_and_markdown(op, tmp_path):
     run.main(["--small", f"--only={op}", f"--output={tmp_path}"])
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
@@ -41,6 +43,19 @@ def test_the_memory_benchmark_sees_the_scores_that_xla_holds(tmp_path):
     short, long = json.loads((tmp_path / "attention_memory.json").read_text())["rows"]
     assert long["arrays_mib"] == pytest.approx(10 * short["arrays_mib"], rel=0.01)
     assert long["scratch_mib"] > 30 * short["scratch_mib"]
+
+
+def test_the_scaling_benchmark_times_both_lengths_whole_and_packed(tmp_path):
+    scan_scaling.main(["--small", "--only=wide", f"--output={tmp_path}"])
+    rows = json.loads((tmp_path / "scan_scaling.json").read_text())["rows"]
+    assert [row["shape"].split(", ")[1] for row in rows] == ["t 8", "t 8", "t 80", "t 80"]
+    assert all(list(row["ms"]) == ["whole", "packed"] for row in rows)
+
+
+def test_the_steps_benchmark_times_each_step_beside_a_copy(tmp_path):
+    scan_steps.main(["--small", f"--output={tmp_path}"])
+    rows = json.loads((tmp_path / "scan_steps.json").read_text())["rows"]
+    assert [list(row["us"]) for row in rows] == [["step", "copy"]] * 3
 
 
 @pytest.mark.gpu

@@ -6,8 +6,10 @@ import pytest
 
 import demo
 import finetune_llama
+import mamba_lm
 import sharded_training
 import tiny_llama
+from accuracy import assert_close
 from text_data import read_text
 
 TEXT = "Ein Fuchs läuft.\nA fox runs.\n"
@@ -47,6 +49,37 @@ def test_sharded_training_learns_as_one_device_does(capsys):
 def test_a_mesh_that_does_not_fit_gets_a_message(flag, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         sharded_training.main([flag])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("block", mamba_lm.BLOCKS)
+def test_mamba_learns_packed_paragraphs_and_ends_one(block, tmp_path, capsys):
+    (tmp_path / "text").write_text(f"{TEXT}\n" * 20, "utf-8")
+    options = [f"--block={block}", "--steps=40", "--prompt=Ein", "--sample-tokens=40"]
+    losses = mamba_lm.main([str(tmp_path / "text"), *options])
+    assert losses[-1] < 0.1 * losses[0]
+    assert f"Sample: {TEXT.strip()!r}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("block", mamba_lm.BLOCKS)
+@pytest.mark.usefixtures("in_full_precision")
+def test_mamba_generates_what_it_predicts_for_packed_text(block):
+    block, initial_block = mamba_lm.BLOCKS[block]
+    model, parameters = mamba_lm.Model(block), mamba_lm.initial_parameters(initial_block)
+    prompts = [b"A fox", b""]
+    samples = mamba_lm.generate(model, parameters, prompts, 6, temperature=1e-6)
+    documents = [[0, *prompt, *x.tolist()] for prompt, x in zip(prompts, samples, strict=True)]
+    logits, _ = jax.jit(model)(parameters, np.concatenate(documents)[None])
+    np.testing.assert_array_equal(logits.argmax(-1)[0, np.r_[5:11, 12:18]], samples.ravel())
+    assert_close(logits[:, 12:], jax.jit(model)(parameters, np.array(documents[1:]))[0])
+
+
+@pytest.mark.parametrize(("text", "message"), [(None, "No such file"), ("\n\n", "has 0 tokens")])
+def test_mamba_names_a_bad_file(tmp_path, capsys, text, message):
+    if text:
+        (tmp_path / "text").write_text(text)
+    with pytest.raises(SystemExit, match="1"):
+        mamba_lm.main([str(tmp_path / "text")])
     assert message in capsys.readouterr().err
 
 

@@ -47,7 +47,7 @@ def test_a_sharded_export_needs_no_devices_and_plans_for_one_shard(op):
     one_shard = reloaded(export(meshes.one_shard(op, layout, layout.mesh, "float16")))
     assert sharded.nr_devices == 4
     assert plans(sharded) == plans(one_shard)
-    assert plans(one_shard.vjp())
+    assert len(plans(one_shard.vjp())) >= op.launches(on_hopper=True) - 1
     assert {*plans(sharded.vjp()), *plans(sharded)} == {*plans(one_shard.vjp()), *plans(one_shard)}
 
 
@@ -99,6 +99,7 @@ def test_one_program_for_a_cpu_and_a_gpu():
 
 def symbolic(op, letters):
     """The inputs' types, where the dimensions with these letters are any multiple of their size."""
+    letters = set(letters).difference(op.fixed)
     (multiple,) = jax.export.symbolic_shape("m")
 
     def widened(name, x):
@@ -126,7 +127,7 @@ def test_symbolic_shapes_work_in_xla(op):
 def test_any_symbolic_dimension_is_refused_by_a_kernel(op, implementation):
     function = op.using(implementation)
     export = functools.partial(jax_fused.export, target="sm_90")
-    for letter in next(iter(op.dimensions.values())):
+    for letter in sorted(set(next(iter(op.dimensions.values()))).difference(op.fixed)):
         with pytest.raises(ValueError, match=r"has the symbolic shape .*[Ee]xport each"):
             export(by_position(function))(symbolic(op, letter))
     copies = jax.export.symbolic_shape("copies")

@@ -17,7 +17,7 @@ import accuracy
 import jax_fused
 import oracles
 from accuracy import assert_accurate, assert_close, assert_same_bits
-from catalog import for_each_op, with_gradients
+from catalog import CONV, SCAN, SSD, for_each_op, with_gradients
 from jax_fused._abi.handler import library
 from jax_fused._abi.targets import local_target
 
@@ -70,13 +70,13 @@ def test_concurrent_first_calls(op):
         (deterministic_attention, accuracy.attention_inputs, (4, 1024, 1024, 16, 4, 64)),
         (deterministic_attention, accuracy.attention_inputs, (4, 1024, 1024, 16, 4, 128)),
         (jax_fused.lora_matmul, accuracy.lora_inputs, ((4096,), 512, 2048, 16)),
-        (
-            functools.partial(jax_fused.selective_scan, dt_softplus=True),
-            accuracy.scan_inputs,
-            (8, 512, 1024, 16),
-        ),
+        (SCAN.function, accuracy.scan_inputs, (8, 2048, 1024, 16)),
+        (SCAN.function, accuracy.scan_inputs, (8, 512, 4096, 16)),
+        (SSD.function, accuracy.ssd_inputs, (4, 512, 64, 64, 128)),
+        (SSD.function, accuracy.ssd_inputs, (1, 2048, 8, 64, 128)),
+        (CONV.function, accuracy.conv_inputs, (8, 2048, 1024, 4)),
     ],
-    ids=["attention-64", "attention-128", "lora_matmul", "selective_scan"],
+    ids=["attention-64", "attention-128", "lora", "scan-spans", "scan", "ssd", "ssd-spans", "conv"],
 )
 def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):
     run = jax.jit(with_gradients(functools.partial(function, implementation=gpu_kernel)))
@@ -155,6 +155,10 @@ def test_more_programs_than_a_short_grid_axis_allows(gpu_kernel):
     assert_accurate(attend, oracles.attention, arrays)
     scan = functools.partial(jax_fused.selective_scan, implementation=gpu_kernel)
     assert_accurate(scan, oracles.scan, accuracy.scan_inputs(65536, 2, 16, 2), dt_softplus=True)
+    assert_accurate(
+        SSD.using(gpu_kernel), SSD.oracle, accuracy.ssd_inputs(65536, 2, 1, 4, 2, dtype="float16")
+    )
+    assert_accurate(CONV.using(gpu_kernel), CONV.oracle, accuracy.conv_inputs(65536, 2, 16, 4))
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 32768), (32768, 64)])
@@ -187,14 +191,29 @@ def test_a_bias_past_32_bit_offsets(gpu_kernel):
     assert_close(last_head(x, bias, gpu_kernel), last_head(x[:, :, -1:], bias[:, -1:], "xla"), 3e-2)
 
 
-def test_scan_past_32_bit_offsets():
+def _selective(x, B, **options):
+    A = -jnp.ones((x.shape[2], B.shape[2]))
+    return jax_fused.selective_scan(x, jnp.abs(x), A, B, B, **options)
+
+
+def _ssd(x, B, **options):
+    heads = x.reshape(*x.shape[:2], -1, 64)
+    dt, A = jnp.abs(heads[..., 0]), -jnp.ones(heads.shape[2])
+    return jax_fused.ssd_scan(heads, dt, A, B, B, **options).reshape(x.shape)
+
+
+def _conv(x, B, **options):
+    weight = accuracy.normal(0, (4, x.shape[2]))
+    return jax_fused.causal_conv1d(x, weight, activation="silu", **options)
+
+
+@pytest.mark.parametrize("recurrence", [_selective, _ssd, _conv])
+def test_a_recurrence_past_32_bit_offsets(recurrence):
+    """The state decays fast, so the last steps do not depend on the first."""
+
     @functools.partial(jax.jit, static_argnums=2)
     def last_steps(x, B, implementation):
-        def scan(x):  # The state decays fast, so the last steps do not depend on the first.
-            A = -jnp.ones((x.shape[2], B.shape[2]))
-            return jax_fused.selective_scan(x, jnp.abs(x), A, B, B, implementation=implementation)
-
-        y, pull_back = jax.vjp(scan, x)
+        y, pull_back = jax.vjp(lambda x: recurrence(x, B, implementation=implementation), x)
         return y[:, -64:], pull_back(x)[0][:, -64:]
 
     x, B = random_on_device(1, 131136, 16384), random_on_device(1, 131136, 2, seed=1)

@@ -9,7 +9,7 @@ import pytest
 import accuracy
 import jax_fused
 from accuracy import assert_close, assert_same_bits
-from catalog import ATTENTION, LORA, SCAN, for_each_op, with_gradients
+from catalog import ATTENTION, CONV, LORA, SCAN, SSD, for_each_op, with_gradients
 from jax_fused._abi.plan import Pointer, Scalar
 from jax_fused._abi.releases import jax_triton_takes_gluon
 from jax_fused._abi.settings import override_settings
@@ -22,6 +22,8 @@ MANY_TILES = {
     ATTENTION: functools.partial(accuracy.attention_inputs, 3, 1100, 1100, 8, 2, 128),
     LORA: functools.partial(accuracy.lora_inputs, (4100,), 520, 2056, 16),
     SCAN: functools.partial(accuracy.scan_inputs, 4, 300, 520, 16, None),
+    SSD: functools.partial(accuracy.ssd_inputs, 4, 300, 6, 64, 128, None),
+    CONV: functools.partial(accuracy.conv_inputs, 4, 300, 520, 4),
 }
 
 
@@ -83,7 +85,7 @@ def test_export_is_refused():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_both_launchers_give_the_same_bits(op, dtype, poisons):
-    arrays, results = jax.device_put(MANY_TILES[op](dtype)), {}
+    arrays, results = jax.device_put(MANY_TILES.get(op, op.inputs)(dtype)), {}
     options = {"deterministic_backward": True} if op is ATTENTION else {}
     function = with_gradients(functools.partial(op.using("triton"), **options))
     # Ours runs second, so that it cannot leave right answers in memory that XLA uses again.

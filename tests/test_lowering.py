@@ -8,23 +8,29 @@ import jax
 import pytest
 
 import jax_fused
-from catalog import LORA, SCAN, for_each_op
+from catalog import CONV, LORA, SCAN, SSD, for_each_op
 from jax_fused._abi.interpreter import INTERPRETER_TARGET
 from programs import interpreted_launches, python
 
 
-def test_offsets_are_64_bit(launches_for):
-    arrays = LORA.inputs("float32") | {"x": jax.ShapeDtypeStruct((2**28, 16), "float32")}
-    for launch in launches_for("sm_80", LORA.using("triton"), arrays):
+@pytest.mark.parametrize("op", [LORA, SCAN, SSD, CONV], ids=lambda op: op.name)
+def test_offsets_are_64_bit(op, launches_for):
+    def with_long_time(name, x):
+        sizes = zip(op.dimensions[name], x.shape, strict=True)
+        return jax.ShapeDtypeStruct([2**26 if own == "t" else n for own, n in sizes], x.dtype)
+
+    arrays = {name: with_long_time(name, x) for name, x in op.inputs("float32").items()}
+    for launch in launches_for("sm_80", op.using("triton"), arrays):
         offsets = re.findall(r"tt\.addptr .*(i32|i64)", launch.stages["ttir"])
         assert set(offsets) == {"i64"}
 
 
 @pytest.mark.parametrize(("precision", "uses_tf32"), [("default", True), ("highest", False)])
-def test_precision_reaches_both_passes(precision, uses_tf32, launches_for):
-    function = functools.partial(LORA.using("triton"), precision=precision)
-    launches = launches_for("sm_80", function, LORA.inputs("float32"))
-    assert [".tf32" in launch.stages["ptx"] for launch in launches] == [uses_tf32] * 2
+@pytest.mark.parametrize("op", [LORA, SSD], ids=lambda op: op.name)
+def test_precision_reaches_both_passes(op, precision, uses_tf32, launches_for):
+    function = functools.partial(op.using("triton"), precision=precision)
+    launches = launches_for("sm_80", function, op.inputs("float32"))
+    assert [".tf32" in x.stages["ptx"] for x in launches] == [uses_tf32] * op.launches(False)
 
 
 @for_each_op

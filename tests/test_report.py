@@ -44,7 +44,7 @@ def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
     report = report_of(install(tmp_path, mistake), **ON_THE_CPU)
     assert (report["versions"]["jax"], report["abi"]["verdict"]) == (jax.__version__, "ready")
     assert [x["op"] for x in report["checks"]] == [op.public.__name__ for op in OPS]
-    assert [bool(x["fault"]) for x in report["checks"]] == [True, False, False]
+    assert [bool(x["fault"]) for x in report["checks"]] == [True] + [False] * (len(OPS) - 1)
     assert report["checks"][2]["kernels"] == ["selective_scan_forward", "selective_scan_backward"]
     (fault,) = report["faults"]
     assert "dot_product_attention in float32" in fault

@@ -246,10 +246,11 @@ def test_per_example_gradients_over_a_sharded_batch(op, axis_type):
     ],
 )
 def test_another_dimension_is_gathered_under_auto_and_refused_under_explicit(op, name, letter):
-    arrays = {  # Even sizes, so that two devices can share any dimension.
-        name: np.pad(x, [(0, size % 2) for size in x.shape], "wrap")
-        for name, x in op.inputs("float32").items()
-    }
+    def even(name, x):  # So that two devices can share the dimension.
+        sizes = zip(op.dimensions[name], x.shape, strict=True)
+        return np.pad(x, [(0, size % 2 * (own == letter)) for own, size in sizes], "wrap")
+
+    arrays = {name: even(name, x) for name, x in op.inputs("float32").items()}
     arrays = {k: x[:1] if op.dimensions[k][0] == "b" else x for k, x in arrays.items()}
     specs = {name: P(*("data" if x == letter else None for x in op.dimensions[name]))}
     function, sharded = (

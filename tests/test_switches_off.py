@@ -28,7 +28,7 @@ SCRIPT = """
         assert len(images) == op.launches(sys.argv[1] == "sm_90")
         digests += [hashlib.sha256(image.encode()).hexdigest() for image in images]
     print(json.dumps(digests))"""
-EVERY_OP = ["attention", "lora_matmul", "selective_scan"]
+EVERY_OP = ["attention", "lora_matmul", "selective_scan", "ssd_scan", "causal_conv1d"]
 
 
 @pytest.mark.parametrize(

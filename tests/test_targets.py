@@ -13,7 +13,7 @@ import pytest
 
 import accuracy
 import binaries
-from catalog import ATTENTION, LORA, SCAN, Entry
+from catalog import ATTENTION, CONV, CONV_STEP, LORA, SCAN, SCAN_STEP, SSD, SSD_STEP, Entry
 from jax_fused._abi import tracing
 from jax_fused._abi.plan import Pointer, Scalar, TensorMap
 from jax_fused._abi.settings import override_settings
@@ -44,8 +44,13 @@ class Case:
     precision: str = "default"
     switch: str | None = None
     has_options: bool = False  # Attention's, all at once.
+    is_packed: bool = False
+    splits_time: bool = False  # As its sizes should have it.
 
     def function(self):
+        if self.is_packed:
+            ids = np.zeros(self.sizes[:2], np.int32)
+            return functools.partial(self.op.using("triton"), segment_ids=ids)
         if not self.has_options:
             return self.op.using("triton")
         batch, length = self.sizes[:2]
@@ -64,13 +69,15 @@ class Case:
         make = {
             ATTENTION: accuracy.attention_inputs,
             LORA: accuracy.lora_inputs,
-            SCAN: accuracy.scan_inputs,
+            **dict.fromkeys([SCAN, SCAN_STEP], accuracy.scan_inputs),
+            **dict.fromkeys([SSD, SSD_STEP], accuracy.ssd_inputs),
+            **dict.fromkeys([CONV, CONV_STEP], accuracy.conv_inputs),
         }[self.op]
         arrays = make(*self.sizes, dtype=self.dtype)
         if self.has_options:
             arrays |= dict.fromkeys(["sinks", "alibi_slopes"], accuracy.normal(0, self.sizes[3]))
             arrays["bias"] = accuracy.normal(0, self.sizes[1:3])
-        return arrays
+        return accuracy.at_first_step(arrays) if "state" in self.op.dimensions else arrays
 
 
 def attention(head, *others, **options):
@@ -82,6 +89,9 @@ USUAL = {
     "attention": attention(128),
     "lora": Case(LORA, ((4096,), 256, 4096, 16)),
     "scan": Case(SCAN, (8, 32, 2048, 16)),
+    "ssd": Case(SSD, (2, 256, 64, 64, 128)),
+    "conv": Case(CONV, (2, 256, 512, 4), is_packed=True),
+    "ssd-step": Case(SSD_STEP, (4, 1, 8, 64, 128)),
 }
 CASES = USUAL | {
     **{f"attention-{head}": attention(head) for head in (64, 256)},
@@ -96,6 +106,14 @@ CASES = USUAL | {
     "lora-highest": Case(LORA, ((256,), 256, 256, 16), "float32", "highest"),
     "scan-ragged": Case(SCAN, (2, 37, 42, 1, 2), "float16"),
     "scan-256": Case(SCAN, (1, 64, 64, 256), "float32"),
+    "scan-spans": Case(SCAN, (1, 2001, 1024, 16), is_packed=True, splits_time=True),
+    "scan-step": Case(SCAN_STEP, (3, 1, 42, 5, 2), "float16"),
+    "ssd-spans": Case(SSD, (1, 1001, 6, 20, 5, 2), "float16", is_packed=True, splits_time=True),
+    "ssd-256": Case(SSD, (1, 128, 2, 128, 256), is_packed=True),
+    **{f"ssd-{n}-float32": Case(SSD, (1, 128, 2, 64, n), "float32") for n in (64, 128, 256)},
+    "ssd-highest": Case(SSD, (1, 128, 2, 64, 64), "float32", "highest"),
+    "conv-ragged": Case(CONV, (2, 37, 42, 8), "float16"),
+    "conv-step": Case(CONV_STEP, (3, 1, 1024, 4)),
     **{
         f"{name}-{switch}": dataclasses.replace(case, switch=switch)
         for name, case in USUAL.items()
@@ -108,15 +126,15 @@ HOPPER_ONLY = {
     "lora-portable": dataclasses.replace(USUAL["lora"], switch="portable_only"),
 }
 SAMPLE = {
-    "sm_80": ["attention-64"],
+    "sm_80": ["attention-64", "conv-ragged"],
     "sm_86": ["attention-256-float32"],
     "sm_89": ["lora-float32"],
-    "sm_90": ["attention", "lora-checks_bounds", "lora-traces", "scan-ragged"],
+    "sm_90": ["attention", "lora-checks_bounds", "lora-traces", "scan-ragged", "ssd-spans"],
     "sm_100": ["lora"],
     "sm_120": ["lora-rank-1"],
     "gfx90a": ["lora-traces"],
     "gfx942": ["attention-256-float32", "scan-256"],
-    "gfx950": ["lora-checks_bounds"],
+    "gfx950": ["lora-checks_bounds", "ssd-step"],
     "gfx1100": ["attention-ragged"],
     "gfx1201": ["lora"],
 }
@@ -140,7 +158,7 @@ def has_float_atomics(launch):
 def matrix_instruction(target, case):
     """None where the hardware has none that keeps the case's precision."""
     instruction = HARDWARE[target][1]
-    if case.op is SCAN:
+    if case.op not in (ATTENTION, LORA, SSD):
         return None
     if case.dtype != "float32":
         return instruction
@@ -181,22 +199,24 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
     switches = {case.switch: True} if case.switch else {}
     with override_settings(**switches), jax.default_matmul_precision(case.precision):
         launches = launches_for(target, case.function(), case.inputs())
-    has_hopper = target == "sm_90" and case.op is not SCAN and case.switch != "portable_only"
-    is_hopper = has_hopper and case.dtype == "bfloat16"  # The float16 cases are not aligned.
+    has_hopper = target == "sm_90" and case.op in (ATTENTION, LORA)
+    is_aligned = case.dtype == "bfloat16"  # The float16 cases are not.
+    is_hopper = has_hopper and is_aligned and case.switch != "portable_only"
     assert launches[0].call.name.endswith("_hopper") == is_hopper
-    sums_atomically = launches[1].call.name == "attention_backward_hopper"
+    sums_atomically = any(x.call.name == "attention_backward_hopper" for x in launches)
     if case.op is ATTENTION:
         assert sums_atomically == (is_hopper and case.sizes[-1] <= 128 and not case.has_options)
     is_wide = case.op is ATTENTION and (case.sizes[-1], case.dtype) == (256, "bfloat16")
     has_another = case.has_options or (is_wide and target == "sm_90")  # For a bias, or dv apart.
-    assert len(launches) == case.op.launches(sums_atomically) + has_another
+    assert len(launches) == case.op.launches(sums_atomically) + has_another + 4 * case.splits_time
 
     for launch in launches:
         assert_plan_fits_binary(launch.call, launch.plan)
-        assert launch.plan.kernel_name.startswith(case.op.name)
+        is_shared = launch.plan.kernel_name in ("scan_chain_spans", "scan_step")
+        assert is_shared or launch.plan.kernel_name.startswith(case.op.name)
         assert has_float_atomics(launch) == (sums_atomically and launch is launches[1])
         code = machine_code(launch)
-        if instruction := matrix_instruction(target, case):
+        if not is_shared and (instruction := matrix_instruction(target, case)):
             assert re.search(instruction, code), launch.call.name
         # The machine code may lose asserts that LLVM can prove.
         assert ("tt.assert" in launch.stages["ttgir"]) == (case.switch == "checks_bounds")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.sharding import NamedSharding
@@ -32,6 +33,24 @@ tangent_p = Primitive("fused_tangent")
 def by_op(definition: Definition) -> Gradients:
     """Where one backward op gives every gradient."""
     return lambda op, arrays, _: dataclasses.replace(op, definition=definition)(arrays)
+
+
+def pulling_back(forward: Callable[..., Arrays], *saved: str) -> Callable[..., Arrays]:
+    """A backward op's reference, as JAX derives it. It has no use for the `saved` results."""
+
+    def backward(options: Any, **arrays: jax.Array) -> Arrays:
+        cotangents = {name[2:]: x for name, x in arrays.items() if name.startswith("d_")}
+        inputs = {k: x for k, x in arrays.items() if k not in saved and not k.startswith("d_")}
+
+        def outputs(floats: Arrays) -> Arrays:
+            results = forward(options, **inputs | floats)
+            return {name: results[name] for name in cotangents}
+
+        floats = {name: x for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        (gradients,) = jax.vjp(outputs, floats)[1](cotangents)
+        return {f"d_{name}": gradient for name, gradient in gradients.items()}
+
+    return backward
 
 
 def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op) -> tuple[tuple, tuple]:

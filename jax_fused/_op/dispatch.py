@@ -38,7 +38,7 @@ def make_request(name: str, implementation: Implementation | None, limit: str | 
     if limit and implementation in ("triton", "interpret"):
         raise ValueError(f'{limit}. Use implementation=None or "xla", not {implementation!r}.')
     if limit or implementation == "xla":
-        _log(name, "xla", limit or "asked for")
+        log_choice(name, "xla", limit or "asked for")
         implementation = "xla"
     return Request(implementation, current_settings())
 
@@ -48,10 +48,10 @@ def choose(
 ) -> Backend | None:
     """What runs the op on the platform being lowered for. None stands for plain JAX."""
     if any(array_type.size == 0 for array_type in types.values()):
-        _log(name, "xla", "an empty array needs no launch")
+        log_choice(name, "xla", "an empty array needs no launch")
         return None
     if request.implementation is None and platform not in PLATFORMS:
-        _log(name, "xla", "not lowering for a GPU")
+        log_choice(name, "xla", "not lowering for a GPU")
         return None
     try:
         backend = _backend(request, platform)
@@ -59,7 +59,7 @@ def choose(
         if request.implementation or request.settings.launcher:
             raise KernelsUnavailableError(f"{name} cannot run its kernel: {error}") from error
         warn_once(f"jax_fused runs plain XLA, which is slower: {error}")
-        _log(name, "xla", str(error))
+        log_choice(name, "xla", str(error))
         return None
     for operand, array_type in types.items():
         if any(map(jax.export.is_symbolic_dim, array_type.shape)):
@@ -68,9 +68,9 @@ def choose(
                 'compiled for fixed shapes. Export each shape, or use implementation="xla".'
             )
     if backend.interpreted:
-        _log(name, "interpret", "asked for")
+        log_choice(name, "interpret", "asked for")
     else:
-        _log(name, "triton", f"compiled for {backend.target.architecture}")
+        log_choice(name, "triton", f"compiled for {backend.target.architecture}")
     return backend
 
 
@@ -95,5 +95,5 @@ def _backend(request: Request, platform: str | None) -> Backend:
     return gpu_backend(settings, platform, target)
 
 
-def _log(name: str, implementation: str, reason: str) -> None:
+def log_choice(name: str, implementation: str, reason: str) -> None:
     _logger.debug("%s: %s (%s)", name, implementation, reason)

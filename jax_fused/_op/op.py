@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_fused._abi.settings import Backend
 from jax_fused._op import batching, explicit
 from jax_fused._op.derivative import Gradients
-from jax_fused._op.dispatch import Request
+from jax_fused._op.dispatch import Request, log_choice
 from jax_fused._op.primitive import primitive_named
 from jax_fused._op.rule import Arrays, Names, Rule, named, ordered
 
@@ -28,6 +28,16 @@ class Definition:
     reference: Callable[..., Arrays]  # (options, **arrays)
     kernel: Callable[..., Arrays]  # (backend, options, names of the wanted results, **arrays)
     gradients: Gradients | None = None
+
+    @classmethod
+    def without_kernel(cls, name: str, reference: Callable[..., Arrays]) -> "Definition":
+        """Runs the reference on each shard, as a kernel would, with the same collectives."""
+
+        def per_shard(backend: Backend, options: Any, wanted: Any, **arrays: jax.Array) -> Arrays:
+            log_choice(name, "xla", "it has no kernel")
+            return reference(options, **arrays)
+
+        return cls(name, reference, per_shard)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,10 +45,25 @@ def cases(implementation: str) -> Iterator[Case]:
     scan = {name: normal(2, length, width) for name in ("x", "dt", "z")}
     scan |= {"A": -np.exp(normal(width, 16)), "D": normal(width), "dt_bias": normal(width) - 3}
     scan |= {name: normal(2, length, 16) for name in ("B", "C")}
+    ssd = scan | {name: normal(2, length, 2, width) for name in ("x", "z")}
+    ssd |= {"dt": normal(2, length, 2), "A": -np.exp(normal(2))}
+    ssd |= {"D": normal(2), "dt_bias": normal(2) - 3}
+    conv = {"x": scan["x"], "weight": normal(4, width), "bias": normal(width)}
+
+    def first_step(arrays: dict[str, np.ndarray], *state: int) -> dict[str, np.ndarray]:
+        timeless = {name: x[:, 0] if x.ndim > 2 else x for name, x in arrays.items()}
+        return timeless | {"state": normal(2, *state)}
+
+    softplus, silu = {"dt_softplus": True}, {"activation": "silu"}
     ops: list[tuple[Callable, dict, dict]] = [
         (jax_fused.dot_product_attention, {"is_causal": True}, attention),
         (jax_fused.lora_matmul, {"scale": 0.5}, lora),
-        (jax_fused.selective_scan, {"dt_softplus": True}, scan),
+        (jax_fused.selective_scan, softplus, scan),
+        (jax_fused.ssd_scan, softplus, ssd),
+        (jax_fused.causal_conv1d, silu, conv),
+        (jax_fused.selective_scan_step, softplus, first_step(scan, width, 16)),
+        (jax_fused.ssd_step, softplus, first_step(ssd, 2, width, 16)),
+        (jax_fused.causal_conv1d_step, silu, first_step(conv, 3, width)),
     ]
     for dtype in _LIMITS if is_full else ["float32"]:
         for op, options, arrays in ops:
@@ -97,14 +112,13 @@ def _with_gradients(
     case: Case, implementation: str, arrays: dict[str, np.ndarray], device: jax.Device
 ) -> dict[str, np.ndarray]:
     def both(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        out, pull_back = jax.vjp(
-            lambda x: case.function(**x, implementation=implementation), arrays
+        outputs, pull_back = jax.vjp(
+            lambda x: jax.tree.leaves(case.function(**x, implementation=implementation)), arrays
         )
-        cotangent = (
-            np.random.default_rng(1).standard_normal(out.shape).astype(jnp.dtype(case.dtype))
-        )
-        (gradients,) = pull_back(cotangent.astype(out.dtype))
-        return {"the output": out, **{f"the gradient of {k}": x for k, x in gradients.items()}}
+        normal, dtype = np.random.default_rng(1).standard_normal, jnp.dtype(case.dtype)
+        (gradients,) = pull_back([normal(x.shape).astype(dtype).astype(x.dtype) for x in outputs])
+        named = dict(zip(("the output", "the state"), outputs, strict=False))
+        return named | {f"the gradient of {name}": x for name, x in gradients.items()}
 
     with jax.default_matmul_precision("highest"):
         return jax.device_get(jax.jit(both)(jax.device_put(arrays, device)))

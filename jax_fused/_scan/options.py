@@ -1,12 +1,12 @@
-"""The static options of the scan, which the reference and every kernel read."""
+"""The static options of the scans and their steps, which the references and every kernel read."""
 
 import dataclasses
 
-# The forward pass saves the state before each chunk of this many steps. It fixes the shape of a
-# result, so it cannot depend on the target.
-CHUNK = 16
+import jax
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     dt_softplus: bool
+    dt_limit: tuple[float, float] | None = None
+    precision: jax.lax.Precision | None = None  # Only Mamba-2's scan multiplies matrices.

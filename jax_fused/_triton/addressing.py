@@ -5,7 +5,8 @@
     load(query, (batch, rows[:, None], head, columns[None, :]))
 
 A scalar must be in range. A tile must start in range, at a multiple of its length. Whatever it
-holds past the end reads as 0 and is not written, at no cost where the axis is whole tiles.
+holds past the end reads as 0 and is not written, at no cost where the axis is whole tiles. Any
+other tile of indices needs a `when` that is false wherever it is out of range.
 """
 
 import math
@@ -71,8 +72,19 @@ def _check_indices(layout: tl.constexpr, indices: tl.tuple, when: tl.tensor) -> 
 
 
 @triton.jit
-def _locate(view: View, indices: tl.tuple, work: tl.tensor, when: tl.tensor = True) -> tl.tuple:
+def _as_tensors(indices: tl.tuple) -> tl.tuple:
+    """A constant is a plain integer, and so is a loop's variable in the interpreter."""
+    tensors: tl.tuple = ()
+    for axis in tl.static_range(len(indices)):
+        index = indices[axis]  # Triton converts what is assigned.
+        tensors = tensors + (index,)
+    return tensors
+
+
+@triton.jit
+def _locate(view: View, given: tl.tuple, work: tl.tensor, when: tl.tensor = True) -> tl.tuple:
     layout: tl.constexpr = view.layout
+    indices = _as_tensors(given)
     tl.static_assert(len(indices) == len(layout.shape))
     if layout.checked_as is not None:
         _check_indices(layout, indices, when)
@@ -93,10 +105,12 @@ def _locate(view: View, indices: tl.tuple, work: tl.tensor, when: tl.tensor = Tr
 
 
 @triton.jit
-def load(view: View, indices: tl.tuple, work: tl.tensor = None) -> tl.tensor:
-    """A persistent kernel passes its current `work` item."""
-    pointer, in_range = _locate(view, indices, work)
-    return tl.load(pointer, mask=in_range, other=0.0)
+def load(
+    view: View, indices: tl.tuple, work: tl.tensor = None, when: tl.tensor = True
+) -> tl.tensor:
+    """A persistent kernel passes its current `work` item. Where not `when`, it reads 0."""
+    pointer, in_range = _locate(view, indices, work, when)
+    return tl.load(pointer, mask=in_range & when, other=0.0)
 
 
 @triton.jit

@@ -91,6 +91,8 @@ class Buffer:
     layout: Layout
     box: Box | None
     is_zeroed: bool = False  # An output that the kernel adds to.
+    overwrites: str | None = None  # The input whose memory this output may take.
+    own_shape: tuple[int, ...] | None = None  # XLA's, where the layout has another.
 
     @property
     def element_type(self) -> str:
@@ -113,11 +115,12 @@ class Buffer:
     @property
     def array_type(self) -> jax.ShapeDtypeStruct:
         mapped = tuple(elements for _, elements, _ in self.layout.mapping)
-        return jax.ShapeDtypeStruct((*mapped, *self.layout.shape), self.dtype)
+        return jax.ShapeDtypeStruct((*mapped, *(self.own_shape or self.layout.shape)), self.dtype)
 
     def first_contents(self, poisons: bool) -> jax.Array | None:
         """What an output holds before the launch, if that matters."""
-        if self.is_zeroed or (poisons and jnp.issubdtype(self.dtype, jnp.floating)):
+        is_poisoned = poisons and not self.overwrites and jnp.issubdtype(self.dtype, jnp.floating)
+        if self.is_zeroed or is_poisoned:
             return jnp.full(self.array_type.shape, 0 if self.is_zeroed else jnp.nan, self.dtype)
         return None
 
@@ -155,6 +158,12 @@ class KernelCall:
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return self.inputs + self.results
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """The position of each input that is overwritten, and of the output that takes it."""
+        names = [buffer.name for buffer in self.inputs]
+        return {names.index(x.overwrites): i for i, x in enumerate(self.outputs) if x.overwrites}
 
     def other_arguments(self) -> dict[str, Any]:
         """The kernel's arguments that are not arrays."""

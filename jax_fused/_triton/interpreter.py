@@ -17,6 +17,7 @@ def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
     """Outputs start as NaN, so an element that the kernel does not write stays NaN."""
     arrays = call.inputs + call.outputs
     memory = {buffer.name: _guarded(buffer) for buffer in arrays}
+    memory |= {x.name: memory[x.overwrites] for x in call.outputs if x.overwrites}
     contents = {name: array[_GUARD:-_GUARD] for name, array in memory.items()}
     for buffer, array in zip(call.inputs, inputs, strict=True):
         contents[buffer.name][:] = np.asarray(array).ravel()

@@ -27,6 +27,10 @@ def like(array: jax.Array | None) -> jax.ShapeDtypeStruct | None:
     return None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
+def float32(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jax.numpy.float32)
+
+
 def launch(
     kernel: str,
     backend: Backend,
@@ -40,6 +44,8 @@ def launch(
     boxes: Mapping[str, Box] | None = None,
     persistent: bool = False,
     zeroed: Collection[str] = (),
+    in_place: Mapping[str, str] | None = None,
+    seen_as: Mapping[str, tuple[int, ...]] | None = None,
 ) -> dict[str, jax.Array]:
     """Runs `kernel`, as "module:function", at each point of `grid`. Returns the outputs by name.
 
@@ -47,6 +53,10 @@ def launch(
     each array as a `View`, or as None where it is None here. A parameter annotated with another
     named tuple gets the arrays that its fields name. A persistent kernel gets at most one program
     for each processor, and loops over the grid itself. The `zeroed` outputs start as 0.
+
+    `in_place` maps outputs to inputs of their type, whose memory they may take. The kernel must
+    have read an entry, in every thread, before it writes it. A reshape around such a call can make
+    XLA copy after all, so `seen_as` gives the kernel other shapes for the same memory.
     """
     given = {name: x for name, x in inputs.items() if x is not None}
     wanted = {name: x for name, x in outputs.items() if x is not None}
@@ -61,8 +71,13 @@ def launch(
         def buffer(name: str) -> Buffer:
             shape, dtype = types[name]
             checked_as = name if backend.settings.checks_bounds else None
-            layout = Layout.dense(shape, _mapping(name, vmaps, programs), checked_as)
-            return Buffer(name, dtype, layout, (boxes or {}).get(name), name in zeroed)
+            seen = (seen_as or {}).get(name)
+            layout = Layout.dense(seen or shape, _mapping(name, vmaps, programs), checked_as)
+            source = (in_place or {}).get(name)
+            if not all(source in mapped for _, mapped in vmaps):  # Several elements read it.
+                source = None
+            box = (boxes or {}).get(name)
+            return Buffer(name, dtype, layout, box, name in zeroed, source, seen and shape)
 
         call = KernelCall(
             kernel,
@@ -138,7 +153,8 @@ def _interpret(
     types = [buffer.array_type for buffer in call.results]
     if backend.launcher == "callback":
         return jax.pure_callback(functools.partial(interpret, call), types, *arrays)
-    return jax.ffi.ffi_call(INTERPRETER_TARGET, types)(*arrays, call=call.to_json())
+    custom_call = jax.ffi.ffi_call(INTERPRETER_TARGET, types, input_output_aliases=call.aliases)
+    return custom_call(*arrays, call=call.to_json())
 
 
 def _custom_call(
@@ -159,7 +175,7 @@ def _custom_call(
     attributes = cache.read_or_make(key, compile_now) if is_ours else compile_now()
     aliases = {len(arrays) + i: call.outputs.index(x) for i, x in enumerate(prefilled)}
     # ffi_call declares row-major layouts for every operand and result.
-    custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=aliases)
+    custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=call.aliases | aliases)
     return custom_call(*arrays, *fills.values(), **attributes)
 
 

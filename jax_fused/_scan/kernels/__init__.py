@@ -1,1 +1,1 @@
-"""Device code for the scan. Importing a module here imports Triton."""
+"""Device code that the scans share. Importing a module here imports Triton."""

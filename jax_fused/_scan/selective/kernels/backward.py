@@ -1,4 +1,4 @@
-"""Scan backward: each program takes a block of channels through the chunks, last to first.
+"""Scan backward: each program takes a block of channels through a span, last chunk first.
 
 It recomputes a chunk's states from the checkpoint before it, then carries their gradient back. All
 of a chunk's states would not fit in registers, so it takes one slice of n at a time, and the
@@ -10,14 +10,17 @@ Every array with an n axis has it second to last here, so that a slice of it is 
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.steps import (
-    advance,
+from jax_fused._scan.kernels.spans import bounds
+from jax_fused._scan.kernels.tokens import (
+    load_marks,
     load_or_zero,
+    load_real,
     sigmoid,
-    stack,
-    step_size,
-    unstack,
+    silu,
+    through_silu,
+    without_padding,
 )
+from jax_fused._scan.selective.kernels.steps import advance, stack, step_size, unstack
 from jax_fused._triton.addressing import coordinates, load, loop_stages, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import LOG2_E
@@ -57,9 +60,10 @@ def selective_scan_backward(
     D: View,
     z: View,
     dt_bias: View,
+    marks: View,
     checkpoints: View,
     d_y: View,
-    d_final_state: View,
+    d_entering: View,
     d_x: View,
     d_dt: View,
     d_A: View,
@@ -68,35 +72,36 @@ def selective_scan_backward(
     d_D: View,
     d_z: View,
     d_dt_bias: View,
-    d_initial_state: View,
+    d_state: View,
     softplus: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
     length: tl.constexpr = x.layout.shape[1]
-    chunks: tl.constexpr = checkpoints.layout.shape[1]
     state_size: tl.constexpr = A.layout.shape[1]
-    batch, group, block = coordinates(grid, tl.program_id(0))
+    batch, span, group, block = coordinates(grid, tl.program_id(0))
+    first_chunk, end = bounds(span, tiles.span // tiles.steps, checkpoints.layout.shape[1])
+    part = batch * grid.shape[1] + span
     channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
     bias, skip = load_or_zero(dt_bias, (group, channel)), load_or_zero(D, (group, channel))
     d_D_sum = tl.zeros([tiles.channels], tl.float32)
     d_bias_sum = tl.zeros([tiles.channels], tl.float32)
     for start in range(0, state_size, tiles.state):
-        own = (batch, group, (start + tl.arange(0, tiles.state))[:, None], channel)
-        store(d_initial_state, own, load(d_final_state, own))
-        store(d_A, own, tl.zeros([tiles.state, tiles.channels], tl.float32))
+        in_state = (group, (start + tl.arange(0, tiles.state))[:, None], channel)
+        store(d_state, (batch, span) + in_state, load(d_entering, (batch, span) + in_state))
+        store(d_A, (part,) + in_state, tl.zeros([tiles.state, tiles.channels], tl.float32))
 
-    for done in tl.range(chunks, num_stages=1):  # A prefetch would read stale gradients.
-        chunk = chunks - 1 - done
+    for done in tl.range(end - first_chunk, num_stages=1):  # A prefetch would read stale gradients.
+        chunk = end - 1 - done
         time = (chunk * tiles.steps + tl.arange(0, tiles.steps))[:, None]
-        by_channel = (batch, time, group, channel)
-        signal = load(x, by_channel).to(tl.float32)
+        by_channel, mark = (batch, time, group, channel), load_marks(marks, batch, time)
+        signal = load_real(x, by_channel, mark)
         biased_dt = load(dt, by_channel).to(tl.float32) + bias
-        step = step_size(biased_dt, time, length, softplus)
-        d_gated = load(d_y, by_channel).to(tl.float32)
+        step = step_size(biased_dt, time, mark, length, softplus)
+        d_gated = load_real(d_y, by_channel, mark)
         d_out = d_gated
         if z is not None:
-            gate = load(z, by_channel).to(tl.float32)
-            d_out *= gate * sigmoid(gate)
+            gate = load_real(z, by_channel, mark)
+            d_out *= silu(gate)
 
         out_parts = tl.zeros([tiles.steps, tiles.state, tiles.channels], tl.float32)
         d_drive_parts, d_step_parts = out_parts, out_parts
@@ -106,36 +111,37 @@ def selective_scan_backward(
         ):
             n = start + tl.arange(0, tiles.state)
             in_state, by_n = (group, n[:, None], channel), (batch, group, n[None, :], time)
-            own = (batch,) + in_state
+            in_span, in_part = (batch, span) + in_state, (part,) + in_state
             rates = load(A, in_state)[None, :, :]
             into_state, from_state = load(B, by_n), load(C, by_n)[:, :, None]
             first = load(checkpoints, (batch, chunk) + in_state)[None, :, :]
-            states, decays = advance(first, rates * LOG2_E, step, signal, into_state)
+            states, decays = advance(first, rates * LOG2_E, step, mark, signal, into_state)
             out_parts += stack(states) * from_state
             store(d_C, (block,) + by_n, _sum_over_channels(stack(states) * d_out[:, None, :]))
 
-            d_state = load(d_initial_state, own)[None, :, :]
+            d_last = load(d_state, in_span)[None, :, :]
             from_outputs = unstack(d_out[:, None, :] * from_state)
-            d_state, d_states, d_exponents = _retreat(d_state, from_outputs, decays, first, states)
+            d_first, d_states, d_exponents = _retreat(d_last, from_outputs, decays, first, states)
             store(d_B, (block,) + by_n, _sum_over_channels(d_states * (step * signal)[:, None, :]))
-            store(d_initial_state, own, tl.sum(d_state, 0))
-            store(d_A, own, load(d_A, own) + tl.sum(d_exponents * step[:, None, :], 0))
+            store(d_state, in_span, tl.sum(d_first, 0))
+            store(d_A, in_part, load(d_A, in_part) + tl.sum(d_exponents * step[:, None, :], 0))
             d_drive_parts += d_states * into_state[:, :, None]
             d_step_parts += d_exponents * rates
 
         if z is not None:
-            out, opening = tl.sum(out_parts, 1) + skip * signal, sigmoid(gate)
-            store(d_z, by_channel, d_gated * out * opening * (1 + gate * (1 - opening)))
+            out = tl.sum(out_parts, 1) + skip * signal
+            store(d_z, by_channel, through_silu(d_gated * out, gate))
         d_drive = tl.sum(d_drive_parts, 1)
         store(d_x, by_channel, d_drive * step + d_out * skip)
         d_step = d_drive * signal + tl.sum(d_step_parts, 1)
         if softplus:
             d_step *= sigmoid(biased_dt)
+        d_step = without_padding(d_step, mark)
         store(d_dt, by_channel, d_step)
         d_D_sum += tl.sum(d_out * signal, 0)
         d_bias_sum += tl.sum(tl.where(time < length, d_step, 0.0), 0)
 
     if D is not None:
-        store(d_D, (batch, group, channel), d_D_sum[None, :])
+        store(d_D, (part, group, channel), d_D_sum[None, :])
     if dt_bias is not None:
-        store(d_dt_bias, (batch, group, channel), d_bias_sum[None, :])
+        store(d_dt_bias, (part, group, channel), d_bias_sum[None, :])

@@ -6,11 +6,10 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_fused._op import checks
-from jax_fused._op.dispatch import Implementation, make_request
-from jax_fused._op.rule import Arrays
-from jax_fused._scan.op import scan
+from jax_fused._op.dispatch import Implementation
+from jax_fused._scan import arguments
 from jax_fused._scan.options import Options
-from jax_fused._scan.tiles import MAX_STATE_SIZE
+from jax_fused._scan.selective.op import scan
 
 
 @overload
@@ -26,6 +25,7 @@ def selective_scan(
     dt_bias: ArrayLike | None = ...,
     dt_softplus: bool = ...,
     initial_state: ArrayLike | None = ...,
+    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[False] = ...,
     implementation: Implementation | None = ...,
 ) -> jax.Array: ...
@@ -42,6 +42,7 @@ def selective_scan(
     dt_bias: ArrayLike | None = ...,
     dt_softplus: bool = ...,
     initial_state: ArrayLike | None = ...,
+    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[True],
     implementation: Implementation | None = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
@@ -57,6 +58,7 @@ def selective_scan(
     dt_bias: ArrayLike | None = None,
     dt_softplus: bool = False,
     initial_state: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
     return_final_state: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
@@ -80,49 +82,22 @@ def selective_scan(
       dt_bias: [d], or None.
       dt_softplus: whether to apply softplus to the step.
       initial_state: [b, d, n], or None for zeros.
+      segment_ids: integers [b, t], for packed documents. The state restarts from 0 where the id
+        changes. A negative id is padding: it outputs 0, and the scan skips it.
       return_final_state: also return the state after the last step.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
 
     Returns:
       y [b, t, d], in x's dtype. With `return_final_state`, also the float32 state [b, d, n].
     """
-    arrays = checks.float_arrays(
+    arrays = arguments.checked(
         {"x": x, "dt": dt, "A": A, "B": B, "C": C},
         {"D": D, "z": z, "dt_bias": dt_bias, "initial_state": initial_state},
+        segment_ids,
     )
-    _check(arrays)
+    arguments.check_selective(arrays, has_time=True)
     return_final_state = checks.flag("return_final_state", return_final_state)
     options = Options(checks.flag("dt_softplus", dt_softplus))
-    limit = checks.dtype_limit(arrays)
-    if checks.exceeds(state_size := arrays["A"].shape[1], MAX_STATE_SIZE):
-        limit = f"A has state size {state_size}, but kernels take up to {MAX_STATE_SIZE}"
-    request = make_request("fused_selective_scan", implementation, limit)
+    request = arguments.scan_request("fused_selective_scan", implementation, arrays)
     y, final_state = scan(options, request, arrays)
     return (y, final_state) if return_final_state else y
-
-
-def _check(arrays: Arrays) -> None:
-    checks.check_shape("x", arrays["x"], "[b, t, d]", None, None, None)
-    batch, length, channels = arrays["x"].shape
-    checks.check_shape("A", arrays["A"], "[d, n]", channels, None)
-    state_size = arrays["A"].shape[1]
-    groups = arrays["B"].shape[2:3] if arrays["B"].ndim == 4 else ()
-    per_step = ("[b, t, d]", batch, length, channels)
-    per_group = ("[b, t, groups, n]" if groups else "[b, t, n]", batch, length, *groups, state_size)
-    expected: dict[str, tuple] = {
-        "dt": per_step,
-        "z": per_step,
-        "B": per_group,
-        "C": per_group,
-        "D": ("[d]", channels),
-        "dt_bias": ("[d]", channels),
-        "initial_state": ("[b, d, n]", batch, channels, state_size),
-    }
-    for name, (legend, *shape) in expected.items():
-        if name in arrays:
-            checks.check_shape(name, arrays[name], legend, *shape)
-    if groups and (groups[0] == 0 or channels % groups[0] != 0):
-        raise ValueError(
-            f"B has {groups[0]} groups and x has {channels} channels. "
-            "The channels must be a multiple of the groups, of which there must be some."
-        )

@@ -1,0 +1,82 @@
+"""Checks the arguments of the scans, the convolution and their steps."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jax_fused._op import checks
+from jax_fused._op.dispatch import Implementation, Request, make_request
+from jax_fused._op.rule import Arrays
+
+MAX_STATE_SIZE = 256
+
+Legends = Mapping[str, str]  # The names of each array's dimensions.
+
+
+def checked(
+    required: Mapping[str, Any], optional: Mapping[str, Any], segment_ids: Any = None
+) -> Arrays:
+    arrays = checks.float_arrays(required, optional)
+    if segment_ids is not None:
+        arrays["segment_ids"] = checks.integer_array("segment_ids", segment_ids)
+    return arrays
+
+
+def check_shapes(arrays: Arrays, legends: Legends, *, has_time: bool) -> dict[str, int]:
+    """The first array with a dimension sets its size. Returns all sizes."""
+    sizes: dict[str, int] = {}
+    for name in (name for name in legends if name in arrays):
+        dimensions = [x for x in legends[name].split() if has_time or x != "t"]
+        legend = f"[{', '.join(dimensions)}]"
+        checks.check_shape(name, arrays[name], legend, *map(sizes.get, dimensions))
+        sizes.update(zip(dimensions, arrays[name].shape, strict=True))
+    return sizes
+
+
+def check_selective(arrays: Arrays, *, has_time: bool) -> None:
+    legends = {"x": "b t d", "dt": "b t d", "z": "b t d", "A": "d n", "D": "d", "dt_bias": "d"}
+    _check_scan(arrays, legends, "b d n", "channels", has_time)
+
+
+def check_ssd(arrays: Arrays, *, has_time: bool) -> None:
+    legends = {"x": "b t h p", "dt": "b t h", "z": "b t h p", "A": "h", "dt_bias": "h"}
+    legends["D"] = "h p" if "D" in arrays and arrays["D"].ndim == 2 else "h"
+    _check_scan(arrays, legends, "b h p n", "heads", has_time)
+
+
+def _check_scan(arrays: Arrays, legends: Legends, state: str, unit: str, has_time: bool) -> None:
+    shared = "b t groups n" if arrays["B"].ndim == 3 + has_time else "b t n"
+    others = {"B": shared, "C": shared, "initial_state": state, "state": state}
+    sizes = check_shapes(arrays, {**legends, **others, "segment_ids": "b t"}, has_time=has_time)
+    groups, members = sizes.get("groups", 1), arrays["x"].shape[1 + has_time]
+    if groups == 0 or members % groups != 0:
+        raise ValueError(
+            f"B has {groups} groups and x has {members} {unit}. "
+            f"The {unit} must be a multiple of the groups, of which there must be some."
+        )
+
+
+def dt_limit(value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"dt_limit={value!r} must be (lowest, highest). None turns it off.")
+    lowest, highest = (
+        x if isinstance(x, float) and math.isinf(x) else checks.static_scalar("dt_limit", x)
+        for x in value
+    )
+    if lowest > highest or lowest == math.inf or highest == -math.inf:
+        raise ValueError(f"dt_limit={value!r} leaves no step. It must be (lowest, highest).")
+    return float(lowest), float(highest)
+
+
+def dtype_limit(arrays: Arrays) -> str | None:
+    """No kernel sees the ids themselves, so they may have any width."""
+    return checks.dtype_limit({name: x for name, x in arrays.items() if name != "segment_ids"})
+
+
+def scan_request(name: str, implementation: Implementation | None, arrays: Arrays) -> Request:
+    limit = dtype_limit(arrays)
+    if checks.exceeds(state_size := arrays["B"].shape[-1], MAX_STATE_SIZE):
+        limit = f"B has state size {state_size}, but kernels take up to {MAX_STATE_SIZE}"
+    return make_request(name, implementation, limit)

@@ -1,0 +1,137 @@
+"""`causal_conv1d` and its step: check their arguments and bring them into the ops' form."""
+
+from typing import Literal, overload
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_fused._op import checks
+from jax_fused._op.dispatch import Implementation, Request, make_request
+from jax_fused._op.rule import Arrays
+from jax_fused._scan import arguments
+from jax_fused._scan.conv import op
+from jax_fused._scan.conv.options import MAX_WIDTH, Options
+
+Activation = Literal["silu", "swish"]
+
+
+@overload
+def causal_conv1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = ...,
+    *,
+    activation: Activation | None = ...,
+    initial_state: ArrayLike | None = ...,
+    segment_ids: ArrayLike | None = ...,
+    return_final_state: Literal[False] = ...,
+    implementation: Implementation | None = ...,
+) -> jax.Array: ...
+@overload
+def causal_conv1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = ...,
+    *,
+    activation: Activation | None = ...,
+    initial_state: ArrayLike | None = ...,
+    segment_ids: ArrayLike | None = ...,
+    return_final_state: Literal[True],
+    implementation: Implementation | None = ...,
+) -> tuple[jax.Array, jax.Array]: ...
+def causal_conv1d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation | None = None,
+    initial_state: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    return_final_state: bool = False,
+    implementation: Implementation | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """A causal convolution of each channel by itself:
+
+        y[t] = activation(bias + weight[-1] * x[t] + weight[-2] * x[t - 1] + ...)
+
+    b is the batch, t time and d the channels. All arithmetic is float32. The batch and the channels
+    may be sharded.
+
+    Args:
+      x: [b, t, d].
+      weight: [width, d], the last row for the current step. Kernels take widths from 2 to 8.
+      bias: [d], or None.
+      activation: "silu", which is also called "swish", or None.
+      initial_state: the inputs before the first, oldest first: [b, width - 1, d], in x's dtype.
+        None for zeros.
+      segment_ids: integers [b, t], for packed documents. No token sees an earlier document. A
+        negative id is padding: it outputs 0, and the convolution skips it.
+      return_final_state: also return the last inputs, as the next call's `initial_state`.
+      implementation: None for the platform's default, "triton", "xla" or "interpret".
+
+    Returns:
+      y [b, t, d], and with `return_final_state` the state. Both have x's dtype.
+    """
+    arrays = arguments.checked(
+        {"x": x, "weight": weight}, {"bias": bias, "initial_state": initial_state}, segment_ids
+    )
+    _check(arrays, "initial_state")
+    options = Options(_has_silu(activation), checks.flag("return_final_state", return_final_state))
+    request = _request("fused_causal_conv1d", implementation, arrays)
+    results = op.convolve(options, request, arrays)
+    return (results["y"], results["final_state"]) if options.keeps_state else results["y"]
+
+
+def causal_conv1d_step(
+    state: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """One step of `causal_conv1d`, whose arguments these are, without their time axis.
+
+    All arithmetic is float32. A donated state is updated in place. The batch and the channels may
+    be sharded. The derivative is plain JAX.
+
+    Args:
+      state: [b, width - 1, d], in x's dtype, as the convolution or the last step returned it.
+      x: [b, d].
+
+    Returns:
+      y [b, d] and the new state, both in x's dtype.
+    """
+    arrays = arguments.checked({"state": state, "x": x, "weight": weight}, {"bias": bias})
+    _check(arrays, "state")
+    request = _request("fused_causal_conv1d_step", implementation, arrays)
+    results = op.step(Options(_has_silu(activation), keeps_state=True), request, arrays)
+    return results["y"], results["new_state"]
+
+
+def _check(arrays: Arrays, state: str) -> None:
+    legends = {"x": "b t d", "weight": "width d", "bias": "d", "segment_ids": "b t"}
+    sizes = arguments.check_shapes(arrays, legends, has_time=state != "state")
+    if jax.export.is_symbolic_dim(sizes["width"]) or sizes["width"] == 0:
+        shape = arrays["weight"].shape
+        raise ValueError(f"weight has shape {shape}. Its width must be fixed, and at least 1.")
+    if state in arrays:
+        shape = sizes["b"], sizes["width"] - 1, sizes["d"]
+        checks.check_shape(state, arrays[state], "[b, width - 1, d]", *shape)
+        checks.check_same_dtype(state, arrays[state], "x", arrays["x"])
+
+
+def _has_silu(activation: object) -> bool:
+    if not (
+        activation is None or (isinstance(activation, str) and activation in ("silu", "swish"))
+    ):
+        raise ValueError(f'activation={activation!r} is not known. Use "silu" or None.')
+    return activation is not None
+
+
+def _request(name: str, implementation: Implementation | None, arrays: Arrays) -> Request:
+    limit, width = arguments.dtype_limit(arrays), arrays["weight"].shape[0]
+    if width == 1 or width > MAX_WIDTH:
+        limit = f"weight has width {width}, but kernels take 2 to {MAX_WIDTH}"
+    return make_request(name, implementation, limit)

@@ -1,0 +1,47 @@
+"""Convolution forward: each program reads a tile of inputs once for each row of the weight."""
+
+import triton
+import triton.language as tl
+
+from jax_fused._scan.conv.kernels.window import load_inputs, load_weights, neighbour, weighed
+from jax_fused._scan.kernels.tokens import silu
+from jax_fused._triton.addressing import coordinates, store
+from jax_fused._triton.arguments import View
+
+
+@triton.jit
+def causal_conv1d_forward(
+    grid: tl.constexpr,
+    x: View,
+    weight: View,
+    bias: View,
+    initial_state: View,
+    earlier: View,
+    y: View,
+    final_state: View,
+    has_silu: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    width: tl.constexpr = weight.layout.shape[0]
+    batch, chunk, block = coordinates(grid, tl.program_id(0))
+    time = (chunk * tiles.steps + tl.arange(0, tiles.steps))[:, None]
+    channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
+    weights, offset = load_weights(weight, bias, channel)
+    inputs: tl.tuple = ()
+    for distance in tl.static_range(1 - width, 1):
+        slot = neighbour(earlier, batch, time + width, distance)
+        inputs = inputs + (load_inputs(x, initial_state, batch, slot, channel, width),)
+    out = weighed(inputs, 0, weights, offset)
+    if has_silu:
+        out = silu(out)
+    if earlier is not None:
+        out = tl.where(slot == 0, 0.0, out)  # Padding is not even its own neighbour.
+    store(y, (batch, time, channel), out)
+
+    if final_state is not None:
+        if chunk == 0:
+            last_slot = tl.full([1, 1], width + x.layout.shape[1], tl.int32)
+            for k in tl.static_range(width - 1):
+                kept = neighbour(earlier, batch, last_slot, k + 1 - width)
+                row = load_inputs(x, initial_state, batch, kept, channel, width)
+                store(final_state, (batch, k, channel), row)

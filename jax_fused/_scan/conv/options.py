@@ -1,0 +1,11 @@
+"""The static options of the convolution, which the reference and every kernel read."""
+
+import dataclasses
+
+MAX_WIDTH = 8  # The backward kernel holds twice as many tiles of x.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    has_silu: bool
+    keeps_state: bool

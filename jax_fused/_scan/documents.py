@@ -1,0 +1,39 @@
+"""What segment ids mean for a recurrence. Every path of every op starts from these marks.
+
+Padding is skipped, so a document goes on after it, and the first token continues the initial state.
+"""
+
+import jax
+import jax.numpy as jnp
+
+PADDING, CONTINUES, RESTARTS = 0, 1, 2  # A kernel reads 0 past the end.
+
+
+def marks_of(segment_ids: jax.Array | None) -> jax.Array | None:
+    """One of the three marks for each token, as int32 [b, t]."""
+    if segment_ids is None:
+        return None
+    is_real = segment_ids >= 0
+    previous = last_before(is_real)
+    previous_ids = jnp.take_along_axis(segment_ids, jnp.maximum(previous, 0), 1, mode="clip")
+    restarts = (previous >= 0) & (previous_ids != segment_ids)
+    return jnp.where(is_real, jnp.where(restarts, RESTARTS, CONTINUES), PADDING).astype(jnp.int32)
+
+
+def last_before(is_real: jax.Array) -> jax.Array:
+    """For each position of [b, t], the last real one before it, or -1."""
+    positions = jax.lax.broadcasted_iota(jnp.int32, is_real.shape, 1)
+    latest = jax.lax.cummax(jnp.where(is_real, positions, -1), 1)
+    return jax.lax.pad(latest, jnp.int32(-1), [(0, 0, 0), (1, -1, 0)])
+
+
+def replaced(array: jax.Array, marks: jax.Array | None, mark: int, value: float) -> jax.Array:
+    """`array` [b, t, ...] with `value` at each token that has `mark`."""
+    if marks is None:
+        return array
+    return jnp.where(jnp.expand_dims(marks == mark, range(2, array.ndim)), value, array)
+
+
+def without_padding(array: jax.Array, marks: jax.Array | None) -> jax.Array:
+    """Padding may hold anything, NaN included."""
+    return replaced(array, marks, PADDING, 0)

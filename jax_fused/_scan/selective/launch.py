@@ -1,0 +1,135 @@
+"""Plans and launches the scan kernels for one shard. op.py has the shapes."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._abi.settings import Backend
+from jax_fused._op.rule import Arrays
+from jax_fused._scan.documents import marks_of, without_padding
+from jax_fused._scan.options import Options
+from jax_fused._scan.selective import tiles as tables
+from jax_fused._scan.spans import entering_states
+from jax_fused._triton.arguments import cdiv
+from jax_fused._triton.launch import float32, launch, like
+
+_KERNELS = "jax_fused._scan.selective.kernels"
+_OPTIONAL = dict.fromkeys(["D", "z", "dt_bias", "marks"])
+
+
+def forward(
+    backend: Backend,
+    options: Options,
+    wanted: Collection[str],
+    *,
+    initial_state: jax.Array | None = None,
+    **arrays: jax.Array,
+) -> Arrays:
+    arrays = _marked(**arrays)
+    batch, length, groups, channels = arrays["x"].shape
+    state = arrays["A"].shape
+    tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
+    entering = _entering(backend, options, arrays, initial_state, tiles.span, reverse=False)
+    checkpoints = float32(batch, cdiv(length, tables.CHUNK), groups, state[-1], channels)
+    return launch(
+        f"{_KERNELS}.forward:selective_scan_forward",
+        backend,
+        grid=(batch, cdiv(length, tiles.span), groups, cdiv(channels, tiles.channels)),
+        inputs={**_OPTIONAL, **arrays, "entering": entering},
+        outputs={
+            "y": like(arrays["x"]),
+            "final_state": float32(batch, *state),
+            "checkpoints": checkpoints if "checkpoints" in wanted else None,
+        },
+        constants={"softplus": options.dt_softplus, "tiles": tiles},
+        warps=tiles.warps,
+        stages=tiles.stages,
+    )
+
+
+def backward(
+    backend: Backend,
+    options: Options,
+    wanted: Collection[str],
+    *,
+    d_final_state: jax.Array,
+    initial_state: jax.Array | None = None,
+    **arrays: jax.Array,
+) -> Arrays:
+    del initial_state  # It is the first checkpoint.
+    arrays = _marked(**arrays)
+    batch, length, groups, channels = arrays["x"].shape
+    tiles = tables.backward_tiles(backend.target, arrays["x"].shape, arrays["A"].shape[-1])
+    spans, blocks = cdiv(length, tiles.span), cdiv(channels, tiles.channels)
+    d_entering = _entering(backend, options, arrays, d_final_state, tiles.span, reverse=True)
+    assert d_entering is not None
+    arrays |= {"A": arrays["A"].mT, "d_entering": d_entering.mT}
+    arrays |= {name: jnp.moveaxis(arrays[name], 1, -1) for name in ("B", "C")}
+    # Programs write their parts of a sum side by side. Atomics would vary the bits between runs.
+    counts = dict.fromkeys(["A", "D", "dt_bias"], batch * spans) | {"B": blocks, "C": blocks}
+    parts = {
+        f"d_{name}": float32(count, *arrays[name].shape) if name in arrays else None
+        for name, count in counts.items()
+    }
+    results = launch(
+        f"{_KERNELS}.backward:selective_scan_backward",
+        backend,
+        grid=(batch, spans, groups, blocks),
+        inputs={**_OPTIONAL, **arrays},
+        outputs={
+            **{f"d_{name}": like(arrays.get(name)) for name in ("x", "dt", "z")},
+            "d_state": like(arrays["d_entering"]),
+            **parts,
+        },
+        constants={"softplus": options.dt_softplus, "tiles": tiles},
+        warps=tiles.warps,
+    )
+    gradients = {name: x.sum(0) if name in parts else x for name, x in results.items()}
+    gradients |= {"d_A": gradients["d_A"].mT, "d_initial_state": gradients["d_state"][:, 0].mT}
+    return gradients | {name: jnp.moveaxis(gradients[name], -1, 1) for name in ("d_B", "d_C")}
+
+
+def _marked(segment_ids: jax.Array | None = None, **arrays: jax.Array) -> Arrays:
+    """B and C lose their padding here, once, and not in every program."""
+    if (marks := marks_of(segment_ids)) is None:
+        return arrays
+    return arrays | {"marks": marks} | {name: without_padding(arrays[name], marks) for name in "BC"}
+
+
+def _entering(
+    backend: Backend,
+    options: Options,
+    arrays: Arrays,
+    first: jax.Array | None,
+    span: int,
+    *,
+    reverse: bool,
+) -> jax.Array | None:
+    batch, length, groups, channels = arrays["x"].shape
+    count, state = cdiv(length, span), arrays["A"].shape
+
+    def summarise() -> Arrays:
+        tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
+        return launch(
+            f"{_KERNELS}.summary:selective_scan_summary",
+            backend,
+            grid=(batch, count - 1, groups, cdiv(channels, tiles.channels)),
+            inputs={
+                "signal": arrays["d_y" if reverse else "x"],
+                "writer": arrays["C" if reverse else "B"],
+                "z": arrays.get("z") if reverse else None,
+                **{name: arrays.get(name) for name in ("dt", "A", "dt_bias", "marks")},
+            },
+            outputs=dict.fromkeys(["sums", "span_decays"], float32(batch, count - 1, *state)),
+            constants={
+                "softplus": options.dt_softplus,
+                "reverse": reverse,
+                "tiles": dataclasses.replace(tiles, span=span),
+            },
+            warps=tiles.warps,
+            stages=tiles.stages,
+        )
+
+    return entering_states(backend, first, count, summarise, reverse=reverse)

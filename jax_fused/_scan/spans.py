@@ -1,0 +1,63 @@
+"""Splits time into spans, one for each program, where a call has too little other work.
+
+A span maps the state that enters it to `decay * state + sum`. A first kernel finds those two for
+each span, a second chains them, and the scan's own kernel starts each span from its true state.
+A backward pass does the same with the state's gradient, from the last span to the first.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+
+from jax_fused._abi.settings import Backend
+from jax_fused._op.rule import Arrays
+from jax_fused._triton.arguments import cdiv
+from jax_fused._triton.launch import float32, launch
+
+_CHAINED_AT_ONCE = 256
+
+
+def span_length(length: int, programs: int, *, filling: int, chunk: int, shortest: int) -> int:
+    """In steps, and whole chunks. `filling` programs keep a large GPU busy.
+
+    A split repeats about half of the work, so it pays only with three spans or more.
+    """
+    count = min(filling // programs, length // shortest)
+    return cdiv(length, chunk * (count if count >= 3 else 1)) * chunk
+
+
+def entering_states(
+    backend: Backend,
+    first: jax.Array | None,
+    count: int,
+    summarise: Callable[[], Arrays],
+    *,
+    reverse: bool,
+) -> jax.Array | None:
+    """The state [b, count, ...] that enters each span. None stands for zeros.
+
+    `summarise` returns `sums` [b, count - 1, ...] and `span_decays`, which may lack the last axes.
+    They leave out the last span, or with `reverse` the first.
+    """
+    if count == 1:
+        return None if first is None else first[:, None]
+    summaries = summarise()
+    sums, decays = summaries["sums"], summaries["span_decays"]
+    batch, _, *state = sums.shape
+    rows = 1 if decays.ndim == sums.ndim else math.prod(decays.shape[2:])
+    columns = math.prod(state) // rows
+    results = launch(
+        "jax_fused._scan.kernels.spans:scan_chain_spans",
+        backend,
+        grid=(batch, rows, cdiv(columns, _CHAINED_AT_ONCE)),
+        inputs={
+            "first": None if first is None else first.reshape(batch, rows, columns),
+            "sums": sums.reshape(batch, count - 1, rows, columns),
+            "decays": decays.reshape(batch, count - 1, rows, -1),
+        },
+        outputs={"entering": float32(batch, count, rows, columns)},
+        constants={"reverse": reverse, "tile": _CHAINED_AT_ONCE},
+        warps=2,
+    )
+    return results["entering"].reshape(batch, count, *state)

@@ -1,0 +1,1 @@
+"""The scan of Mamba-2, whose decay is one number for each head."""

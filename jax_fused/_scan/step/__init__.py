@@ -1,0 +1,1 @@
+"""One step of either scan, for decoding."""

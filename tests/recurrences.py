@@ -1,0 +1,70 @@
+"""The three ops that carry a state through time, for the tests that they share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import pytest
+
+import accuracy
+import jax_fused
+import oracles
+
+OPTIONAL = ("D", "z", "dt_bias", "bias", "initial_state")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recurrence:
+    public: Callable
+    public_step: Callable
+    definition: Callable
+    options: dict
+    inputs: Callable  # (batch, length, dtype=...) -> small arrays
+
+    def using(self, implementation, **options):
+        options = self.options | {"return_final_state": True} | options
+        return functools.partial(self.public, implementation=implementation, **options)
+
+    def step_using(self, implementation):
+        return functools.partial(self.public_step, implementation=implementation, **self.options)
+
+    def check(self, implementation, arrays, **options):
+        function = functools.partial(self.public, implementation=implementation)
+        options = self.options | {"return_final_state": True} | options
+        with jax.default_matmul_precision("highest"):
+            accuracy.assert_accurate(function, self.definition, arrays, **options)
+
+
+SELECTIVE = Recurrence(
+    jax_fused.selective_scan,
+    jax_fused.selective_scan_step,
+    oracles.scan,
+    {"dt_softplus": True},
+    functools.partial(accuracy.scan_inputs, channels=6, state=3),
+)
+SSD = Recurrence(
+    jax_fused.ssd_scan,
+    jax_fused.ssd_step,
+    oracles.ssd,
+    {"dt_softplus": True},
+    functools.partial(accuracy.ssd_inputs, heads=2, head_size=5, state=3),
+)
+CONV = Recurrence(
+    jax_fused.causal_conv1d,
+    jax_fused.causal_conv1d_step,
+    oracles.conv,
+    {"activation": "silu"},
+    functools.partial(accuracy.conv_inputs, channels=6, width=4),
+)
+
+
+def _for_each(*ops):
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.public.__name__)
+
+
+for_each_scan, for_each_recurrence = _for_each(SELECTIVE, SSD), _for_each(SELECTIVE, SSD, CONV)
+
+
+def required(arrays):
+    return {name: x for name, x in arrays.items() if name not in OPTIONAL}

@@ -1,0 +1,68 @@
+"""The example's blocks against those of `transformers`. `make test-llama` runs these."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import mamba
+from accuracy import assert_close, document_ids, normal
+
+pytestmark = [pytest.mark.checkpoint, pytest.mark.usefixtures("in_full_precision")]
+
+WIDTH, GROUPS, DT_LIMIT = 12, 2, (0.02, 0.3)
+_SHARED = {"in": "in_proj.weight", "out": "out_proj.weight", "A_log": "A_log", "D": "D"}
+_SHARED |= {"conv": "conv1d.weight", "conv_bias": "conv1d.bias"}
+
+
+def their_mamba():
+    from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
+
+    config = MambaConfig(hidden_size=WIDTH, state_size=5, time_step_rank=3)
+    names = {"x": "x_proj.weight", "dt": "dt_proj.weight", "dt_bias": "dt_proj.bias"}
+    return MambaMixer(config, 0), _SHARED | names, mamba.mamba
+
+
+def their_mamba2():
+    from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
+
+    sizes = {"num_heads": 4, "head_dim": 6, "n_groups": GROUPS, "chunk_size": 16}
+    config = Mamba2Config(hidden_size=WIDTH, state_size=5, time_step_limit=DT_LIMIT, **sizes)
+    names = {"dt_bias": "dt_bias", "norm": "norm.weight"}
+    block = functools.partial(mamba.mamba2, dt_limit=DT_LIMIT)
+    return Mamba2Mixer(config, 0), _SHARED | names, block
+
+
+def in_our_layout(name, tensor):
+    array = tensor.detach().numpy()
+    if name == "norm":
+        return array.reshape(GROUPS, -1)
+    return array.reshape(len(array), -1).T if name in ("in", "out", "conv", "x", "dt") else array
+
+
+@pytest.mark.parametrize("make", [their_mamba, their_mamba2])
+@pytest.mark.parametrize("lengths", [(75,), (30, 1, 44)], ids=["whole", "packed"])
+def test_outputs_and_gradients(implementation, make, lengths):
+    """They take no packed input, so they get each document by itself."""
+    import torch
+
+    torch.manual_seed(0)
+    theirs, names, block = make()
+    tensors = {name: theirs.eval().get_parameter(their_name) for name, their_name in names.items()}
+    assert len(tensors) == len(list(theirs.parameters()))
+    for name, tensor in tensors.items():
+        torch.nn.init.normal_(tensor, -2 if name == "dt_bias" else 0, 0.4)
+    x, d_y = normal(0, (2, 75, WIDTH)), normal(1, (2, 75, WIDTH))
+    their_x = torch.tensor(x, requires_grad=True)
+    their_y = torch.cat([theirs(part) for part in their_x.split(lengths, 1)], 1)
+    their_y.backward(torch.tensor(d_y))
+
+    ids = document_ids(*lengths).repeat(2, 0) if len(lengths) > 1 else None
+    block = functools.partial(block, segment_ids=ids, implementation=implementation)
+    parameters = {name: in_our_layout(name, tensor) for name, tensor in tensors.items()}
+    y, pull_back = jax.vjp(jax.jit(lambda p, x: block(p, x)[0]), parameters, x)
+    gradients = {name: in_our_layout(name, tensor.grad) for name, tensor in tensors.items()}
+    assert all(np.abs(gradient).max() > 0 for gradient in gradients.values())
+    expected = their_y.detach().numpy(), (gradients, their_x.grad.numpy())
+    assert_close((y, pull_back(d_y)), expected, 2e-5)

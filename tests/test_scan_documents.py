@@ -1,0 +1,130 @@
+"""Segment ids in the scans and the convolution."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jax_fused
+import oracles
+from accuracy import assert_close, assert_same_bits, document_ids, during, normal
+from catalog import with_gradients
+from meshes import for_each_axis_type, make_mesh, placed
+from programs import collectives
+from recurrences import SSD, for_each_recurrence, for_each_scan
+
+pytestmark = pytest.mark.usefixtures("in_full_precision")
+
+
+def chunk_of(op):
+    return 64 if op is SSD else 16
+
+
+def random_ids(seed, batch, length):
+    """Runs of any length. Padding is common, and ids come back, after it and after others."""
+    generator = np.random.default_rng(seed)
+    runs = generator.geometric(generator.choice([0.7, 0.1], length))
+    rows = [np.repeat(generator.integers(-1, 2, length), runs)[:length] for _ in range(batch)]
+    return np.int32(rows)
+
+
+@for_each_recurrence
+def test_boundaries_on_and_beside_a_chunks_edge(op, implementation):
+    chunk = chunk_of(op)
+    ids = document_ids(1, chunk - 2, 1, 1, chunk + 2, 2, -2)
+    op.check(implementation, op.inputs(1, ids.shape[1]), segment_ids=ids)
+
+
+@for_each_recurrence
+@pytest.mark.parametrize("seed", range(3))
+def test_random_documents(op, implementation, seed):
+    length, dtype = chunk_of(op) + 9, ["float32", "float16", "bfloat16"][seed]
+    ids = random_ids(seed, 3, length)
+    ids[0] = -1  # Its final state is its initial one.
+    with jax_fused.check_bounds():
+        op.check(implementation, op.inputs(3, length, dtype=dtype), segment_ids=ids)
+
+
+@for_each_recurrence
+def test_each_document_is_a_call_of_its_own(op, implementation):
+    """The first continues the initial state, and the last gives the final one."""
+    arrays, run = op.inputs(1, 14), op.using(implementation)
+    y, state = run(**arrays, segment_ids=np.int32([[-1, 5, 5, 5, -7, 5, 0, 0, 5, 5, 5, 5, 5, -1]]))
+    for i, steps in enumerate([[1, 2, 3, 5], [6, 7], [8, 9, 10, 11, 12]]):
+        alone, last = run(**during(arrays, steps) | ({"initial_state": None} if i else {}))
+        assert_close(y[:, steps], alone)
+    assert_close(state, last)
+    np.testing.assert_array_equal(y[:, [0, 4, 13]], 0)
+
+
+@for_each_scan
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_a_state_that_never_decays_restarts_too(op, implementation, rate):
+    arrays = op.inputs(1, 20)
+    arrays["A"] = np.full_like(arrays["A"], rate)
+    arrays["initial_state"] = arrays["initial_state"] * 1e30
+    run = op.using(implementation)
+    y, state = run(**arrays, segment_ids=document_ids(9, 11))
+    assert_close((y[:, 9:], state), run(**during(arrays, slice(9, 20)) | {"initial_state": None}))
+
+
+@for_each_recurrence
+def test_padding_may_hold_anything(op, implementation):
+    arrays, ids = op.inputs(1, 21), document_ids(-2, 5, 1, -3, 8, -2)
+
+    def spoilt(x, value):
+        return np.where((ids < 0).reshape(ids.shape + (1,) * (x.ndim - 2)), value, x)
+
+    def run(value):
+        timed = {name: spoilt(x, value) for name, x in arrays.items() if name in oracles.PER_STEP}
+        function = op.using(implementation, segment_ids=ids)
+        (y, state), pull_back = jax.vjp(lambda x: function(**x), arrays | timed)
+        return y, state, pull_back((spoilt(normal(0, y.shape), value), state))
+
+    expected = run(1.0)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
+    assert_same_bits([run(np.nan), run(np.inf)], [expected] * 2)
+
+
+@for_each_recurrence
+@pytest.mark.parametrize(("dtype", "other"), [("uint8", 255), ("uint32", 2**31), ("int64", 2**32)])
+def test_ids_of_any_width(op, kernel, dtype, other):
+    arrays, run = op.inputs(1, 4), op.using(kernel)
+    with jax.enable_x64():
+        actual = run(**arrays, segment_ids=np.array([[0, 0, other, other]], dtype))
+    assert_same_bits(actual, run(**arrays, segment_ids=document_ids(2, 2)))
+
+
+@for_each_recurrence
+def test_vmap_over_the_ids_alone(op, implementation):
+    arrays, ids = op.inputs(1, 9), random_ids(5, 3, 9)[:, None]
+
+    def mapped(function):
+        return with_gradients(lambda **x: jax.vmap(lambda ids: function(**x, segment_ids=ids))(ids))
+
+    def oracle(**arguments):
+        return op.definition(**arguments, **op.options, return_final_state=True)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        actual = jax.jit(mapped(op.using(implementation)))(arrays)
+    assert_close(actual, jax.jit(mapped(oracle))(arrays))
+
+
+@for_each_recurrence
+@for_each_axis_type
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("implementation", ["interpret", "xla"])
+def test_ids_follow_a_sharded_batch(op, axis_type, implementation):
+    arrays, mesh = op.inputs(2, 9), make_mesh((2, 2), axis_type)
+    arrays["segment_ids"] = jnp.asarray(random_ids(6, 2, 9))
+
+    @jax.jit
+    def both(segment_ids, **arrays):
+        return with_gradients(op.using(implementation, segment_ids=segment_ids))(arrays)
+
+    sharded = placed(arrays, mesh, {"x": P("data", None, "model"), "segment_ids": P("data")})
+    with jax.set_mesh(mesh):
+        actual = both(**sharded)
+        assert collectives(jax.jit(op.using(implementation)).lower(**sharded).compile()) == {}
+    assert_close(actual, both(**arrays))

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from accuracy import normal, scan_inputs
+from jax_fused import selective_scan
+from recurrences import SELECTIVE, required
+
+check = SELECTIVE.check
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_dtypes(implementation, dtype):
+    check(implementation, scan_inputs(2, 37, 40, 16, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("length", "channels", "state"),
+    [(1, 1, 1), (16, 70, 3), (70, 5, 1), (17, 9, 64), (19, 10, 256)],
+)
+def test_ragged_sizes(kernel, length, channels, state):
+    check(kernel, scan_inputs(1, length, channels, state))
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_groups(implementation, groups):
+    check(implementation, scan_inputs(2, 20, 15, 4, groups))
+
+
+def test_many_chunks_and_blocks(gpu_kernel):
+    check(gpu_kernel, scan_inputs(3, 1001, 600, 16, groups=2, dtype="bfloat16"))
+
+
+@pytest.mark.parametrize("length", [8, 16, 32, 64, 256])
+def test_gradients_go_back_through_one_number(kernel, length):
+    arrays = required(scan_inputs(1, length, 1, 1))
+    check(kernel, arrays | {"A": -np.ones((1, 1), np.float32)})
+
+
+def test_tiny_steps_keep_their_digits(implementation):
+    dt = np.linspace(-30, 30, 64, dtype=np.float32).reshape(1, 1, 64)
+    x, one = np.ones_like(dt), np.ones((1, 1, 1), np.float32)
+    y = selective_scan(x, dt, -x[0].T, one, one, dt_softplus=True, implementation=implementation)
+    np.testing.assert_allclose(y, np.logaddexp(dt.astype(float), 0), rtol=3e-6)
+
+
+def test_a_later_nan_does_not_reach_earlier_steps(implementation):
+    arrays = required(scan_inputs(1, 12, 4, 4))
+    scan = SELECTIVE.using(implementation, return_final_state=False)
+    expected = scan(**arrays)
+    arrays["dt"] = np.where(np.arange(12)[:, None] == 5, np.nan, normal(2, (1, 12, 4)))
+    y = scan(**arrays)
+    np.testing.assert_array_equal(y[:, :5], expected[:, :5])
+    assert np.isnan(y[:, 5:]).all()
