@@ -178,6 +178,7 @@ def _chunked_ssd(chunk: int = 64, **arrays: jax.Array) -> jax.Array:
 
 def ssd_case(batch: int, length: int, heads: int, head_size: int, state: int) -> Case:
     """Without z, since a Mamba-2 block gates in its norm."""
+    kernel = "triton" if jax.default_backend() == "gpu" else None  # It is not the default.
     per_head = scan_case("Mamba-2", batch, length, heads, state)
 
     def make_inputs() -> Arrays:
@@ -189,7 +190,7 @@ def ssd_case(batch: int, length: int, heads: int, head_size: int, state: int) ->
         shape=f"b {batch}, t {length}, h {heads}, p {head_size}, n {state}",
         make_inputs=make_inputs,
         reference=_chunked_ssd,
-        ours=functools.partial(jax_fused.ssd_scan, dt_softplus=True),
+        ours=functools.partial(jax_fused.ssd_scan, dt_softplus=True, implementation=kernel),
         peer_name="XLA in chunks",
         peer=_chunked_ssd,
         trained=tuple(name for name in per_head.trained if name != "z"),

@@ -1,4 +1,4 @@
-"""Trains a small language model, with all three ops, on the bytes of this project's docs."""
+"""Trains a small language model, with attention, LoRA and a scan, on this project's docs."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""Fused attention, LoRA matmul and selective scan for JAX, as Triton kernels."""
+"""Fused attention, LoRA matmul and Mamba's scans for JAX, as Triton kernels."""
 
 from jax_fused._abi.export import export
 from jax_fused._abi.handler import register

@@ -57,6 +57,11 @@ class Entry:
     def launches(self, on_hopper):
         return 2 if on_hopper and self is ATTENTION else 1 + self.backward_launches
 
+    @property
+    def default(self):
+        """The weakest wish that runs its kernels on a GPU."""
+        return "triton" if self is SSD else None
+
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
 

@@ -19,7 +19,8 @@ run_matrix() {  # (name, Python, requirements...)
     tests/test_transformations.py tests/test_vmap.py tests/test_sharding.py \
     tests/test_special_layouts.py tests/test_processes.py tests/test_export.py tests/test_caches.py \
     tests/test_launchers.py tests/test_jax_triton.py tests/test_tracing.py tests/test_targets.py \
-    tests/test_attention_layouts.py tests/test_attention_properties.py
+    tests/test_attention_layouts.py tests/test_attention_properties.py \
+    tests/test_scan_spans.py
 }
 
 run_matrix oldest "${PYTHON:-python3}" "$(oldest jax)" "$(oldest triton)" "$(oldest jax-triton)"

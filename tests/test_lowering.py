@@ -8,9 +8,9 @@ import jax
 import pytest
 
 import jax_fused
-from catalog import CONV, LORA, SCAN, SSD, for_each_op
+from catalog import CONV, LORA, SCAN, SSD, for_each_op, with_gradients
 from jax_fused._abi.interpreter import INTERPRETER_TARGET
-from programs import interpreted_launches, python
+from programs import exported_text, interpreted_launches, python
 
 
 @pytest.mark.parametrize("op", [LORA, SCAN, SSD, CONV], ids=lambda op: op.name)
@@ -50,6 +50,17 @@ def test_the_choice_is_logged(caplog):
         "fused_selective_scan: xla (not lowering for a GPU)",
         "fused_selective_scan: triton (compiled for sm_90)",
         "selective_scan_forward: 8 work items (native)",
+    ]
+
+
+def test_mamba_2_runs_its_kernels_only_where_asked(caplog):
+    arrays = SSD.inputs("float16")
+    jax.clear_caches()
+    with caplog.at_level(logging.DEBUG, "jax_fused"):
+        assert "jax_fused_launch" not in exported_text(with_gradients(SSD.function), arrays)
+    assert [x.partition(" (")[0] for x in caplog.messages] == [
+        "fused_ssd_scan: xla",
+        "fused_ssd_scan_backward: xla",
     ]
 
 

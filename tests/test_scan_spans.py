@@ -15,7 +15,7 @@ from recurrences import SELECTIVE, SSD, for_each_scan, required
 def check_split(caplog, monkeypatch):
     """With spans of one or two chunks, since the interpreter is slow."""
     monkeypatch.setattr("jax_fused._scan.selective.tiles._SHORTEST_SPAN", 20)
-    monkeypatch.setattr("jax_fused._scan.ssd.tiles._SHORTEST_SPAN", 80)
+    monkeypatch.setattr("jax_fused._scan.ssd.tiles._SHORTEST_SPAN", 43)
 
     def check(op, *arguments, **options):
         jax.clear_caches()
@@ -27,7 +27,7 @@ def check_split(caplog, monkeypatch):
 
 
 def span_of(op):
-    return 32 if op is SELECTIVE else 128
+    return 32 if op is SELECTIVE else 64
 
 
 @for_each_scan

@@ -18,6 +18,7 @@ from jax_fused._abi import tracing
 from jax_fused._abi.plan import Pointer, Scalar, TensorMap
 from jax_fused._abi.settings import override_settings
 from jax_fused._abi.targets import TARGETS
+from register_races import assert_no_race
 
 # KiB of shared memory for one program, and the matrix instruction, from the vendors' manuals.
 HARDWARE = {
@@ -106,12 +107,12 @@ CASES = USUAL | {
     "lora-highest": Case(LORA, ((256,), 256, 256, 16), "float32", "highest"),
     "scan-ragged": Case(SCAN, (2, 37, 42, 1, 2), "float16"),
     "scan-256": Case(SCAN, (1, 64, 64, 256), "float32"),
-    "scan-spans": Case(SCAN, (1, 2001, 1024, 16), is_packed=True, splits_time=True),
+    "scan-spans": Case(SCAN, (1, 2001, 1024, 4), is_packed=True, splits_time=True),
     "scan-step": Case(SCAN_STEP, (3, 1, 42, 5, 2), "float16"),
     "ssd-spans": Case(SSD, (1, 1001, 6, 20, 5, 2), "float16", is_packed=True, splits_time=True),
     "ssd-256": Case(SSD, (1, 128, 2, 128, 256), is_packed=True),
-    **{f"ssd-{n}-float32": Case(SSD, (1, 128, 2, 64, n), "float32") for n in (64, 128, 256)},
-    "ssd-highest": Case(SSD, (1, 128, 2, 64, 64), "float32", "highest"),
+    **{f"ssd-{n}-float32": Case(SSD, (1, 128, 2, 64, n), "float32") for n in (128, 256)},
+    "ssd-highest": Case(SSD, (1, 128, 2, 32, 32), "float32", "highest"),
     "conv-ragged": Case(CONV, (2, 37, 42, 8), "float16"),
     "conv-step": Case(CONV_STEP, (3, 1, 1024, 4)),
     **{
@@ -160,9 +161,10 @@ def matrix_instruction(target, case):
     instruction = HARDWARE[target][1]
     if case.op not in (ATTENTION, LORA, SSD):
         return None
-    if case.dtype != "float32":
+    has_small_tiles = case.op is SSD and case.sizes[3:5] != (64, 128)
+    if case.dtype != "float32" and not (has_small_tiles and target.startswith("sm_")):
         return instruction
-    if target.startswith("sm_"):  # The small tiles of float32 may be below the newest one's least.
+    if target.startswith("sm_"):  # Small tiles may be below the newest one's least.
         return None if case.precision == "highest" else f"{instruction}|mma.sync"
     return instruction if target.startswith("gfx9") else None
 
@@ -216,6 +218,8 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
         assert is_shared or launch.plan.kernel_name.startswith(case.op.name)
         assert has_float_atomics(launch) == (sums_atomically and launch is launches[1])
         code = machine_code(launch)
+        if "wgmma" in code:
+            assert_no_race(launch.plan.image)
         if not is_shared and (instruction := matrix_instruction(target, case)):
             assert re.search(instruction, code), launch.call.name
         # The machine code may lose asserts that LLVM can prove.

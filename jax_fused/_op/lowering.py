@@ -21,7 +21,7 @@ def lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
     # Varying axes are hidden, so that no implementation has to know of them.
     plain = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in context.avals_in]
     context, types = context.replace(avals_in=plain), named(rule.operands, plain)
-    backend = choose(op.definition.name, op.request, platform, types)
+    backend = choose(op.definition.name, op.request, platform, types, op.definition.is_default)
     has_auto_axes = auto.has_auto_axes(context, explicit.mesh_of(types))
     if backend and has_auto_axes and backend.settings.traces:
         raise NotImplementedError(

@@ -28,6 +28,7 @@ class Definition:
     reference: Callable[..., Arrays]  # (options, **arrays)
     kernel: Callable[..., Arrays]  # (backend, options, names of the wanted results, **arrays)
     gradients: Gradients | None = None
+    is_default: bool = True  # If not, its kernel runs only where it is asked for.
 
     @classmethod
     def without_kernel(cls, name: str, reference: Callable[..., Arrays]) -> "Definition":

@@ -42,11 +42,12 @@ def cases(implementation: str) -> Iterator[Case]:
     attention["value"] = normal(2, length, 2, 64)
     lora = {"x": normal(length, width), "w": normal(width, 264, scale=0.1), "bias": normal(264)}
     lora |= {"a": normal(width, 16, scale=0.1), "b": normal(16, 264, scale=0.2)}
-    scan = {name: normal(2, length, width) for name in ("x", "dt", "z")}
+    steps = 801 if is_full else length  # Enough for the scans to split time.
+    scan = {name: normal(2, steps, width) for name in ("x", "dt", "z")}
     scan |= {"A": -np.exp(normal(width, 16)), "D": normal(width), "dt_bias": normal(width) - 3}
-    scan |= {name: normal(2, length, 16) for name in ("B", "C")}
-    ssd = scan | {name: normal(2, length, 2, width) for name in ("x", "z")}
-    ssd |= {"dt": normal(2, length, 2), "A": -np.exp(normal(2))}
+    scan |= {name: normal(2, steps, 16) for name in ("B", "C")}
+    ssd = scan | {name: normal(2, steps, 2, width) for name in ("x", "z")}
+    ssd |= {"dt": normal(2, steps, 2), "A": -np.exp(normal(2))}
     ssd |= {"D": normal(2), "dt_bias": normal(2) - 3}
     conv = {"x": scan["x"], "weight": normal(4, width), "bias": normal(width)}
 
@@ -55,12 +56,15 @@ def cases(implementation: str) -> Iterator[Case]:
         return timeless | {"state": normal(2, *state)}
 
     softplus, silu = {"dt_softplus": True}, {"activation": "silu"}
+    ids = np.zeros((2, steps), np.int32)
+    ids[1, steps // 2 :], ids[1, -3:] = 1, -1
+    packed = {"segment_ids": ids, "return_final_state": True}
     ops: list[tuple[Callable, dict, dict]] = [
         (jax_fused.dot_product_attention, {"is_causal": True}, attention),
         (jax_fused.lora_matmul, {"scale": 0.5}, lora),
-        (jax_fused.selective_scan, softplus, scan),
-        (jax_fused.ssd_scan, softplus, ssd),
-        (jax_fused.causal_conv1d, silu, conv),
+        (jax_fused.selective_scan, softplus | packed, scan),
+        (jax_fused.ssd_scan, softplus | packed, ssd),
+        (jax_fused.causal_conv1d, silu | packed, conv),
         (jax_fused.selective_scan_step, softplus, first_step(scan, width, 16)),
         (jax_fused.ssd_step, softplus, first_step(ssd, 2, width, 16)),
         (jax_fused.causal_conv1d_step, silu, first_step(conv, 3, width)),

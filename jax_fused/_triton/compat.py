@@ -160,8 +160,16 @@ def compile_kernel(
 def compiling(target: Target) -> Iterator[None]:
     """Holds Triton, set up to compile for `target`."""
     knobs = triton.knobs
-    with _language_lock, knobs.compilation.scope(), knobs.nvidia.scope(), _nested_tuples():
+    with (
+        _language_lock,
+        knobs.compilation.scope(),
+        knobs.nvidia.scope(),
+        knobs.amd.scope(),
+        _nested_tuples(),
+    ):
         knobs.compilation.disable_line_info = True  # It would embed the install path.
+        if target.platform == "rocm" and major_minor(triton.__version__) < (3, 9):
+            knobs.amd.use_in_thread_transpose = False  # 3.6 fails in it on some ragged tiles.
         named_by_user = {os.environ.get(f"TRITON_{x}_PATH") for x in ("PTXAS", "PTXAS_BLACKWELL")}
         if target.platform == "cuda" and (own := _assembler(target)).path not in named_by_user:
             chosen = assemblers.choose(own, target.cuda_driver)

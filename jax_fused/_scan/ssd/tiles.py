@@ -18,8 +18,8 @@ def chunk_size(dtype: Any, state_size: int) -> int:
 
     It fixes the shape of a result, so it cannot depend on the target.
     """
-    row_bytes = state_size * dtype.itemsize
-    return 16 if exceeds(row_bytes, 512) else 32 if exceeds(row_bytes, 256) else 64
+    usual = 64 if dtype.itemsize == 2 else 32
+    return usual // 2 if exceeds(state_size, 128) else usual
 
 
 @dataclasses.dataclass(frozen=True)

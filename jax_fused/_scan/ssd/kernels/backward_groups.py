@@ -87,4 +87,6 @@ def ssd_scan_backward_groups(
         store(d_exponent, (n_block * blocks + block,) + at + (steps,), passing)
 
     store(d_C, (part,) + by_n, dot(d_overlaps, writer, d_reader, tf32))
-    store(d_B, (part,) + by_n, dot(tl.trans(d_overlaps), reader, d_writer, tf32))
+    # Triton before 3.7.1 has miscompiled a transposed sum as the left operand, on Hopper.
+    from_overlaps = dot(tl.trans(reader), d_overlaps.to(reader.dtype), None, tf32)
+    store(d_B, (part,) + by_n, d_writer + tl.trans(from_overlaps))
