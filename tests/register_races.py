@@ -68,7 +68,7 @@ def _successors(address, guard, opcode, operands, program):
     if opcode.startswith("BRX"):  # Specialised warps take their own code through a table.
         ends = (x for x, text in program.items() if re.match("BR|EXIT", text))
         return [x + 16 for x in ends]
-    is_jump = opcode.startswith(("BRA", "CALL"))
+    is_jump = opcode.startswith(("BRA", "CALL.REL"))  # Other calls leave the kernel, and return.
     targets = [int(operands.split()[-1], 16)] if is_jump else []
     is_final = opcode in ("BRA", "EXIT") and not guard and "," not in operands
     return targets if is_final or opcode.startswith("RET") else [*targets, address + 16]

@@ -108,7 +108,7 @@ def test_a_call_is_the_same_from_any_path_and_a_warm_cache_needs_no_triton(tmp_p
 
 @for_each_op
 def test_a_deep_model_compiles_each_kernel_once(op, kernels_planned):
-    first = next(iter(op.dimensions))
+    first = next(name for name in op.dimensions if name != "state")
 
     def model(layers, x):
         for weights in layers:
