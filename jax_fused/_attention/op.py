@@ -14,7 +14,7 @@ import jax
 
 from jax_fused._attention import dropout, launch_backward, launch_forward, reference
 from jax_fused._attention.options import Options
-from jax_fused._op.derivative import by_op
+from jax_fused._op.derivative import by_op, pulling_back
 from jax_fused._op.dispatch import Request
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.explicit import axis_names, sharding_like
@@ -22,7 +22,11 @@ from jax_fused._op.groups import merge_groups, repeat_groups, shardable_groups, 
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule
 
-_BACKWARD = Definition("fused_attention_backward", reference.backward, launch_backward.backward)
+_BACKWARD = Definition(
+    "fused_attention_backward",
+    pulling_back(reference.forward, "out", "row_max", "log2_sum"),
+    launch_backward.backward,
+)
 _FORWARD = Definition(
     "fused_attention", reference.forward, launch_forward.forward, by_op(_BACKWARD)
 )

@@ -10,8 +10,6 @@ from jax_fused._attention.options import Options
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 
-DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "alibi_slopes")
-
 
 def forward(options: Options, **arrays: jax.Array) -> Arrays:
     unit = options.unit(is_biased(arrays))
@@ -32,19 +30,6 @@ def forward(options: Options, **arrays: jax.Array) -> Arrays:
         "log_sum_exp": log_sum_exp(unit, **rows),
         **rows,
     }
-
-
-def backward(
-    options: Options, *, d_out: jax.Array, d_log_sum_exp: jax.Array, **arrays: jax.Array
-) -> Arrays:
-    def outputs(floats: Arrays) -> tuple[jax.Array, jax.Array]:
-        results = forward(options, **arrays | floats)
-        return results["out"], results["log_sum_exp"]
-
-    _, pull_back = jax.vjp(
-        outputs, {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
-    )
-    return {f"d_{name}": x for name, x in pull_back((d_out, d_log_sum_exp))[0].items()}
 
 
 def is_biased(arrays: Arrays) -> bool:
