@@ -76,10 +76,11 @@ def causal_conv1d(
         {"x": x, "weight": weight}, {"bias": bias, "initial_state": initial_state}, segment_ids
     )
     _check(arrays, "initial_state")
-    options = Options(_has_silu(activation), checks.flag("return_final_state", return_final_state))
+    options = Options(_has_silu(activation))
+    return_final_state = checks.flag("return_final_state", return_final_state)
     request = _request("fused_causal_conv1d", implementation, arrays)
-    results = op.convolve(options, request, arrays)
-    return (results["y"], results["final_state"]) if options.keeps_state else results["y"]
+    results = op.convolve(options, request, return_final_state, arrays)
+    return (results["y"], results["final_state"]) if return_final_state else results["y"]
 
 
 def causal_conv1d_step(
@@ -106,7 +107,7 @@ def causal_conv1d_step(
     arrays = arguments.checked({"state": state, "x": x, "weight": weight}, {"bias": bias})
     _check(arrays, "state")
     request = _request("fused_causal_conv1d_step", implementation, arrays)
-    results = op.step(Options(_has_silu(activation), keeps_state=True), request, arrays)
+    results = op.step(Options(_has_silu(activation)), request, arrays)
     return results["y"], results["new_state"]
 
 

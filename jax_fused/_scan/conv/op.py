@@ -27,13 +27,13 @@ _STEP = Definition("fused_causal_conv1d_step", reference.step, launch.step, by_o
 _WEIGHTS = (Operand("weight", "wd", is_weight=True), Operand("bias", "d", is_weight=True))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def convolve(options: Options, request: Request, arrays: Arrays) -> Arrays:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def convolve(options: Options, request: Request, keeps_state: bool, arrays: Arrays) -> Arrays:
     """Returns `y`, and `final_state` if it is kept."""
     dtype, rows = arrays["x"].dtype, arrays["weight"].shape[0] - 1
     operands = (Operand("x", "btd"), Operand("initial_state", "bkd"), Operand("segment_ids", "bt"))
     results = (Result("y", "btd", dtype), Result("final_state", "bkd", dtype))
-    rule = Rule(operands + _WEIGHTS, results[: 1 + options.keeps_state], "bd", (("k", rows),))
+    rule = Rule(operands + _WEIGHTS, results[: 1 + keeps_state], "bd", (("k", rows),))
     return Op(_FORWARD, rule, options, request)(_with_wide_weights(arrays))
 
 

@@ -8,4 +8,3 @@ MAX_WIDTH = 8  # The backward kernel holds twice as many tiles of x.
 @dataclasses.dataclass(frozen=True)
 class Options:
     has_silu: bool
-    keeps_state: bool
