@@ -197,6 +197,53 @@ def ssd_case(batch: int, length: int, heads: int, head_size: int, state: int) ->
     )
 
 
+def _shifted_sums(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    padded = jnp.pad(x, [(0, 0), (len(weight) - 1, 0), (0, 0)]).astype(jnp.float32)
+    total = sum(padded[:, i : i + x.shape[1]] * row for i, row in enumerate(weight))
+    return jax.nn.silu(total + bias).astype(x.dtype)
+
+
+def convolution_case(batch: int, length: int, channels: int) -> Case:
+    return Case(
+        name="scan's convolution",
+        shape=f"b {batch}, t {length}, d {channels}, width 4",
+        make_inputs=lambda: {
+            "x": normal(0, batch, length, channels),
+            "weight": normal(1, 4, channels),
+            "bias": normal(2, channels),
+        },
+        reference=_shifted_sums,
+        ours=functools.partial(jax_fused.causal_conv1d, activation="silu"),
+        peer_name="XLA",
+        peer=_shifted_sums,
+        trained=("x", "weight", "bias"),
+    )
+
+
+def _step_case(step: Callable, of: Case, **options: Any) -> Case:
+    def make_inputs() -> Arrays:
+        arrays = {name: x[:, 0] if x.ndim > 2 else x for name, x in of.make_inputs().items()}
+        batch, *channels = arrays["x"].shape
+        if "weight" in arrays:
+            return arrays | {"state": normal(8, batch, len(arrays["weight"]) - 1, *channels)}
+        return arrays | {
+            "state": normal(8, batch, *channels, arrays["B"].shape[1], dtype="float32")
+        }
+
+    plain = functools.partial(step, **options, implementation="xla")
+    ours = functools.partial(step, **options)
+    return Case(step.__name__, of.shape, make_inputs, plain, ours, "XLA", plain, trained=())
+
+
+def steps(small: bool) -> Iterator[Case]:
+    batch, heads = (2, 1) if small else (256, 64)
+    selective, ssd = scan_case("", batch, 1, 64 * heads), ssd_case(batch, 1, heads, 64, 128)
+    yield _step_case(jax_fused.selective_scan_step, selective, dt_softplus=True)
+    yield _step_case(jax_fused.ssd_step, ssd, dt_softplus=True)
+    convolution = convolution_case(batch, 1, 64 * heads)
+    yield _step_case(jax_fused.causal_conv1d_step, convolution, activation="silu")
+
+
 def scans(longer: int = 1) -> Iterator[Case]:
     yield scan_case("wide", 8, 2048 * longer, 4096)
     yield scan_case("long", 1, 16384 * longer, 2048)
@@ -224,6 +271,7 @@ def full_size() -> Iterator[Case]:
     yield lora_case(8192, 4096, 4096, 16)
     yield lora_case(8192, 4096, 14336, 64)
     yield from scans()
+    yield convolution_case(8, 2048, 4096)
 
 
 def small() -> Iterator[Case]:
@@ -231,3 +279,4 @@ def small() -> Iterator[Case]:
     yield attention_case("packed", (1, 256, 256, 2, 1, 32), is_packed=True)
     yield lora_case(64, 64, 64, 8)
     yield from small_scans()
+    yield convolution_case(1, 32, 16)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 import cases
-import jax_fused
 from measure import checked_error, median_milliseconds
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
@@ -18,24 +17,10 @@ _ALL_STATES = 2**30  # Bytes. A call steps through this many layers' states, so 
 _MOST_LAYERS = 64
 
 
-def inputs(name: str, batch: int, heads: int) -> tuple[Callable, jax.Array, cases.Arrays]:
-    """The step, its state and its other arrays."""
-    if name == "causal_conv1d_step":
-        arrays = {"x": cases.normal(0, batch, 64 * heads), "weight": cases.normal(1, 4, 64 * heads)}
-        step = functools.partial(jax_fused.causal_conv1d_step, activation="silu")
-        return step, cases.normal(2, batch, 3, 64 * heads), arrays
-    if name == "ssd_step":
-        case = cases.ssd_case(batch, 1, heads, 64, 128)
-    else:
-        case = cases.scan_case(name, batch, 1, 64 * heads)
-    arrays = {key: x[:, 0] if x.ndim > 2 else x for key, x in case.make_inputs().items()}
-    state = cases.normal(8, *arrays["x"].shape, arrays["B"].shape[-1], dtype="float32")
-    return functools.partial(getattr(jax_fused, name), dt_softplus=True), state, arrays
-
-
-def measure(name: str, small: bool) -> Row:
-    step, state, arrays = inputs(name, *((2, 1) if small else (256, 64)))
-    checked_error(name, step(state, **arrays), step(state, **arrays, implementation="xla"))
+def measure(case: cases.Case, small: bool) -> Row:
+    step, arrays = case.ours, case.make_inputs()
+    state = arrays.pop("state")
+    checked_error(case.name, step(state, **arrays), case.reference(state, **arrays))
     layers = 2 if small else min(max(_ALL_STATES // state.nbytes, 1), _MOST_LAYERS)
 
     def through_layers(function: Callable) -> Callable[[], Any]:
@@ -56,7 +41,7 @@ def measure(name: str, small: bool) -> Row:
         "copy": through_layers(lambda state, **_: (None, -state)),
     }
     microseconds = {kind: ms * 1e3 / layers for kind, ms in median_milliseconds(calls).items()}
-    return {"step": name, "shape": state.shape, "bytes": state.nbytes, "us": microseconds}
+    return {"step": case.name, "shape": state.shape, "bytes": state.nbytes, "us": microseconds}
 
 
 def cells(row: Row) -> list[Any]:
@@ -73,8 +58,8 @@ def cells(row: Row) -> list[Any]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     args = parsed_for_gpu(parser, argv)
-    steps = ["selective_scan_step", "ssd_step", "causal_conv1d_step"]
-    rows = (measure(name, args.small) for name in chosen_names(parser, args.only, steps))
+    known = {case.name: case for case in cases.steps(args.small)}
+    rows = (measure(known[name], args.small) for name in chosen_names(parser, args.only, known))
     write_table(args.output / "scan_steps", HEADER, rows, cells)
 
 

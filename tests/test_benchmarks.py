@@ -11,10 +11,10 @@ import measure
 import run
 import scan_scaling
 import scan_steps
-import tune_attention
+import tune
 
 
-@pytest.mark.parametrize("op", ["packed", "lora", "mamba-2"])
+@pytest.mark.parametrize("op", ["packed", "lora", "mamba-2", "convolution"])
 def test_it_writes_json_and_markdown(op, tmp_path):
     run.main(["--small", f"--only={op}", f"--output={tmp_path}"])
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
@@ -58,11 +58,20 @@ def test_the_steps_benchmark_times_each_step_beside_a_copy(tmp_path):
     assert [list(row["us"]) for row in rows] == [["step", "copy"]] * 3
 
 
+def test_a_candidate_changes_the_program_and_nothing_after_it():
+    def program(**changes):
+        stored = tune.exported("ssd_step", True, "sm_90", changes)
+        return jax.export.deserialize(stored).mlir_module()
+
+    first, *changed, last = [program(**x) for x in [{}, {"rows": 8}, {"STATE_PER_THREAD": 8}, {}]]
+    assert first == last
+    assert len({first, *changed}) == 3
+
+
 @pytest.mark.gpu
-def test_the_tuning_script_ranks_its_candidates(tmp_path):
-    tune_attention.main(
-        ["--small", "--only=portable forward, head size 64", f"--output={tmp_path}"]
-    )
+@pytest.mark.parametrize("study", ["portable forward, head size 64", "wide, backward"])
+def test_the_tuning_script_ranks_its_candidates(study, tmp_path):
+    tune.main(["--small", f"--only={study}", f"--output={tmp_path}"])
     times = [x["ms"] for x in json.loads((tmp_path / "tuning.json").read_text())["rows"]]
     assert len(times) > 1
     assert times == sorted(times)

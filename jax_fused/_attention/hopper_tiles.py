@@ -1,4 +1,4 @@
-"""Tiles and order of work for the Hopper kernels. benchmarks/tune_attention.py times others."""
+"""Tiles and order of work for the Hopper kernels. benchmarks/tune.py times others."""
 
 import dataclasses
 import math

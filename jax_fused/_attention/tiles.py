@@ -24,7 +24,7 @@ class Tiles:
 
 # (queries, keys, warps, stages) for 16-bit dtypes, by the largest head size that they serve.
 _Table = dict[Pass, dict[int, tuple[int, int, int, int]]]
-_HOPPER: _Table = {  # From benchmarks/tune_attention.py. The other tables are chosen to fit.
+_HOPPER: _Table = {  # From benchmarks/tune.py. The other tables are chosen to fit.
     "forward": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
     "backward_query": {64: (64, 64, 4, 2), 128: (128, 64, 8, 3), 256: (128, 32, 8, 3)},
     "backward_key_value": {64: (64, 64, 4, 3), 128: (32, 64, 4, 3), 256: (32, 128, 8, 3)},

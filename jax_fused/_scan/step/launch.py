@@ -35,6 +35,11 @@ class Tiles:
     state: int
 
 
+def _tiles(rows: int, state_size: int) -> Tiles:
+    state = padded_tile(state_size)
+    return Tiles(min(padded_tile(rows), _STATE_PER_PROGRAM // state), state)
+
+
 def forward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
@@ -43,8 +48,7 @@ def forward(
     inputs = {name: jnp.expand_dims(x, axes.get(name, ())) for name, x in arrays.items()}
     *leading, rows, state_size = seen = inputs["state"].shape
     inputs["state"] = jax.lax.collapse(arrays["state"], 1, 3)  # As the caller has it.
-    state = padded_tile(state_size)
-    tiles = Tiles(min(padded_tile(rows), _STATE_PER_PROGRAM // state), state)
+    tiles = _tiles(rows, state_size)
     lowest, highest = options.dt_limit or (None, None)
     results = launch(
         "jax_fused._scan.step.kernels.forward:scan_step",
@@ -58,7 +62,7 @@ def forward(
             "highest": highest,
             "tiles": tiles,
         },
-        warps=cdiv(tiles.rows * state, _STATE_PER_THREAD * backend.target.warp_size),
+        warps=cdiv(tiles.rows * tiles.state, _STATE_PER_THREAD * backend.target.warp_size),
         in_place={"new_state": "state"},
         seen_as={"state": seen, "new_state": seen},
     )

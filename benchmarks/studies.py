@@ -1,0 +1,113 @@
+"""What tune.py varies: for each kernel, a case and candidate changes to its tiles."""
+
+import contextlib
+import dataclasses
+import itertools
+import pkgutil
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+
+import cases
+from jax_fused._abi.settings import override_settings
+
+# A name in capitals is a private constant beside the table. Any other is a field of its tiles.
+Changes = dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    name: str
+    case: cases.Case
+    trained: tuple[str, ...]  # The gradients that need the kernel. A time includes the forward.
+    table: str  # The function that chooses tiles, as module:name within jax_fused.
+    candidates: list[Changes]
+
+    @contextlib.contextmanager
+    def changed(self, changes: Changes) -> Iterator[None]:
+        path, name = self.table.split(":")
+        module = pkgutil.resolve_name(f"jax_fused.{path}")
+        table = getattr(module, name)
+        fields = {key: x for key, x in changes.items() if key.islower()}
+        constants = {f"_{key}": x for key, x in changes.items() if key.isupper()}
+
+        def changed_table(*arguments: Any) -> Any:
+            return (tiles := table(*arguments)) and dataclasses.replace(tiles, **fields)
+
+        jax.clear_caches()
+        with (
+            mock.patch.multiple(module, **constants, **{name: changed_table}),
+            override_settings(portable_only="portable" in self.name),
+        ):
+            yield
+
+
+def _each(**choices: Sequence[int]) -> list[Changes]:
+    return [dict(zip(choices, x, strict=True)) for x in itertools.product(*choices.values())]
+
+
+def _attention(head_size: int, length: int) -> Iterator[Study]:
+    case = cases.attention_case("", (2, length, length, 32, 8, head_size))
+    groups = (2, 3) if head_size < 256 else (2,)  # Three would have too few registers.
+    forward = _each(groups=groups, columns=(64, 128), stages=(2, 3))
+    portable = _each(queries=(64,), keys=(32, 64), warps=(4,), stages=(2, 3))
+    portable += _each(queries=(128,), keys=(64,), warps=(4,), stages=(2, 3))
+    portable += _each(queries=(128,), keys=(32, 64, 128), warps=(8,), stages=(2, 3))
+    mirrored = [x | {"queries": x["keys"], "keys": x["queries"]} for x in portable]
+    for kernel, trained, table, candidates in [
+        ("hopper forward", (), "hopper_tiles:forward_tiles", forward),
+        ("hopper backward", case.trained, "hopper_tiles:backward_tiles", _each(stages=(2, 3))),
+        ("portable forward", (), "launch_forward:portable_tiles", portable),
+        ("portable dq", ("query",), "launch_backward:portable_tiles", portable),
+        ("portable dk and dv", ("key", "value"), "launch_backward:portable_tiles", mirrored),
+    ]:
+        name = f"attention, {kernel}, head size {head_size}"
+        yield Study(name, case, trained, f"_attention.{table}", candidates)
+
+
+def _selective_scan(case: cases.Case) -> Iterator[Study]:
+    tables = "_scan.selective.tiles"
+    splits = _each(FILLING_WARPS=(512, 2048, 4096))
+    forward = _each(steps=(4, 8, 16), channels=(16, 32), stages=(2, 4))
+    backward = _each(channels=(16,), state=(2,), stages=(1, 3))
+    backward += _each(channels=(32,), state=(1,), stages=(1, 2, 4))
+    backward += _each(channels=(64,), state=(1,), warps=(2,), stages=(2, 3))
+    yield Study(f"{case.name}, forward", case, (), f"{tables}:forward_tiles", forward + splits)
+    yield Study(
+        f"{case.name}, backward", case, case.trained, f"{tables}:backward_tiles", backward + splits
+    )
+
+
+def _ssd_scan(case: cases.Case) -> Iterator[Study]:
+    tables = "_scan.ssd.tiles"
+    walks = _each(columns=(32, 64), warps=(4, 8), stages=(1, 2, 3))
+    walks += _each(columns=(32,), warps=(2,))  # Too few for wgmma, so it also checks the others.
+    walks += _each(FILLING_PROGRAMS=(1056, 2112))
+    groups = _each(columns=(32, 64), state=(32, 64), warps=(4, 8), stages=(1, 2))
+    yield Study(f"{case.name}, forward", case, (), f"{tables}:walk_tiles", walks)
+    yield Study(f"{case.name}, both walks", case, case.trained, f"{tables}:walk_tiles", walks)
+    yield Study(f"{case.name}, dB and dC", case, case.trained, f"{tables}:group_tiles", groups)
+
+
+def _convolution(case: cases.Case) -> Iterator[Study]:
+    table, candidates = "_scan.conv.launch:_tiles", _each(steps=(4, 8, 16), channels=(128, 256))
+    yield Study(f"{case.name}, forward", case, (), table, candidates)
+    yield Study(f"{case.name}, both", case, case.trained, table, candidates)
+
+
+def _step(case: cases.Case) -> Study:
+    """The state is not donated here, so each time includes one copy of it."""
+    candidates = _each(STATE_PER_PROGRAM=(1024, 2048, 8192), STATE_PER_THREAD=(8, 16, 32))
+    return Study(case.name, case, (), "_scan.step.launch:_tiles", candidates)
+
+
+def all_studies(small: bool) -> dict[str, Study]:
+    studies = [x for size in (64, 128, 256) for x in _attention(size, 256 if small else 4096)]
+    *selective, ssd = cases.small_scans() if small else cases.scans()
+    studies += [x for case in selective for x in _selective_scan(case)]
+    convolution = cases.convolution_case(8, 32 if small else 2048, 4096)
+    studies += [*_ssd_scan(ssd), *_convolution(convolution)]
+    studies += [_step(case) for case in cases.steps(small) if "conv" not in case.name]
+    return {study.name: study for study in studies}

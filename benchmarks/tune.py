@@ -1,0 +1,94 @@
+"""Times candidate tiles for each kernel on this GPU, fastest first. studies.py lists them.
+
+Candidates compile in parallel. One that does not fit the GPU is left out. "none" is what the tables
+choose today, and the others must give its results.
+"""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+
+import cases
+import jax_fused
+from jax_fused._abi.targets import PLATFORMS, local_gpus, local_target
+from measure import checked_error, median_milliseconds
+from run import both, forward
+from studies import Changes, Study, all_studies
+from tables import Row, argument_parser, chosen_names, write_table
+
+HEADER = "| Study | Changes | Time, ms |\n|---|---|--:|"
+
+
+def _inputs(study: Study) -> tuple[Any, ...]:
+    arrays = study.case.make_inputs()
+    if not study.trained:
+        return (arrays,)
+    return arrays, cases.normal(99, *jax.eval_shape(study.case.ours, **arrays).shape)
+
+
+def exported(name: str, small: bool, target: str, changes: Changes) -> bytearray | None:
+    """It takes the study's name, since a case cannot be sent to another process."""
+    study = all_studies(small)[name]
+    run = functools.partial(both, study.trained) if study.trained else forward
+    ours = functools.partial(study.case.ours, implementation="triton")
+    with study.changed(changes):
+        export = jax_fused.export(jax.jit(functools.partial(run, ours)), target=target)
+        try:
+            return export(*jax.eval_shape(functools.partial(_inputs, study))).serialize()
+        except ValueError as error:
+            if "memory" not in str(error):
+                raise
+            return None
+
+
+def _ranked(study: Study, programs: dict[str, concurrent.futures.Future]) -> Iterator[Row]:
+    inputs = _inputs(study)
+    calls: dict[str, Callable] = {}
+    for changes, future in programs.items():
+        if program := future.result():
+            calls[changes] = functools.partial(
+                jax.jit(jax.export.deserialize(program).call), *inputs
+            )
+            checked_error(f"{study.name}, {changes}", calls[changes](), calls["none"]())
+    for changes, ms in sorted(median_milliseconds(calls, rounds=3).items(), key=lambda x: x[1]):
+        yield {"study": study.name, "changes": changes, "ms": ms}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argument_parser(__doc__)
+    args = parser.parse_args(argv)
+    if not (platform := next(filter(local_gpus, PLATFORMS), None)):
+        parser.error("JAX found no GPU. Install a GPU extra.")
+    target, studies = local_target(platform).architecture, all_studies(args.small)
+    fitting = (name for name in studies if target == "sm_90" or "hopper" not in name)
+    names = chosen_names(parser, args.only, fitting)
+    jax_fused.register()
+    with (
+        mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"),  # For the processes that compile.
+        concurrent.futures.ProcessPoolExecutor(
+            mp_context=multiprocessing.get_context("spawn")
+        ) as pool,
+    ):
+        programs = {
+            name: {
+                ", ".join(f"{k} {v}" for k, v in x.items()) or "none": pool.submit(
+                    exported, name, args.small, target, x
+                )
+                for x in [{}, *studies[name].candidates[: 1 if args.small else None]]
+            }
+            for name in names
+        }
+    rows = (row for name in names for row in _ranked(studies[name], programs[name]))
+    write_table(
+        args.output / "tuning", HEADER, rows, lambda x: [x["study"], x["changes"], f"{x['ms']:.3f}"]
+    )
+
+
+if __name__ == "__main__":
+    main()
