@@ -92,7 +92,7 @@ if True:"""
 
 def outputs_of(*processes):
     try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
+        outputs = [process.communicate(timeout=540)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -26,8 +26,11 @@ run_matrix() {  # (name, Python, ops to leave out of the tests that ops share, r
 
 # To save time, one step stands for all three. The self-check runs every op under each Triton.
 other_steps="selective_scan_step or causal_conv1d_step"
-run_matrix oldest "${PYTHON:-python3}" "$other_steps or ssd_scan or causal_conv1d" \
-  "$(oldest jax)" "$(oldest triton)" "$(oldest jax-triton)"
+(
+  [ -z "${TEST_DEADLINE:-}" ] || TEST_DEADLINE=$((($(date +%s) + TEST_DEADLINE) / 2))  # Its half.
+  run_matrix oldest "${PYTHON:-python3}" "$other_steps or ssd_scan or causal_conv1d" \
+    "$(oldest jax)" "$(oldest triton)" "$(oldest jax-triton)"
+)
 "$work/oldest/bin/python" tests/stored_programs.py write "$work"
 
 # Python 3.11 can install no later JAX than the oldest.
