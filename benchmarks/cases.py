@@ -220,28 +220,27 @@ def convolution_case(batch: int, length: int, channels: int) -> Case:
     )
 
 
-def _step_case(step: Callable, of: Case, **options: Any) -> Case:
+def _step_case(
+    step: Callable, of: Case, state_shape: tuple[int, ...], state_dtype: str, **options: Any
+) -> Case:
     def make_inputs() -> Arrays:
         arrays = {name: x[:, 0] if x.ndim > 2 else x for name, x in of.make_inputs().items()}
-        batch, *channels = arrays["x"].shape
-        if "weight" in arrays:
-            return arrays | {"state": normal(8, batch, len(arrays["weight"]) - 1, *channels)}
-        return arrays | {
-            "state": normal(8, batch, *channels, arrays["B"].shape[1], dtype="float32")
-        }
+        return arrays | {"state": normal(8, *state_shape, dtype=state_dtype)}
 
-    plain = functools.partial(step, **options, implementation="xla")
     ours = functools.partial(step, **options)
+    plain = functools.partial(ours, implementation="xla")
     return Case(step.__name__, of.shape, make_inputs, plain, ours, "XLA", plain, trained=())
 
 
 def steps(small: bool) -> Iterator[Case]:
     batch, heads = (2, 1) if small else (256, 64)
-    selective, ssd = scan_case("", batch, 1, 64 * heads), ssd_case(batch, 1, heads, 64, 128)
-    yield _step_case(jax_fused.selective_scan_step, selective, dt_softplus=True)
-    yield _step_case(jax_fused.ssd_step, ssd, dt_softplus=True)
-    convolution = convolution_case(batch, 1, 64 * heads)
-    yield _step_case(jax_fused.causal_conv1d_step, convolution, activation="silu")
+    channels = 64 * heads
+    case, state = scan_case("", batch, 1, channels), (batch, channels, 16)
+    yield _step_case(jax_fused.selective_scan_step, case, state, "float32", dt_softplus=True)
+    case, state = ssd_case(batch, 1, heads, 64, 128), (batch, heads, 64, 128)
+    yield _step_case(jax_fused.ssd_step, case, state, "float32", dt_softplus=True)
+    case, state = convolution_case(batch, 1, channels), (batch, 3, channels)
+    yield _step_case(jax_fused.causal_conv1d_step, case, state, "bfloat16", activation="silu")
 
 
 def scans(longer: int = 1) -> Iterator[Case]:
