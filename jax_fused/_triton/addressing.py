@@ -16,6 +16,8 @@ import triton.language as tl
 
 from jax_fused._triton.arguments import Grid, Layout, View
 
+_MOST_PREFETCHED_LINES = tl.constexpr(1024)
+
 
 @triton.constexpr_function
 def _period(grid: Grid, axis: int) -> int:
@@ -114,6 +116,12 @@ def load(
 
 
 @triton.jit
+def address(view: View, indices: tl.tuple, work: tl.tensor) -> tl.tensor:
+    """Of one entry, for an atomic."""
+    return _locate(view, indices, work)[0]
+
+
+@triton.jit
 def load_broadcast(view: View, indices: tl.tuple, work: tl.tensor = None) -> tl.tensor:
     """Like `load`, but an axis of size 1 takes any index. The first index must be a scalar."""
     own: tl.tuple = ()
@@ -143,3 +151,19 @@ def store(
     """
     pointer, in_range = _locate(view, indices, work, when)
     tl.store(pointer, value.to(view.data.dtype.element_ty), mask=in_range & when)
+
+
+@triton.jit
+def prefetch(view: View, part: tl.tensor, parts: tl.constexpr) -> None:
+    """NVIDIA only. Starts to bring part of an array into L2, if that is small. It may be None."""
+    if view is not None:
+        layout: tl.constexpr = view.layout
+        per_line: tl.constexpr = 128 * 8 // view.data.dtype.element_ty.primitive_bitwidth
+        each: tl.constexpr = (layout.size - 1) // (per_line * parts) + 1
+        if each <= _MOST_PREFETCHED_LINES:
+            lines = part * each + tl.arange(0, triton.next_power_of_2(each))
+            start = view.data + vmap_element(layout, tl.program_id(0)).to(tl.int64) * layout.size
+            pointers = start + tl.minimum(lines * per_line, layout.size - 1)
+            tl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1
+            )

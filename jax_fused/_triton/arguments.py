@@ -138,6 +138,7 @@ class KernelCall:
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
+    registers: int | None
     persistent: bool
     traced: bool
 

@@ -47,6 +47,8 @@ def compile_call(call: KernelCall, target: Target) -> compat.Binary:
     aligned = [i for i, buffer in enumerate(entry.buffers) if buffer.box is None]
     promises = {(i,): [["tt.divisibility", 16]] for i in aligned}  # The handler checks it.
     options = {"num_warps": call.warps, "num_stages": call.stages}
+    if call.registers and target.platform == "cuda":
+        options["maxnreg"] = call.registers
     if any(buffer.layout.checked_as for buffer in entry.buffers):
         # Rounding to TF32 may wrap. One stage, for the reason in `addressing.loop_stages`.
         options |= {"debug": True, "sanitize_overflow": False, "num_stages": 1}

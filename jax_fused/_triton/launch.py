@@ -41,6 +41,7 @@ def launch(
     constants: Mapping[str, Any],
     warps: int,
     stages: int = 1,
+    registers: int | None = None,
     boxes: Mapping[str, Box] | None = None,
     persistent: bool = False,
     zeroed: Collection[str] = (),
@@ -53,6 +54,8 @@ def launch(
     each array as a `View`, or as None where it is None here. A parameter annotated with another
     named tuple gets the arrays that its fields name. A persistent kernel gets at most one program
     for each processor, and loops over the grid itself. The `zeroed` outputs start as 0.
+    `registers` lets NVIDIA's assembler give a thread that many, where it would save them to fit
+    more programs on a processor.
 
     `in_place` maps outputs to inputs of their type, whose memory they may take. The kernel must
     have read an entry, in every thread, before it writes it. A reshape around such a call can make
@@ -87,6 +90,7 @@ def launch(
             tuple({**constants, **absent}.items()),
             warps,
             stages,
+            registers,
             persistent,
             backend.settings.traces,
         )

@@ -85,3 +85,10 @@ def scale_rows(
 def computed_here(value: gl.tensor) -> gl.tensor:
     """Stops the compiler from putting off the work that makes a float32 `value`."""
     return gl.inline_asm_elementwise("", "=f,0", [value], gl.float32, False, 1)
+
+
+@gluon.jit
+def rounded_here(value: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Likewise for rounding to 16 bits, which frees the registers for the next product."""
+    value = value.to(dtype)
+    return gl.inline_asm_elementwise("", "=r,0", [value], value.dtype, False, 2)

@@ -1,0 +1,33 @@
+"""Gluon device code for Hopper: flags by which a program tells others that its TMA writes are done.
+
+Flags are zeroed int32. A program that raises them must wait for none, and have a lower number than
+those that do: then it is running whenever they are.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jax_fused._triton.addressing import address
+from jax_fused._triton.arguments import View
+from jax_fused._triton.compat import barrier
+
+
+@gluon.jit
+def _execute(assembly: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(assembly, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def raise_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
+    # `tma.store_wait` waits only until the shared tile has been read.
+    _execute("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
+    barrier()
+    gl.atomic_xchg(address(flags, (index,), work), 1, sem="release")
+
+
+@gluon.jit
+def await_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
+    flag = address(flags, (index,), work)
+    while gl.atomic_add(flag, 0, sem="acquire") == 0:
+        pass
+    _execute("fence.proxy.async.global;")
