@@ -38,6 +38,7 @@ class Entry:
     dimensions: dict  # A letter for each dimension of each input. The batch is "b".
     outputs: object  # The same for the outputs.
     layouts: list
+    forward_launches: int = 1
     backward_launches: int = 1  # Of the portable kernels.
     fixed: str = ""  # Dimensions that cannot be symbolic.
     variant: str = ""  # Tells entries of one op apart.
@@ -60,7 +61,9 @@ class Entry:
         return next(layout for layout in self.layouts if layout.mesh == (2, 2))
 
     def launches(self, on_hopper):
-        return 2 if on_hopper and self is ATTENTION else 1 + self.backward_launches
+        return (
+            2 if on_hopper and self is ATTENTION else self.forward_launches + self.backward_launches
+        )
 
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
@@ -95,7 +98,7 @@ LORA = Entry(
     jax_fused.lora_matmul,
     oracles.lora,
     {"scale": 0.5},
-    functools.partial(accuracy.lora_inputs, (4, 6), 16, 32, 5),
+    functools.partial(accuracy.lora_inputs, (4, 66), 16, 32, 5),  # Many rows in each shard too.
     {"x": "btk", "w": "kn", "a": "kr", "b": "rn", "bias": "n"},
     "btn",
     [
@@ -143,6 +146,7 @@ def int8_inputs(leading, inputs, outputs, rank, dtype):
     return arrays | {"w": w, "scales": accuracy.normal(6, outputs, dtype)}
 
 
+_FEW_ROWS = {"forward_launches": 2, "backward_launches": 2}
 _PAIR = {"a": "kr", "b": "rn"}
 LORA_GELU = _adapter(
     jax_fused.lora_matmul,
@@ -161,13 +165,15 @@ LORA_INT8 = _adapter(
     [({}, sums(3)), ({}, sums(5)), (sums(1), sums(5))],
     name="lora_matmul",
     variant="int8",
+    **_FEW_ROWS,
 )
 DORA = _adapter(
     jax_fused.dora_matmul,
     oracles.dora,
     functools.partial(accuracy.dora_inputs, (4, 6), 16, 32, 5),
     _PAIR | {"magnitude": "n"},
-    [({}, sums(5)), ({}, sums(7)), (sums(4), sums(10))],
+    [({}, sums(5)), ({}, sums(7)), (sums(2), sums(8))],
+    **_FEW_ROWS | {"forward_launches": 3},
 )
 LOHA = _adapter(
     jax_fused.loha_matmul,
@@ -175,6 +181,7 @@ LOHA = _adapter(
     functools.partial(accuracy.loha_inputs, (4, 6), 16, 32, (5, 2)),
     {"a1": "kr", "b1": "rn", "a2": "ks", "b2": "sn"},
     [({}, sums(4)), ({}, sums(6)), (sums(1), sums(6))],
+    **_FEW_ROWS,
 )
 LOKR = _adapter(
     jax_fused.lokr_matmul,
@@ -184,6 +191,7 @@ LOKR = _adapter(
     [({}, sums(4)), ({}, sums(6, 1)), (sums(2), sums(7, 1))],  # It gathers w1's gradient.
     fixed="knpq",
     stored={"w1": P()},
+    **_FEW_ROWS,
 )
 SCAN = Entry(
     "selective_scan",

@@ -92,10 +92,15 @@ def _biased(y, bias):
     return y if bias is None else (y + bias).astype(y.dtype)
 
 
+def _unfolded(constant):
+    """XLA would take a minute to fold a large one."""
+    return jax.lax.optimization_barrier(constant) if jnp.ndim(constant) else constant
+
+
 def lora(x, w, a, b, *, scale=1.0, bias=None, activation=None, dropout_factors=1):
     y = x @ w
     if a is not None:
-        hidden = (x * dropout_factors).astype(x.dtype) @ a.astype(x.dtype)
+        hidden = (x * _unfolded(dropout_factors)).astype(x.dtype) @ a.astype(x.dtype)
         y += (scale * hidden).astype(x.dtype) @ b.astype(x.dtype)
     return ACTIVATIONS[activation](_biased(y, bias))
 
@@ -116,9 +121,9 @@ def lokr(x, w, w1, w2, *, scale=1.0, bias=None):
 
 def dequantized(w, dtype):
     """From anything with the fields of a `QuantizedWeight`."""
-    wide = jnp.promote_types(dtype, "float32")
+    wide, values = jnp.promote_types(dtype, "float32"), _unfolded(w.values)
     rows = 1 if w.input_scales is None else w.input_scales.astype(wide)[:, None]
-    return (rows * w.values.astype(wide) * w.scales.astype(wide)).astype(dtype)
+    return (rows * values.astype(wide) * w.scales.astype(wide)).astype(dtype)
 
 
 def dequantizing(matmul):

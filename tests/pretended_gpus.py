@@ -50,7 +50,7 @@ def lower(implementation=None):
     """Prints what would run."""
     jax.clear_caches()
     try:
-        traced = jax.jit(LORA.using(implementation)).trace(**LORA.inputs("float32"))
+        traced = jax.jit(LORA.using(implementation)).trace(**LORA.inputs("float16"))
         text = traced.lower(lowering_platforms=(os.environ["STAND_IN_PLATFORM"],)).as_text()
     except (RuntimeError, ValueError) as error:
         print("error:", error)

@@ -66,6 +66,8 @@ def launch_our_kernels():
         (with_options, accuracy.lora_inputs((131,), 101, 67, 19, "float16"), True),
         (LORA_INT8.function, int8_inputs((131,), 101, 67, 19, "float16"), True),
         (LORA_INT8.function, int8_inputs((3,), 601, 70, 19, "bfloat16"), True),
+        (with_options, accuracy.lora_inputs((37,), 601, 67, 19, "bfloat16"), True),
+        (jax_fused.dora_matmul, accuracy.dora_inputs((131,), 601, 67, 19, "bfloat16"), True),
         *((op.function, accuracy.during(x, slice(37)), True) for op, _, x in recurrences),
         *((functools.partial(op.function, **documents), x, True) for op, _, x in recurrences),
         *((step.function, accuracy.at_first_step(x), True) for _, step, x in recurrences),

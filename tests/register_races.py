@@ -22,6 +22,12 @@ def assert_no_race(image):
     assert races({x: "NOP" if "DEPBAR" in text else text for x, text in program.items()}, limit=1)
 
 
+def assert_products_overlap(image):
+    """If `ptxas` cannot rule a race out, it waits for each product alone, and only warns."""
+    products = [text for text in instructions_of(image).values() if "HGMMA" in text]
+    assert 2 * sum("gsb0" in text for text in products) <= len(products)
+
+
 def races(program, limit=10):
     """Follows every path. A state has the committed groups of products, and then the open one."""
     found, seen, todo = set(), set(), [(0, (frozenset(),))]

@@ -90,9 +90,13 @@ def test_no_pass_forms_an_update_of_the_size_of_w(kind):
     assert max(sizes) < w.size
 
 
-@pytest.mark.parametrize("ranks", [(1, 1), (8, 8), (9, 10)], ids=["one", "paired", "dense"])
-def test_loha_ranks(implementation, ranks):
-    check("loha", implementation, loha_inputs((19,), 100, 130, ranks, "float16"), scale=2.0)
+@pytest.mark.parametrize(
+    ("rows", "ranks"),
+    [(19, (1, 1)), (19, (8, 8)), (19, (10, 12)), (3, (11, 25))],
+    ids=["one", "paired", "dense", "factored"],
+)
+def test_loha_ranks(implementation, rows, ranks):
+    check("loha", implementation, loha_inputs((rows,), 100, 130, ranks, "float16"), scale=2.0)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +114,8 @@ def test_lokr_in_either_order(implementation, shapes):
         (LORA, lora_inputs, ((2, 4), 16384, 48, 16)),
         (DORA, dora_inputs, ((64, 64), 64, 48, 16)),
         (LOHA, loha_inputs, ((64, 64), 64, 48, (9, 9))),
+        (LOHA, loha_inputs, ((2, 4), 64, 48, (1, 64))),
+        (LOHA, loha_inputs, ((2, 2), 4096, 48, (9, 32))),
         (LOKR, lokr_inputs, ((64, 64), (8, 6), (8, 8))),
         (LOKR, lokr_inputs, ((2, 4), (128, 6), (128, 8))),
         (LOKR, lokr_inputs, ((2, 4), (6, 128), (8, 128))),
@@ -128,6 +134,13 @@ def test_long_sums_are_in_float32(op, inputs, sizes, implementation):
         exact = run(op.oracle, **{name: x.astype("float32") for name, x in arrays.items()})
     for actual, expected in zip(run(op.using(implementation), **arrays), exact, strict=True):
         assert np.linalg.norm(np.float32(actual) - expected) < 5e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "rank"), [(1100, 130, 1), (600, 72, 64), (40, 8, 65)]
+)
+def test_doras_norm_over_several_spans(kernel, inputs, outputs, rank):
+    check("dora", kernel, dora_inputs((5,), inputs, outputs, rank, "float16", "float32"), scale=2.0)
 
 
 def test_a_magnitude_of_zero_still_has_a_gradient(implementation):

@@ -104,8 +104,9 @@ def test_a_smoothed_base_with_its_inputs_split(axis_type, path, int8_activations
 
 @for_each_axis_type
 @pytest.mark.parametrize("layout", LOHA.layouts, ids=lambda layout: layout.name)
-def test_a_dense_loha_update(axis_type, layout):
-    arrays, specs = loha_inputs((4, 6), 16, 32, (9, 9)), meshes.input_specs(LOHA, layout)
+@pytest.mark.parametrize("ranks", [(9, 9), (11, 24)], ids=["dense", "factored"])
+def test_a_loha_update_without_pairs(axis_type, layout, ranks):
+    arrays, specs = loha_inputs((4, 6), 16, 32, ranks), meshes.input_specs(LOHA, layout)
     function = with_gradients(LOHA.using("interpret"))
     compiled, actual = compiled_for(function, arrays, make_mesh(layout.mesh, axis_type), specs)
     assert_close(actual, with_gradients(LOHA.oracle)(arrays))

@@ -15,7 +15,7 @@ from jax_fused._abi.settings import override_settings
 from jax_fused._abi.targets import TARGETS
 from planned import assert_plan_fits_binary, has_float_atomics, machine_code
 from programs import lowered_for
-from register_races import assert_no_race
+from register_races import assert_no_race, assert_products_overlap
 
 FP8 = "float8_e4m3fn"
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
@@ -57,33 +57,40 @@ class Case:
             return lowered_for(target, run, w, arrays)
 
 
-TWICE, MASKED, DECODING = "matmul matmul", "dropped matmul matmul dropped", "few_rows matmul"
+TWICE, MASKED, DECODING = "matmul matmul", "dropped matmul matmul dropped", "spans sum spans sum"
+RAGGED = {"dtype": "float16", "widths": (100, 130)}
 CASES = {
-    "dora": Case(TWICE, public="dora"),
+    "dora": Case(f"norm {TWICE}", public="dora"),
+    "dora-float32": Case(f"norm {TWICE}", public="dora", dtype="float32"),
+    "dora-ragged": Case(f"norm {TWICE}", rows=81, rank=1, public="dora", **RAGGED),
+    "dora-checks_bounds": Case(f"norm {TWICE}", rows=128, public="dora", checks_bounds=True),
     "loha": Case(TWICE, public="loha"),
     "lokr": Case(TWICE, public="lokr"),
     "gelu-dropout": Case(MASKED, GELU | DROPOUT),
     "dropout-float32": Case(MASKED, DROPOUT, rank=256, dtype="float32"),
-    "dropout-ragged": Case(MASKED, GELU | DROPOUT, 17, 1, dtype="float16", widths=(100, 130)),
-    "dropout-checks_bounds": Case(MASKED, GELU | DROPOUT, 64, checks_bounds=True),
+    "dropout-ragged": Case(MASKED, GELU | DROPOUT, 81, 1, **RAGGED),
+    "dropout-checks_bounds": Case(MASKED, GELU | DROPOUT, 128, checks_bounds=True),
     **{
-        f"rank-{rank}": Case(TWICE, {}, rows, rank, dtype="float16", widths=(100, 130))
-        for rows, rank in [(1, 4), (17, 8), (1, 24), (17, 96)]
+        f"rank-{rank}": Case(TWICE if rows > 64 else DECODING, {}, rows, rank, **RAGGED)
+        for rows, rank in [(1, 4), (17, 8), (81, 24), (17, 96)]
     },
     "int8": Case(TWICE, stored="int8"),
     "fp8-smoothed": Case(TWICE, GELU, stored=FP8),
     "int8-float32": Case(TWICE, stored="int8", dtype="float32"),
     "int8-activations": Case("matmul", INT8_ACTIVATIONS, stored="int8"),
+    "decoding": Case(DECODING, rows=64, rank=64),
+    "decoding-dropout": Case(f"{DECODING} dropped", GELU | DROPOUT, 64, 64),
     "decoding-int8": Case(DECODING, rows=16, stored="int8"),
     "decoding-fp8": Case(DECODING, rows=32, rank=64, stored=FP8, widths=(4096, 14336)),
-    "decoding-float32": Case(DECODING, rows=32, rank=64, stored="int8", dtype="float32"),
-    "decoding-ragged": Case(DECODING, GELU, 1, 1, "int8", dtype="float16", widths=(100, 130)),
+    "decoding-float32": Case(DECODING, rows=32, rank=64, dtype="float32"),
+    "decoding-int8-float32": Case(DECODING, rows=16, rank=64, stored="int8", dtype="float32"),
+    "decoding-ragged": Case(DECODING, GELU, 1, 1, "int8", **RAGGED),
     "decoding-checks_bounds": Case(DECODING, rows=3, stored="int8", checks_bounds=True),
-    "decoding-int8-activations": Case("few_rows", INT8_ACTIVATIONS, 32, 64, "int8"),
+    "decoding-int8-activations": Case("spans sum", INT8_ACTIVATIONS, 32, 64, "int8"),
 }
 SAMPLE = {
     "sm_80": ["decoding-fp8"],
-    "sm_90": ["gelu-dropout", "int8", "int8-activations"],
+    "sm_90": ["dora", "gelu-dropout", "int8", "int8-activations", "decoding-int8"],
     "gfx942": ["decoding-ragged"],
     "gfx950": ["dropout-float32"],
 }
@@ -101,7 +108,8 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
     case.lower(target)
     is_hopper = target == "sm_90" and case.dtype == "bfloat16" and not case.stored
     large = "lora_matmul_hopper" if is_hopper else "lora_matmul"
-    expected = [large if x == "matmul" else f"lora_matmul_{x}" for x in case.kernels.split()]
+    names = {"matmul": large, "norm": "dora_norm_squares"}
+    expected = [names.get(x, f"lora_matmul_{x}") for x in case.kernels.split()]
     assert [launch.call.name for launch in kernels_planned] == expected
     for launch in kernels_planned:
         assert_plan_fits_binary(launch.call, launch.plan)
@@ -111,14 +119,25 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
             assert re.search("mma|mfma", code)
         if "wgmma" in code:
             assert_no_race(launch.plan.image)
+        if launch.call.name == "lora_matmul_hopper" and not case.checks_bounds:
+            assert_products_overlap(launch.plan.image)
 
 
 @pytest.mark.parametrize(
-    ("name", "launches"),
-    [("dora", 2), ("loha", 2), ("gelu-dropout", 1), ("lokr", 0), ("decoding-int8", 0)],
+    ("case", "kernels"),
+    [
+        (CASES["dora"], "squares hopper hopper"),
+        (CASES["gelu-dropout"], "dropped hopper hopper dropped"),
+        (CASES["decoding-int8"], DECODING),
+        (CASES["int8"], "hopper hopper"),  # On a base that XLA has written out.
+        (Case("", rows=256, stored="int8"), ""),
+        (CASES["int8-activations"], ""),
+        (CASES["lokr"], ""),
+        (CASES["dropout-float32"], "dropped"),
+        (CASES["rank-24"], ""),  # Its rows are not aligned.
+        (Case("", rows=640, widths=(18944, 3584)), "hopper"),  # Forward, 70 tiles are too few.
+    ],
 )
-def test_by_default_only_the_plain_matmul_is_a_kernel(name, launches, kernels_planned):
-    CASES[name].lower("sm_90", implementation=None)
-    arrays = [{x.name for x in launch.call.buffers} - {"bias"} for launch in kernels_planned]
-    assert arrays == [{"x", "w", "hidden", "b", "y"}] * launches
-    assert not any(dict(x.call.constants)["problem"].activation for x in kernels_planned)
+def test_the_default_takes_a_kernel_where_it_wins(case, kernels, kernels_planned):
+    case.lower("sm_90", implementation=None)
+    assert [launch.call.name.split("_")[-1] for launch in kernels_planned] == kernels.split()

@@ -56,8 +56,12 @@ def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_pat
     (first,) = map(json.loads, outputs_of(start("first", [2])))
     later = outputs_of(
         start("options", [2, 3]),
-        start("source", [2], ("_lora/kernels/hopper_matmul.py", "turn += 1", "turn += 2")),
-        start("tiles", [2], ("_lora/tiles.py", "warps=4, stages=8", "warps=4, stages=7")),
+        start("source", [2], ("_lora/kernels/hopper_products.py", "turn += 1", "turn += 2")),
+        start(
+            "tiles",
+            [2],
+            ("_lora/tiles.py", "64, 64, warps=4, stages=8", "64, 64, warps=4, stages=7"),
+        ),
     )
     options, source, tiles = map(json.loads, later)
     assert (options["hits"], source["hits"], tiles["hits"]) == ([True, False], [False], [False])

@@ -34,8 +34,8 @@ def test_the_vjp_is_compiled_for_the_same_target(op, target):
     function = op.function if op in OPS else op.using("triton")
     export = jax_fused.export(by_position(function), target=target)
     program = reloaded(export(op.inputs("bfloat16")))
-    assert len(plans(program)) == 1
-    assert len(plans(program.vjp())) >= op.launches(target == "sm_90") - 1
+    assert len(plans(program)) == op.forward_launches
+    assert len(plans(program.vjp())) >= op.launches(target == "sm_90") - op.forward_launches
     assert all(target in plan for plan in plans(program) + plans(program.vjp()))
 
 
@@ -48,7 +48,7 @@ def test_a_sharded_export_needs_no_devices_and_plans_for_one_shard(op):
     one_shard = reloaded(export(meshes.one_shard(op, layout, layout.mesh, "float16")))
     assert sharded.nr_devices == 4
     assert plans(sharded) == plans(one_shard)
-    assert len(plans(one_shard.vjp())) >= op.launches(on_hopper=True) - 1
+    assert len(plans(one_shard.vjp())) >= op.launches(on_hopper=True) - op.forward_launches
     assert {*plans(sharded.vjp()), *plans(sharded)} == {*plans(one_shard.vjp()), *plans(one_shard)}
 
 
@@ -91,11 +91,11 @@ def test_one_program_for_a_cpu_and_a_gpu():
     export = jax.export.export(
         by_position(LORA.function), platforms=["cpu", "cuda"], disabled_checks=allowed
     )
-    arrays = LORA.inputs("float32")
+    arrays = LORA.inputs("float16")
     with jax_fused.compile_for("sm_90"):
         program = reloaded(export(arrays))
     assert len(plans(program)) == 1
-    assert_close(program.call(arrays), LORA.oracle(**arrays))
+    assert_close(program.call(arrays), LORA.oracle(**arrays), 2e-3)
 
 
 def symbolic(op, letters):

@@ -92,7 +92,7 @@ def test_both_launchers_give_the_same_bits(op, dtype, poisons):
     for launcher, target in [("jax-triton", "triton_kernel_call"), ("native", "jax_fused_launch")]:
         with same_kernels(), override_settings(launcher=launcher, poison_outputs=poisons):
             compiled = jax.jit(function).lower(arrays).compile()
-        assert compiled.as_text().count(f'target="{target}') == 1 + op.backward_launches
+        assert compiled.as_text().count(f'target="{target}') == op.launches(on_hopper=False)
         results[launcher] = compiled(arrays)
     assert_same_bits(results["jax-triton"], results["native"])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))

@@ -9,6 +9,7 @@ import pytest
 import oracles
 from accuracy import assert_accurate, assert_close, dropout_factors, lora_inputs
 from jax_fused import lora_matmul
+from transformed import stacked
 
 
 def check(implementation, arrays, **options):
@@ -24,7 +25,10 @@ def test_dtypes(implementation, dtype, adapter_dtype):
     check(implementation, lora_inputs((150,), 136, 264, 16, dtype, adapter_dtype), scale=0.5)
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(1, 1), (17, 4), (1, 8), (17, 24), (1, 96), (17, 256)])
+@pytest.mark.parametrize(
+    ("rows", "rank"),
+    [(1, 1), (17, 4), (1, 8), (17, 24), (1, 96), (17, 256), (81, 1), (81, 24), (81, 256)],
+)
 @pytest.mark.parametrize(("inputs", "outputs"), [(100, 130), (72, 40)])
 def test_ranks_and_ragged_sizes(kernel, rows, rank, inputs, outputs):
     check(kernel, lora_inputs((rows,), inputs, outputs, rank, "float16"), scale=2.0)
@@ -44,6 +48,58 @@ def test_a_short_last_band_of_rows(kernel):
 @pytest.mark.parametrize(("rows", "outputs"), [(4200, 4104), (1400, 1416), (700, 1000)])
 def test_many_tiles(gpu_kernel, rows, outputs):
     check(gpu_kernel, lora_inputs((rows,), 520, outputs, 72, "bfloat16", "float32"))
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1100, 40), (50, 40, 1100)])
+def test_few_rows_in_several_spans(kernel, rows, inputs, outputs):
+    arrays = lora_inputs((rows,), inputs, outputs, 24, "float16", "float32")
+    check_dropout(kernel, arrays, 0.25, activation="gelu")
+
+
+# For each size of tile, with ragged edges, and with several tiles for each projecting program.
+PROJECTED = [
+    (8100, 4040, 4088, 64),
+    (900, 1800, 1912, 20),
+    (250, 3592, 3720, 8),
+    (200, 520, 1032, 1),
+]
+
+
+@pytest.mark.parametrize("sizes", PROJECTED, ids=str)
+def test_hopper_projects_inside_both_matmuls(sizes, launches_for):
+    arrays = jax.eval_shape(lambda: lora_inputs(sizes[:1], *sizes[1:], "bfloat16"))
+    launches = launches_for("sm_90", lora_matmul, arrays)
+    assert ["ready" in {x.name for x in launch.call.outputs} for launch in launches] == [True] * 2
+
+
+@pytest.mark.parametrize("sizes", PROJECTED, ids=str)
+def test_a_projection_inside_the_matmul(gpu_kernel, sizes):
+    arrays = lora_inputs(sizes[:1], *sizes[1:], "bfloat16", "float32")
+    check(gpu_kernel, arrays, scale=0.5, activation="silu")
+
+
+@pytest.mark.parametrize("mapped", ["x", "w", "a"])
+def test_a_projection_inside_each_element_of_a_vmap(gpu_kernel, mapped):
+    arrays = lora_inputs((900,), 1800, 1912, 20, "float16")
+    arrays |= stacked(arrays, [mapped, "bias"])
+    axes = {name: 0 if name in (mapped, "bias") else None for name in arrays}
+
+    def over(function):
+        return lambda **arrays: jax.vmap(lambda arrays: function(**arrays), (axes,))(arrays)
+
+    ours = functools.partial(lora_matmul, implementation=gpu_kernel)
+    assert_accurate(over(ours), over(oracles.lora), arrays)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", PROJECTED, ids=str)
+def test_no_tile_reads_the_last_calls_projection(sizes):
+    """The memory of `hidden` is reused, so a tile that did not wait would find other numbers."""
+    x, w, a, b, _ = map(jnp.asarray, lora_inputs(sizes[:1], *sizes[1:], "bfloat16").values())
+    run = jax.jit(functools.partial(lora_matmul, implementation="triton"))
+    first = {sign: run(sign * x, w, a, b) for sign in (1, -1)}
+    assert jnp.array_equal(first[1], -first[-1])
+    assert all(jnp.array_equal(run(sign * x, w, a, b), first[sign]) for sign in (1, -1) * 100)
 
 
 def test_traced_scale_has_a_gradient(implementation):
@@ -102,7 +158,7 @@ def test_a_layer_without_an_adapter(implementation, has_bias):
         ("relu", "float32"),  # In 16 bits, any two ways disagree about the slope near 0.
     ],
 )
-def test_activations(implementation, activation, dtype):
+def test_activations(implementation, activation, dtype, in_full_precision):
     arrays = lora_inputs((3, 45), 72, 264, 16, dtype, "float32")
     check(implementation, arrays, scale=0.5, activation=activation)
 

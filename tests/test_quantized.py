@@ -123,18 +123,27 @@ def test_few_rows_in_inference(kernel, inputs):
     assert_close(y, oracles.lora(w=w.dequantize(), **wide, activation="relu"), 2e-3)
 
 
-@pytest.mark.parametrize("rows", [16, 32, 2100])
+@pytest.mark.parametrize("rows", [16, 64, 2100])
 @pytest.mark.parametrize("stored", ["int8", FP8])
 def test_many_tiles(gpu_kernel, rows, stored):
     arrays = lora_inputs((rows,), 2056, 4104, 16, "bfloat16")
     check_lora(gpu_kernel, arrays, quantized(arrays["w"], stored))
 
 
-def test_dropout(implementation):
-    arrays = lora_inputs((9,), 72, 40, 4, "float16")
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "outputs"), [(520, 264), (100, 130)], ids=["widened", "xla"])
+@pytest.mark.parametrize(("dtype", "stored"), [("bfloat16", "int8"), ("float16", FP8)])
+def test_the_default_for_many_rows(inputs, outputs, dtype, stored):
+    arrays = lora_inputs((300,), inputs, outputs, 16, dtype, "float32")
+    check_lora(None, arrays, quantized(arrays["w"], stored, smooths=True), activation="gelu")
+
+
+@pytest.mark.parametrize("rows", [9, 70])
+def test_dropout(implementation, rows):
+    arrays = lora_inputs((rows,), 72, 40, 4, "float16")
     dropout = {"dropout_rate": 0.25, "dropout_key": jax.random.key(0)}
     function = functools.partial(lora_matmul, **dropout, implementation=implementation)
-    oracle = functools.partial(oracles.lora, dropout_factors=dropout_factors((9, 72), **dropout))
+    oracle = functools.partial(oracles.lora, dropout_factors=dropout_factors((rows, 72), **dropout))
     check(function, oracle, arrays, quantized(arrays["w"], smooths=True))
 
 
@@ -145,13 +154,15 @@ def test_the_other_kinds(op, implementation, stored):
     check(op.using(implementation), op.oracle, arrays, quantized(arrays["w"], stored, smooths=True))
 
 
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 70])
 @pytest.mark.parametrize("stored", ["int8", FP8])
-def test_every_byte_converts_exactly(implementation, rows, stored):
-    values = np.arange(256, dtype="uint8").view(jnp.dtype(stored))[None]
-    w, x = QuantizedWeight(values, np.ones(256, "float32")), np.ones((rows, 1), "float16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_byte_converts_exactly(implementation, rows, stored, dtype):
+    every = np.arange(256, dtype="uint8")
+    values = np.concatenate([every, np.roll(every, 1)]).view(jnp.dtype(stored))[None]  # Odd too.
+    w, x = QuantizedWeight(values, np.ones(512, "float32")), jnp.ones((rows, 1), dtype)
     y = lora_matmul(x, w, None, None, implementation=implementation)
-    np.testing.assert_array_equal(y, values.astype("float16").repeat(rows, 0))
+    np.testing.assert_array_equal(y.astype(float), values.astype(float).repeat(rows, 0))
 
 
 @pytest.mark.parametrize(("rows", "inputs"), [(5, 100), (5, 1100), (150, 100)])

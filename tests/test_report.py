@@ -48,7 +48,12 @@ def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
     assert [bool(x["fault"]) for x in report["checks"]] == [True] + [False] * (len(CHECKED) - 1)
     assert report["checks"][2]["kernels"] == ["selective_scan_forward", "selective_scan_backward"]
     launched = {kernel for x in report["checks"] for kernel in x["kernels"]}
-    assert launched >= {"lora_matmul", "lora_matmul_dropped", "lora_matmul_few_rows"}
+    assert launched >= {
+        "lora_matmul",
+        "lora_matmul_dropped",
+        "lora_matmul_spans",
+        "lora_matmul_sum",
+    }
     assert "ok   lora_matmul with an fp8 base in float32" in as_text(report)
     (fault,) = report["faults"]
     assert "dot_product_attention in float32" in fault

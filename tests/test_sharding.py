@@ -24,10 +24,15 @@ pytestmark = pytest.mark.usefixtures("on_the_cpu")
 @functools.cache
 def launches_for_one_shard(op, layout, mesh_shape):
     arrays = meshes.one_shard(op, layout, mesh_shape)
+
+    def launches(op, arrays):
+        function = jax.jit(with_gradients(op.using("interpret")))
+        return interpreted_launches(function.lower(arrays).compile())
+
     if op in (LORA_GELU, DORA) and "k" in layout.split:  # Their epilogue waits for the sum.
-        op, arrays = LORA, {name: arrays[name] for name in "xwab"}
-    function = jax.jit(with_gradients(op.using("interpret")))
-    return interpreted_launches(function.lower(arrays).compile())
+        norms = [launch for launch in launches(op, arrays) if "dora_norm" in launch]
+        return sorted(norms + launches(LORA, {name: arrays[name] for name in "xwab"}))
+    return launches(op, arrays)
 
 
 @for_each_layout()
@@ -58,7 +63,7 @@ def test_layout(op, layout, axis_types, is_set):
     ):
         assert out.sharding.is_equivalent_to(on(mesh, spec), out.ndim)
     assert interpreted_launches(both) == launches_for_one_shard(op, layout, layout.mesh)
-    assert len(interpreted_launches(both)) == 1 + op.backward_launches
+    assert len(interpreted_launches(both)) == op.launches(on_hopper=False)
     if not layout.stored or axis_types == (EXPLICIT,):
         assert collectives(forward) == layout.forward
         again = moved_shapes(forward).get("all-gather", [])

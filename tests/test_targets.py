@@ -86,7 +86,7 @@ CASES = USUAL | {
     "attention-256-float32-options": attention(256, "float32", has_options=True),
     "attention-256-highest": attention(256, "float32", "highest"),
     "attention-ragged": Case(ATTENTION, (2, 131, 67, 3, 1, 20), "float16"),
-    "lora-rank-1": Case(LORA, ((17,), 100, 130, 1), "float16"),
+    "lora-rank-1": Case(LORA, ((81,), 100, 130, 1), "float16"),
     "lora-rank-256": Case(LORA, ((1536,), 256, 1280, 256)),
     "lora-float32": Case(LORA, ((256,), 256, 256, 256), "float32"),
     "lora-highest": Case(LORA, ((256,), 256, 256, 16), "float32", "highest"),
@@ -107,7 +107,8 @@ CASES = USUAL | {
     },
 }
 HOPPER_ONLY = {
-    "lora-small": Case(LORA, ((64,), 256, 256, 16)),
+    "lora-small": Case(LORA, ((128,), 256, 256, 16)),
+    "lora-flat": Case(LORA, ((256,), 256, 4096, 16)),
     **{f"attention-{x}-portable": attention(x, switch="portable_only") for x in (64, 128, 256)},
     "lora-portable": dataclasses.replace(USUAL["lora"], switch="portable_only"),
 }
@@ -214,7 +215,7 @@ def test_hoppers_largest_tiles_leave_room_for_each_small_array(head_size, launch
 
 def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):
     monkeypatch.setitem(TARGETS, "sm_86", dataclasses.replace(TARGETS["sm_86"], shared_memory=999))
-    message = r"lora_matmul needs \d+ bytes of shared memory for x \(24, 16\).* sm_86 has 999"
+    message = r"lora_matmul needs \d+ bytes of shared memory for x \(264, 16\).* sm_86 has 999"
     with pytest.raises(ValueError, match=message):
         launches_for("sm_86", LORA.using("triton"), LORA.inputs("float16"))
 

@@ -182,8 +182,8 @@ def checkpointed(op, implementation, *names):
 def test_a_checkpoint_policy_can_keep_the_residuals(op):
     arrays = op.inputs("float32")
     kept, redone = (checkpointed(op, "interpret", name) for name in (f"fused_{op.name}", "other"))
-    assert launch_count(lowered_for_cpu(kept, arrays)) == 1 + op.backward_launches
-    assert launch_count(lowered_for_cpu(redone, arrays)) == 2 + op.backward_launches
+    assert launch_count(lowered_for_cpu(kept, arrays)) == op.launches(on_hopper=False)
+    assert launch_count(lowered_for_cpu(redone, arrays)) == op.forward_launches + op.launches(False)
     expected = jax.value_and_grad(lambda x: total(op.oracle(**x)))(arrays)
     with jax.default_matmul_precision("highest"):
         assert_close(jax.jit(kept)(arrays), expected, 2e-3)

@@ -84,18 +84,20 @@ def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
 
     stack = arrays | stacked(arrays, axes, 7)
     forward = lowered_for_cpu(lambda x: function(**x), stack)
-    assert launch_count(forward) == 1
+    # A vmap that folds into the rows can spare a matmul the two kernels for few of them.
+    assert 1 <= launch_count(forward) <= op.forward_launches
     assert "stablehlo.while" not in forward
     broadcasts = re.findall(r"broadcast_in_dim.*tensor<(.*)>\) -> tensor<(.*)>", forward)
     grown = {(elements(before), elements(after)) for before, after in broadcasts}
     # XLA computes Mamba-2's decays for each element, from arrays of these sizes.
     of_decays = {arrays[name].size for name in ("dt", "A")} if op is SSD else set()
     launched = arrays.keys() - ({"z"} if op is SSD else set())  # XLA applies its gate too.
-    launched -= {"a", "b", "magnitude"} if op is DORA else set()  # And computes its norms.
+    launched -= {"magnitude"} if op is DORA else set()  # And divides by its norms.
     shared = {arrays[name].size for name in launched if name not in axes} - of_decays
     assert grown.isdisjoint((size, 7 * size) for size in shared)
     both = lowered_for_cpu(with_gradients(function), stack)
-    assert launch_count(both) == 1 + op.backward_launches
+    spared = op.forward_launches - launch_count(forward)
+    assert launch_count(both) == op.launches(on_hopper=False) - 2 * spared
 
 
 @pytest.mark.parametrize("mapped", [["x"], ["a", "b"], ["x", "a", "b", "bias"]], ids="-".join)

@@ -7,6 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_fused._lora import arguments, kinds, op
+from jax_fused._lora.norm import column_norms
 from jax_fused._lora.options import Activation
 from jax_fused._lora.quantized import QuantizedWeight
 from jax_fused._op import dropout
@@ -32,8 +33,9 @@ def lora_matmul(
     """`activation(x @ w + scale * (dropout(x) @ a) @ b + bias)`, as one matmul.
 
     The products take operands in x's dtype, to which a, b and `scale * (x @ a)` are rounded. They
-    and the bias are summed in float32. The update is never merged into w. Each gradient has its
-    input's dtype, and one that is not asked for is not computed.
+    and the bias are summed in float32, though where the default chooses XLA on a GPU, each product
+    is first rounded to x's dtype. The update is never merged into w. Each gradient has its input's
+    dtype, and one that is not asked for is not computed.
 
     The leading dimensions, K and N may be sharded. Weights that are sharded in any other way, as
     in FSDP, are gathered.
@@ -135,10 +137,10 @@ def dora_norm(
         "a",
         scale=scale,
         precision="highest",
-        implementation=None,
+        implementation="xla",
         int8_activations=False,
     )
-    return kinds.column_norms(call, arrays, wide_dtype(*(x.dtype for x in arrays.values())))
+    return column_norms(call, arrays, wide_dtype(*(x.dtype for x in arrays.values())))
 
 
 def loha_matmul(
@@ -157,8 +159,8 @@ def loha_matmul(
 ) -> jax.Array:
     """`x @ (w + scale * (a1 @ b1) * (a2 @ b2)) + bias`, with the update never merged into w.
 
-    It runs as a LoRA of rank `r1 * r2`. Where that would cost more than a second [K, N] matmul,
-    XLA forms the update and runs that one. All else is as in `lora_matmul`.
+    It runs as a LoRA of rank `r1 * r2`. Where that is too large, XLA forms the update, or takes a
+    few tokens through the factors. All else is as in `lora_matmul`.
 
     Args:
       a1, b1: [K, r1] and [r1, N], in any float dtype.

@@ -1,31 +1,77 @@
-"""Which parts of a shard's adapted matmul are kernels. All are, if a kernel was asked for."""
+"""Which parts of a shard's adapted matmul are kernels. All are, if a kernel was asked for.
+
+The times are an H200's, in microseconds. `benchmarks/adapters.py` checks the choices.
+"""
+
+import math
 
 from jax_fused._abi.settings import Backend
-from jax_fused._lora.options import Options
+from jax_fused._abi.targets import TMA_MULTIPLE
+from jax_fused._lora import tiles as tables
+from jax_fused._lora.problem import EXACT_ROWS, Size
 from jax_fused._op.dispatch import log_choice
 from jax_fused._op.rule import Arrays
 
-_UNPROVEN = "its kernel has not run on a GPU"
+_BYTES = 4e6  # To or from memory in a microsecond.
+_OPERATIONS = 780e6  # On the matrix units, likewise.
+_LAUNCH = 2.5
+_MARGIN = 0.96  # Both times are estimates.
+FEW_ROWS_RANK = 256  # Beyond it, the kernel that sums the spans is slow.
+_WIDENING_ROWS = 1024  # From here on, writing an 8-bit base out costs less than converting it.
 
 
-def runs_matmul(backend: Backend, options: Options, arrays: Arrays) -> bool:
-    if "scales" in arrays:
-        return _runs_despite(backend, "8-bit base", _UNPROVEN)
-    if "a" not in arrays:
-        return _runs_despite(backend, "base", "there is no update to fuse")
-    return runs_dropout(backend) if options.transposed and options.dropout_rate else True
+def runs_matmul(backend: Backend, size: Size, has_int8_x: bool) -> bool:
+    return _runs_despite(backend, "matmul", _against_matmul(backend, size, has_int8_x))
 
 
-def runs_dropout(backend: Backend) -> bool:
-    return _runs_despite(backend, "dropout", _UNPROVEN)
+def _against_matmul(backend: Backend, size: Size, has_int8_x: bool) -> str | None:
+    if size.x_bytes == 4 and size.rows > EXACT_ROWS:
+        return "it is in float32"
+    if not size.rank and not (size.w_bytes == 1 and tables.has_few_rows(size)):
+        return "there is no update to fuse"
+    if tables.has_few_rows(size):
+        return "its rank is too large for so few rows" if size.rank > FEW_ROWS_RANK else None
+    if size.inputs % TMA_MULTIPLE or size.outputs % TMA_MULTIPLE:
+        return "its rows are not aligned"
+    is_hopper = backend.target.architecture == "sm_90"
+    if size.w_bytes == 1 and (has_int8_x or size.rows < _WIDENING_ROWS or not is_hopper):
+        return "it converts 8 bits faster for so many rows"
+    if is_hopper and _hopper_time(size) > _MARGIN * _xla_time(size):
+        return "our tiles would leave too much of the GPU idle"
+    return None
 
 
-def runs_epilogue(backend: Backend, options: Options, arrays: Arrays) -> bool:
-    is_only_bias = options.activation is None and "gain" not in arrays
-    return is_only_bias or _runs_despite(backend, "epilogue", _UNPROVEN)
+def _hopper_time(size: Size) -> float:
+    tiles, waves = tables.fastest_on_hopper(size)
+    projection = 0 if tiles.projectors else _LAUNCH + 2 * size.rows * size.inputs / _BYTES
+    return _LAUNCH + waves + projection
 
 
-def _runs_despite(backend: Backend, part: str, reason: str) -> bool:
-    if backend.may_use_xla:
+def _xla_time(size: Size) -> float:
+    """Beside the matmul, it reads x once more, and writes the update and adds it."""
+    entries = (size.inputs + size.rank) * size.outputs
+    matmul = math.hypot(2 * size.rows * entries / _OPERATIONS, 2 * entries / _BYTES)
+    return 4 * _LAUNCH + matmul + size.rows * (2 * size.inputs + 6 * size.outputs) / _BYTES
+
+
+def widens_base(backend: Backend, arrays: Arrays) -> bool:
+    """Whether XLA should write an 8-bit base out in x's dtype, for Hopper's kernel to read."""
+    if "scales" not in arrays or not backend.fits_hopper(arrays["x"].dtype, *arrays["w"].shape):
+        return False
+    return not _runs_despite(backend, "conversion", "each tile of rows would repeat it")
+
+
+def runs_norm(backend: Backend, arrays: Arrays) -> bool:
+    w = arrays["w"]
+    if "scales" in arrays or len(arrays["b"]) > tables.NORM_RANK:
+        log_choice("an adapter's norm", "xla", "it has no kernel for an 8-bit base or a large rank")
+        return False
+    reason = None if backend.fits_hopper(w.dtype, w.shape[1]) else "its kernel suits only Hopper"
+    return _runs_despite(backend, "norm", reason)
+
+
+def _runs_despite(backend: Backend, part: str, reason: str | None) -> bool:
+    if reason and backend.may_use_xla:
         log_choice(f"an adapter's {part}", "xla", reason)
-    return not backend.may_use_xla
+        return False
+    return True

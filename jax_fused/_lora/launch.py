@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jax_fused._abi.settings import Backend
 from jax_fused._lora import choice, reference
 from jax_fused._lora import tiles as tables
-from jax_fused._lora.launch_matmul import multiply
+from jax_fused._lora.launch_few_rows import multiply_few
+from jax_fused._lora.launch_matmul import can_project, multiply
 from jax_fused._lora.options import Options
-from jax_fused._lora.problem import problem_for, without_epilogue
-from jax_fused._lora.rule import NOISE
+from jax_fused._lora.problem import for_rows, problem_for, size_of
+from jax_fused._lora.quantized import QuantizedWeight
+from jax_fused._lora.rule import BASE, EPILOGUE, NOISE
 from jax_fused._op.rule import Arrays
 from jax_fused._triton.arguments import cdiv
 from jax_fused._triton.launch import launch
@@ -26,32 +28,46 @@ _OF_EACH_TOKEN = ("x", "x_int8", "token_scales", "token_noise", "d_projection")
 def forward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    if not choice.runs_matmul(backend, options, arrays):
-        return reference.forward(options, **arrays)
+    if "y" not in wanted:  # The epilogue waits for a sum across shards.
+        plain = {name: x for name, x in arrays.items() if name not in EPILOGUE}
+        options, wanted = dataclasses.replace(options, activation=None), {"y", *wanted} - {"total"}
+        results = forward(backend, options, wanted, **plain)
+        return results | {"total": results["y"]}
+    size = size_of(options, arrays)
+    if not choice.runs_matmul(backend, size, "x_int8" in arrays):
+        return reference.forward(dataclasses.replace(options, rounds_products=True), **arrays)
     leading, arrays = arrays["x"].shape[:-1], _with_rows(arrays)
-    results = {"hidden": _project(backend, options, arrays)} if "a" in arrays else {}
-    arrays |= results
-    if "y" in wanted and choice.runs_epilogue(backend, options, arrays):
-        results |= multiply(backend, options, arrays, saves_total="total" in wanted)
+    if tables.has_few_rows(size):
+        results = multiply_few(backend, options, wanted, arrays, size)
     else:
-        total = multiply(backend, *without_epilogue(options, arrays), saves_total=False)["y"]
-        results |= reference.finished(options, total, arrays)
+        if choice.widens_base(backend, arrays):
+            arrays = _with_wide_base(arrays)
+        if size.rank and not can_project(backend, options, arrays):
+            arrays["hidden"] = _project(backend, options, arrays)
+        results = {name: x for name, x in arrays.items() if name == "hidden"}
+        results |= multiply(backend, options, arrays, saves_total="total" in wanted)
     return {name: x.reshape(*leading, x.shape[1]) for name, x in results.items()}
+
+
+def _with_wide_base(arrays: Arrays) -> Arrays:
+    # Tied to x, or XLA would write out every layer's base at once, and keep it for both passes.
+    x, base = jax.lax.optimization_barrier((arrays["x"], [arrays.get(name) for name in BASE]))
+    others = {name: array for name, array in arrays.items() if name not in BASE}
+    return others | {"x": x, "w": QuantizedWeight(*base).dequantize(x.dtype)}
 
 
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    matmul = functools.partial(forward, backend, wanted=["y"])
+    matmul = functools.partial(forward, backend, wanted=["y", *["hidden"] * ("a" in arrays)])
     return reference.transposing(matmul, options, **arrays)
 
 
 def dropped_gradient(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    if not choice.runs_dropout(backend):
-        return reference.dropped_gradient(options, **arrays)
     arrays, options = _with_rows(arrays), dataclasses.replace(options, scale=1.0, transposed=True)
+    options = for_rows(options, arrays["x"])
     return {"d_a": _dropped(backend, options, arrays, arrays["d_projection"], jnp.float32)}
 
 
@@ -65,7 +81,7 @@ def _with_rows(arrays: Arrays) -> Arrays:
 
 
 def _project(backend: Backend, options: Options, arrays: Arrays) -> jax.Array:
-    if options.dropout_rate and not options.transposed and choice.runs_dropout(backend):
+    if options.dropout_rate and not options.transposed:
         dtype = arrays["x"].dtype
         return _dropped(backend, options, arrays, arrays["a"].astype(dtype), dtype)
     return reference.project(options, arrays)
@@ -74,15 +90,18 @@ def _project(backend: Backend, options: Options, arrays: Arrays) -> jax.Array:
 def _dropped(
     backend: Backend, options: Options, arrays: Arrays, thin: jax.Array, dtype: Any
 ) -> jax.Array:
-    x, rank = arrays["x"], thin.shape[1]
-    rows, tiles = x.shape[1 if options.transposed else 0], tables.dropped_tiles(x.dtype, rank)
-    return launch(
+    x, (length, rank) = arrays["x"], thin.shape
+    rows = x.shape[1 if options.transposed else 0]
+    tiles = tables.dropped_tiles(backend.target, x.dtype, rows, length, rank)
+    shape = (cdiv(length, tiles.span), rows, rank)
+    parts = launch(
         "jax_fused._lora.kernels.dropped:lora_matmul_dropped",
         backend,
-        grid=(cdiv(rows, tiles.rows), cdiv(rank, tiles.columns)),
+        grid=(shape[0], cdiv(rows, tiles.rows), cdiv(rank, tiles.columns)),
         inputs={"x": x, "thin": thin} | {name: arrays[name] for name in NOISE},
-        outputs={"out": jax.ShapeDtypeStruct((rows, rank), dtype)},
+        outputs={"parts": jax.ShapeDtypeStruct(shape, dtype if shape[0] == 1 else jnp.float32)},
         constants={"problem": problem_for(backend, options, x.dtype), "tiles": tiles},
         warps=tiles.warps,
         stages=tiles.stages,
-    )["out"]
+    )["parts"]
+    return parts.sum(0).astype(dtype)

@@ -1,6 +1,7 @@
 """What the adapters' launches share: the constants that kernels read, and the base's arrays."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
 from jax_fused._lora.options import Options
-from jax_fused._lora.rule import BASE, EPILOGUE
-from jax_fused._op import dropout
+from jax_fused._lora.rule import BASE
+from jax_fused._op import checks, dropout
 from jax_fused._op.rule import Arrays
+
+EXACT_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +24,35 @@ class Problem:
     activation: str | None
     dropout_threshold: int
     has_fp8: bool
+    has_ptx: bool
     has_rough_tanh: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """Of one shard's product as the kernels see it: a backward pass swaps inputs and outputs."""
+
+    rows: int
+    inputs: int
+    outputs: int
+    rank: int  # 0 without an adapter.
+    x_bytes: int  # Of one entry.
+    w_bytes: int
+
+
+def size_of(options: Options, arrays: Arrays) -> Size:
+    x, w, axis = arrays["x"], arrays["w"], 0 if options.transposed else 1
+    rank = arrays["a"].shape[axis] if "a" in arrays else 0
+    rows, inputs = math.prod(x.shape[:-1]), x.shape[-1]
+    return Size(rows, inputs, w.shape[axis], rank, x.dtype.itemsize, w.dtype.itemsize)
+
+
+def for_rows(options: Options, x: jax.Array) -> Options:
+    """XLA does not round a single row's float32 to TF32, and a few rows gain nothing by it."""
+    is_few = checks.exceeds(EXACT_ROWS + 1 - math.prod(x.shape[:-1]), 0)
+    if is_few and x.dtype == jnp.float32:
+        return dataclasses.replace(options, precision=jax.lax.Precision.HIGHEST)
+    return options
 
 
 def problem_for(backend: Backend, options: Options, dtype: Any) -> Problem:
@@ -32,6 +63,7 @@ def problem_for(backend: Backend, options: Options, dtype: Any) -> Problem:
         activation=options.activation,
         dropout_threshold=dropout.threshold(options.dropout_rate),
         has_fp8=backend.target.platform == "cuda" and backend.target.capability >= 89,
+        has_ptx=backend.target.platform == "cuda" and not backend.interpreted,
     )
 
 
@@ -43,8 +75,3 @@ def base_inputs(arrays: Arrays) -> dict[str, jax.Array | None]:
     if arrays["w"].dtype == jnp.float8_e4m3fn:  # Triton refuses that type where the GPU lacks it.
         inputs["w"] = jax.lax.bitcast_convert_type(arrays["w"], jnp.uint8)
     return inputs
-
-
-def without_epilogue(options: Options, arrays: Arrays) -> tuple[Options, Arrays]:
-    others = {name: x for name, x in arrays.items() if name not in EPILOGUE}
-    return dataclasses.replace(options, activation=None), others

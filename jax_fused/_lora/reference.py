@@ -25,7 +25,7 @@ def forward(options: Options, **arrays: jax.Array) -> Arrays:
     total, results = _base_product(options, arrays), {}
     if "a" in arrays:
         results["hidden"] = project(options, arrays)
-        update = _dot(options, results["hidden"], arrays["b"])
+        update = _dot(options, results["hidden"], arrays["b"], options.rounds_products)
         total += _dropped(options, update, arrays) if options.transposed else update
     return results | finished(options, total, arrays)
 
@@ -85,20 +85,23 @@ def dropped_gradient(options: Options, **arrays: jax.Array) -> Arrays:
 
 def _base_product(options: Options, arrays: Arrays) -> jax.Array:
     x, w, wide = arrays["x"], arrays["w"], wide_dtype(arrays["x"].dtype)
+    rounds = options.rounds_products
     if "scales" not in arrays:
-        if "a" in arrays:
-            return _dot(options, x, w)
-        return product(options, x.dtype, _spec(options), x, w)  # It saves XLA a pass.
+        return _dot(options, x, w, rounds or "a" not in arrays)
     scales, input_scales = arrays["scales"], arrays.get("input_scales")
+    rounds &= x.dtype != jnp.float16  # Its range is too small for the scales to come apart from w.
+    if options.transposed and rounds:  # XLA converts a bare w inside the product.
+        total = _dot(options, (x * scales.astype(wide)).astype(x.dtype), w, rounds)
+        return total if input_scales is None else total * input_scales.astype(wide)
     if options.transposed:
         return _dot(options, x, QuantizedWeight(w, scales, input_scales).dequantize(x.dtype))
     if "x_int8" in arrays:
         counts = jnp.matmul(arrays["x_int8"], w, preferred_element_type=jnp.int32)
         unscaled = counts.astype(wide) * arrays["token_scales"].astype(wide)[..., None]
     elif input_scales is not None:
-        unscaled = _dot(options, x, w.astype(wide) * input_scales.astype(wide)[:, None])
+        unscaled = _dot(options, x, w.astype(wide) * input_scales.astype(wide)[:, None], rounds)
     else:
-        unscaled = _dot(options, x, w)  # Both 8-bit dtypes convert exactly.
+        unscaled = _dot(options, x, w, rounds)  # Both 8-bit dtypes convert exactly.
     return unscaled * scales.astype(wide)
 
 
@@ -110,15 +113,6 @@ def _dropped(options: Options, matrix: jax.Array, arrays: Arrays) -> jax.Array:
     return jnp.where(bits >= dropout.threshold(options.dropout_rate), matrix, 0)
 
 
-def _spec(options: Options) -> str:
-    return "...k,nk->...n" if options.transposed else "...k,kn->...n"
-
-
-def _dot(options: Options, x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum(
-        _spec(options),
-        x,
-        weight.astype(x.dtype),
-        precision=options.precision,
-        preferred_element_type=wide_dtype(x.dtype),
-    )
+def _dot(options: Options, x: jax.Array, weight: jax.Array, rounds: bool = False) -> jax.Array:
+    spec, wide = "...k,nk->...n" if options.transposed else "...k,kn->...n", wide_dtype(x.dtype)
+    return product(options, x.dtype, spec, x, weight, result=None if rounds else wide).astype(wide)

@@ -4,6 +4,8 @@ import dataclasses
 from typing import Any
 
 from jax_fused._abi.targets import Target
+from jax_fused._lora.options import Options
+from jax_fused._lora.problem import Size
 from jax_fused._triton.arguments import cdiv, padded_tile
 
 HOPPER_PROCESSORS = 132  # Guides the choice of tile only. The handler sizes the grid.
@@ -17,18 +19,25 @@ class Tiles:
     warps: int
     stages: int
     band: int = 8  # Row tiles that go through the columns together, to share w in L2.
-    output_parts: int = 1  # Hopper: the output leaves in this many column slices.
+    output_parts: int = 1  # Hopper: the output leaves in 1 or 2 slices of columns.
+    projectors: int = 0  # Hopper: programs that compute `hidden` for the others.
+
+    def count(self, size: Size) -> int:
+        return cdiv(size.rows, self.rows) * cdiv(size.outputs, self.columns)
 
 
 @dataclasses.dataclass(frozen=True)
-class FewRowsTiles:
+class SpanTiles:
+    """For a kernel that splits its sum across programs."""
+
     rows: int
     columns: int
     depth: int
     warps: int
     stages: int
     rank: int
-    span: int  # The inputs of one program: a multiple of the depth.
+    span: int  # One program's part of the sum: a multiple of the depth.
+    reads_pairs: bool = False
 
 
 def portable_tiles(target: Target, dtype: Any, is_crowded: bool = False) -> Tiles:
@@ -42,48 +51,104 @@ def portable_tiles(target: Target, dtype: Any, is_crowded: bool = False) -> Tile
     return Tiles(128, 128, 32, warps=4, stages=3 if target.platform == "cuda" else 2)
 
 
-# Each with its speed relative to the first, on a full H200.
-_HOPPER = (
-    (Tiles(128, 256, 64, warps=8, stages=4, output_parts=2), 1.0),
-    (Tiles(128, 128, 64, warps=8, stages=5), 0.97),
-    (Tiles(64, 64, 64, warps=4, stages=8), 0.5),
-)
+# Each with the microseconds that one step takes on a full H200.
+_HOPPER = {
+    Tiles(128, 256, 64, warps=8, stages=4, output_parts=2): 0.64,
+    Tiles(128, 128, 64, warps=8, stages=6): 0.345,
+    Tiles(64, 128, 64, warps=4, stages=8): 0.21,
+    Tiles(64, 64, 64, warps=4, stages=8): 0.16,
+}
 
 
-def hopper_tiles(rows: int, columns: int) -> Tiles:
-    """The tile whose waves over the GPU end first."""
+def fastest_on_hopper(size: Size) -> tuple[Tiles, float]:
+    """The tile whose waves over the GPU end first, and after how many microseconds."""
 
-    def duration(tiles: Tiles, speed: float) -> float:
-        count = cdiv(rows, tiles.rows) * cdiv(columns, tiles.columns)
-        return cdiv(count, HOPPER_PROCESSORS) * tiles.rows * tiles.columns / speed
+    def duration(tiles: Tiles) -> float:
+        steps = cdiv(size.inputs, tiles.depth) + cdiv(size.rank, tiles.depth)
+        waves = cdiv(tiles.count(size), HOPPER_PROCESSORS)
+        return waves * steps * _HOPPER[tiles] * (_slowdown(tiles, size) if waves > 1 else 1)
 
-    return min(_HOPPER, key=lambda entry: duration(*entry))[0]
-
-
-def dropped_tiles(dtype: Any, rank: int) -> Tiles:
-    columns = min(padded_tile(rank, 16), 64)
-    return Tiles(32, columns, 256 // dtype.itemsize, warps=4, stages=2)
+    tiles = min(_HOPPER, key=duration)
+    return dataclasses.replace(tiles, projectors=_projectors(tiles, size)), duration(tiles)
 
 
-# These are estimates: none has been timed.
-_FEW_ROWS = 32
-_FEW_ROWS_RANK = 64  # Every program reads its span of a, which must not outweigh its part of w.
-_FEW_ROWS_SUMS = 2048  # Each warp holds a whole tile of them.
-_FILLING_PROGRAMS = 128
-_SHORTEST_SPAN = 512
+def _slowdown(tiles: Tiles, size: Size) -> float:
+    """As measured over several waves, where narrow tiles pay twice for rows past the end."""
+    if tiles.columns == 256:
+        return 1
+    padding = cdiv(size.rows, tiles.rows) * tiles.rows / size.rows
+    return padding * (1.2 if tiles.rows == 64 else 1)
 
 
-def few_rows_tiles(
-    target: Target, dtype: Any, rows: int, w_shape: tuple[int, ...], rank: int
-) -> FewRowsTiles | None:
-    """None if the call needs the kernel for many rows."""
-    inputs, outputs = w_shape
-    if rows > _FEW_ROWS or rank > _FEW_ROWS_RANK or outputs % 2:
-        return None
-    rows, rank, depth = padded_tile(rows, 16), padded_tile(rank, 16), 128
-    columns = min(2 * rank, _FEW_ROWS_SUMS // rows)
-    spans = min(cdiv(_FILLING_PROGRAMS, cdiv(outputs, columns)), cdiv(inputs, _SHORTEST_SPAN))
-    # At most: w, x both exact and in int8, and a float32 a.
-    stage_bytes = depth * (columns + rows * (dtype.itemsize + 1) + rank * 4)
-    stages = min(max(target.shared_memory // stage_bytes, 1), 4 if target.platform == "cuda" else 2)
-    return FewRowsTiles(rows, columns, depth, 4, stages, rank, cdiv(inputs, spans * depth) * depth)
+def hopper_tiles(size: Size) -> Tiles:
+    return fastest_on_hopper(size)[0]
+
+
+def _projectors(tiles: Tiles, size: Size) -> int:
+    """Enough to stay ahead of every wave, if the waves leave so many processors idle."""
+    if not 0 < size.rank <= tiles.depth:
+        return 0
+    count, row_tiles = tiles.count(size), cdiv(size.rows, tiles.rows)
+    per_wave = cdiv(count, cdiv(count, HOPPER_PROCESSORS))
+    bands = cdiv(per_wave, tiles.band * cdiv(size.outputs, tiles.columns))
+    in_one_wave = max(tiles.columns // 128, 1)  # The projections that one program gets through.
+    needed = cdiv(min(bands * tiles.band, row_tiles), in_one_wave)
+    return needed if per_wave + needed <= HOPPER_PROCESSORS else 0
+
+
+_SHORTEST_SPAN = 256
+NORM_RANK = 64  # Smaller ranks are padded, since Hopper's matrix units take no fewer rows.
+
+
+def has_few_rows(size: Size) -> bool:
+    is_wide = size.w_bytes > 1 and size.outputs >= 64 * HOPPER_PROCESSORS  # It needs no spans.
+    return size.rows <= (32 if is_wide else 64)
+
+
+def _span(length: int, depth: int, programs: int, per_processor: int, most: int = 16) -> int:
+    """Splits a sum that has so many programs, until they fill the GPU."""
+    spans = min(per_processor * HOPPER_PROCESSORS // programs, length // _SHORTEST_SPAN, most)
+    return cdiv(length, max(spans, 1) * depth) * depth
+
+
+def _stages(target: Target, stage_bytes: int, most: int) -> int:
+    fitting = max(target.shared_memory // stage_bytes, 1)
+    return min(fitting, most if target.platform == "cuda" else 2)
+
+
+def span_tiles(target: Target, size: Size, options: Options) -> SpanTiles:
+    # 64 rows take wgmma. It is slow on converted weights, and `ptxas` may race it on a masked x.
+    is_plain = size.w_bytes == 2 and not options.dropout_rate
+    rows = min(padded_tile(size.rows, 16), 64 if is_plain else 32)
+    rank = min(padded_tile(size.rank, 16), 64)
+    if size.w_bytes > 1:
+        columns, step_bytes, warps, most_stages = 64, 128, 4, 6 if rows < 64 else 3
+    elif size.inputs * size.outputs > 2**24 or rows > 16:
+        columns, step_bytes, warps, most_stages = 128, 128, 4, 5
+    else:  # Narrow tiles need fewer spans, whose sum shows where w is small.
+        columns, step_bytes, warps, most_stages = 64, 256, 2, 4
+    depth = step_bytes // size.x_bytes
+    programs = (cdiv(size.outputs, columns) + cdiv(size.rank, rank)) * cdiv(size.rows, rows)
+    span = _span(size.inputs, depth, programs, per_processor=2, most=256 // rows)
+    stage_bytes = depth * (rows * size.x_bytes + max(columns * size.w_bytes, rank * 4))
+    stages = _stages(target, stage_bytes, most_stages)
+    reads_pairs = size.w_bytes == 1 and not options.transposed and size.outputs % 2 == 0
+    return SpanTiles(rows, columns, depth, warps, stages, rank, span, reads_pairs)
+
+
+def sum_tiles(size: Size) -> Tiles:
+    return Tiles(16, 32, min(padded_tile(size.rank, 16), 64), warps=2, stages=1)
+
+
+def dropped_tiles(target: Target, dtype: Any, rows: int, length: int, rank: int) -> SpanTiles:
+    """One warp, since several would each work out the whole mask."""
+    columns, depth = min(padded_tile(rank, 16), 64), 128 // dtype.itemsize
+    span = _span(length, depth, cdiv(rows, 16) * cdiv(rank, columns), per_processor=16, most=32)
+    return SpanTiles(16, columns, depth, 1, 3 if target.platform == "cuda" else 2, columns, span)
+
+
+def norm_tiles(target: Target, dtype: Any, inputs: int, outputs: int) -> SpanTiles:
+    columns, depth = 64, 64 if dtype.itemsize == 2 else 16
+    span = _span(inputs, depth, cdiv(outputs, columns), per_processor=2)
+    stages = _stages(target, dtype.itemsize * depth * (columns + NORM_RANK), most=4)
+    return SpanTiles(NORM_RANK, columns, depth, 4, stages, NORM_RANK, span)

@@ -51,17 +51,23 @@ def _opening(x: tl.tensor, is_rough: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_epilogue(epilogue: Epilogue, columns: tl.tensor, work: tl.tensor) -> tl.tuple:
+    gain, bias = 1.0, 0.0
+    if epilogue.gain is not None:
+        gain = load(epilogue.gain, (columns,), work).to(tl.float32)[None, :]
+    if epilogue.bias is not None:
+        bias = load(epilogue.bias, (columns,), work).to(tl.float32)[None, :]
+    return gain, bias
+
+
+@triton.jit
 def finished(
-    total: tl.tensor,
-    epilogue: Epilogue,
-    columns: tl.tensor,
-    work: tl.tensor,
-    problem: tl.constexpr,
+    total: tl.tensor, epilogue: Epilogue, loaded: tl.tuple, problem: tl.constexpr
 ) -> tl.tensor:
     if epilogue.gain is not None:
-        total *= load(epilogue.gain, (columns,), work).to(tl.float32)[None, :]
+        total *= loaded[0]
     if epilogue.bias is not None:
-        total += load(epilogue.bias, (columns,), work).to(tl.float32)[None, :]
+        total += loaded[1]
     if problem.activation == "relu":
         total = tl.where(total < 0, 0.0, total)  # A maximum would lose NaN.
     elif problem.activation == "silu":

@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
-from jax_fused._lora.kernels.entries import Epilogue, Noise, dropped, finished
+from jax_fused._lora.kernels.entries import Epilogue, Noise, dropped, finished, load_epilogue
 from jax_fused._lora.kernels.order import tile_origin
-from jax_fused._lora.kernels.products import Product, add_step, completed, converted, zeros
-from jax_fused._triton.addressing import load, store
+from jax_fused._lora.kernels.products import Product, add_product, output_scales, zeros
+from jax_fused._triton.addressing import store
 from jax_fused._triton.arguments import View
 
 
 @triton.jit
-def _add_product(
+def _add_whole(
     total: tl.tensor,
     product: Product,
     rows: tl.tensor,
@@ -19,15 +19,8 @@ def _add_product(
     depth: tl.constexpr,
     problem: tl.constexpr,
 ) -> tl.tensor:
-    for start in range(0, product.x.layout.shape[1], depth):
-        inner = start + tl.arange(0, depth)
-        if problem.transposed:
-            at = (columns[None, :], inner[:, None])
-        else:
-            at = (inner[:, None], columns[None, :])
-        weights = converted(load(product.w, at), product, at, problem)
-        total = add_step(total, load(product.x, (rows[:, None], inner[None, :])), weights, problem)
-    return completed(total, product, rows, columns, problem)
+    total = add_product(total, product, rows, columns, 0, product.x.layout.shape[1], depth, problem)
+    return total.to(tl.float32) * output_scales(product, rows, columns, problem)
 
 
 @triton.jit
@@ -50,12 +43,12 @@ def lora_matmul(
     update = Product(hidden, b, None, None, None)
     sums = zeros(base, (tiles.rows, tiles.columns))
     if noise.token_noise is not None:
-        sums = _add_product(sums, update, rows, columns, 16, problem)
+        sums = _add_whole(sums, update, rows, columns, 16, problem)
         sums = dropped(sums, noise, rows[:, None], columns[None, :], None, problem)
-    sums = _add_product(sums, base, rows, columns, tiles.depth, problem)
+    sums = _add_whole(sums, base, rows, columns, tiles.depth, problem)
     if hidden is not None and noise.token_noise is None:
-        sums = _add_product(sums, update, rows, columns, 16, problem)
+        sums = _add_whole(sums, update, rows, columns, 16, problem)
     if total is not None:
         store(total, (rows[:, None], columns[None, :]), sums)
-    sums = finished(sums, epilogue, columns, None, problem)
+    sums = finished(sums, epilogue, load_epilogue(epilogue, columns, None), problem)
     store(y, (rows[:, None], columns[None, :]), sums)

@@ -1,4 +1,4 @@
-"""The order in which both large kernels visit the tiles of the output."""
+"""How the kernels divide their work: tiles of the output, and spans of a sum."""
 
 import triton
 import triton.language as tl
@@ -12,9 +12,14 @@ def tile_origin(
 ) -> tl.tuple:
     """The first row and column of a work item. The last band of rows may be shorter."""
     row_tiles: tl.constexpr = (output.shape[0] + tiles.rows - 1) // tiles.rows
-    per_band: tl.constexpr = tiles.band * (grid.shape[0] // row_tiles)
+    per_band: tl.constexpr = tiles.band * ((output.shape[1] + tiles.columns - 1) // tiles.columns)
     index = coordinates(grid, work)[0]
     first = index // per_band * tiles.band
     height = tl.minimum(row_tiles - first, tiles.band)
     within = index % per_band
     return (first + within % height) * tiles.rows, within // height * tiles.columns
+
+
+@triton.jit
+def span_range(span: tl.tensor, length: tl.constexpr, tiles: tl.constexpr) -> tl.tuple:
+    return span * tiles.span, tl.minimum((span + 1) * tiles.span, length)
