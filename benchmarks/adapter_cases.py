@@ -11,12 +11,7 @@ import numpy as np
 
 import jax_fused
 from case import Arrays, Case, normal
-from jax_fused._triton.arguments import cdiv
 from jax_fused.peft._kronecker import first_size
-
-_ALL_BASES = 2**27  # Entries. A call goes through this many layers' w, so none stays in L2.
-_MOST_LAYERS = 32
-_MOST_TOKENS = 2048  # Of all layers together, whose outputs are copied into one array.
 
 
 def _lora(x: jax.Array, w: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -131,49 +126,17 @@ def _layer(kind: Kind, rows: int, inputs: int, outputs: int, rank: int) -> Array
     return base | kind.adapter(inputs, outputs, rank)
 
 
-def lora_case(rows: int, inputs: int, outputs: int, rank: int) -> Case:
+def adapter_case(name: str, rows: int, inputs: int, outputs: int, rank: int) -> Case:
+    kind = KINDS[name]
+    first = next(iter(kind.plain.values()))
     return Case(
-        name=f"LoRA, rank {rank}",
+        name=f"{name}, rank {rank}",
         shape=f"M {rows}, K {inputs}, N {outputs}",
-        make_inputs=functools.partial(_layer, KINDS["LoRA"], rows, inputs, outputs, rank),
-        reference=_lora,
-        ours=jax_fused.lora_matmul,
-        peer_name="XLA",
-        peer=_lora,
-        trained=("x", "a", "b"),
-    )
-
-
-def in_each_layer(function: Callable) -> Callable:
-    """Each array becomes a list, with one entry for each layer."""
-
-    def run(**arguments: Any) -> jax.Array:
-        lists = {name: x for name, x in arguments.items() if isinstance(x, list)}
-        layers = (dict(zip(lists, x, strict=True)) for x in zip(*lists.values(), strict=True))
-        return jnp.concatenate([function(**arguments | layer) for layer in layers])
-
-    return run
-
-
-def layered_case(name: str, rows: int, inputs: int, outputs: int, rank: int, small: bool) -> Case:
-    """With few tokens, one layer would time the host, and find its weights in L2."""
-    kind, most = KINDS[name], 2 if small else _MOST_LAYERS
-    layers = max(min(cdiv(_ALL_BASES, inputs * outputs), most, _MOST_TOKENS // rows), 1)
-
-    def make_inputs() -> dict[str, Any]:
-        layer = _layer(kind, rows, inputs, outputs, rank)
-        return {k: [jax.tree.map(jnp.copy, x) for _ in range(layers)] for k, x in layer.items()}
-
-    plain = {way: in_each_layer(function) for way, function in kind.plain.items()}
-    first = next(iter(plain.values()))
-    return Case(
-        name=f"{name}, {rows} tokens",
-        shape=f"K {inputs}, N {outputs}, r {rank}",
-        make_inputs=make_inputs,
+        make_inputs=functools.partial(_layer, kind, rows, inputs, outputs, rank),
         reference=first,
-        ours=in_each_layer(kind.ours),
+        ours=kind.ours,
         peer_name="XLA",
         peer=first,
         trained=("x", *jax.eval_shape(lambda: kind.adapter(inputs, outputs, rank))),
-        variants=plain,
+        variants=kind.plain,
     )

@@ -1,52 +1,120 @@
 """Sweeps each kind of adapter over sizes: the default, the kernels, XLA and the bare matmul."""
 
+import concurrent.futures
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
-from adapter_cases import KINDS, in_each_layer, layered_case
-from case import Case, normal
-from measure import checked_error, median_milliseconds
-from run import both, exact_results, forward
+import jax_fused
+import workers
+from adapter_cases import KINDS, adapter_case
+from case import Arrays, Case, normal
+from measure import checked_error, device_milliseconds
+from run import both, compiled_reference, forward, widened
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 HEADER = """\
 | Case | Shape | Pass | Default, µs | Kernels, µs | Best XLA | XLA, µs | Bare, µs | Speed-up |
 |---|---|---|--:|--:|---|--:|--:|--:|"""
-TOKENS = (1, 16, 128, 1024, 8192, 32768)
+TOKENS = (1, 16, 64, 128, 256, 300, 640, 1024, 1300, 8192, 32768)
 SHAPES = ((4096, 4096, 16), (4096, 14336, 64), (576, 1536, 8), (18944, 3584, 32))
+_POINTS_AT_ONCE = 22
+_CHECKS_AT_ONCE = 6  # The largest take several GiB each.
 
 
-def measure(case: Case) -> Iterator[Row]:
-    arrays = case.make_inputs()
-    ways = {"default": case.ours, **case.variants}
-    if jax.default_backend() == "gpu":
-        ways["kernels"] = functools.partial(case.ours, implementation="triton")
-    d_out = normal(99, *jax.eval_shape(case.ours, **arrays).shape)
-    bare = {"x": arrays["x"], "w": [_in_bfloat16(w) for w in arrays["w"]]}
-    for name, run, run_bare, others in [
-        ("forward", forward, forward, ()),
-        ("both", functools.partial(both, case.trained), functools.partial(both, ["x"]), (d_out,)),
-    ]:
-        expected = exact_results(case, run, arrays, *others)
-        calls = {way: _call(run, function, arrays, *others) for way, function in ways.items()}
-        for way, call in calls.items():
-            checked_error(f"{case.name}, {name}, {way}", call(), expected)
-        calls["bare"] = _call(run_bare, in_each_layer(lambda x, w: x @ w), bare, *others)
-        us = {way: 1e3 * ms / len(bare["x"]) for way, ms in median_milliseconds(calls, 5).items()}
-        best = min(case.variants, key=us.__getitem__)
-        yield {"case": case.name, "shape": case.shape, "pass": name, "us": us, "best": best}
+class Point(NamedTuple):
+    """One row of the table. Unlike a case, it can be sent to another process."""
+
+    kind: str
+    sizes: tuple[int, int, int, int]  # Tokens, inputs, outputs and rank.
+    is_training: bool
+
+    @property
+    def case(self) -> Case:
+        return adapter_case(self.kind, *self.sizes)
+
+    @property
+    def passes(self) -> str:
+        return "both" if self.is_training else "forward"
+
+    def __str__(self) -> str:
+        return f"{self.case.name}, {self.case.shape}, {self.passes}"
+
+    def inputs(self) -> tuple[Arrays, jax.Array, jax.Array]:
+        """The case's arrays, a cotangent, and the base in bfloat16."""
+        arrays = self.case.make_inputs()
+        w = (
+            arrays["w"]
+            if isinstance(arrays["w"], jax.Array)
+            else arrays["w"].dequantize("bfloat16")
+        )
+        return arrays, normal(99, len(arrays["x"]), w.shape[1]), w
+
+    def run(self, function: Callable, arrays: Arrays, d_out: jax.Array, _: Any = None) -> Any:
+        if not self.is_training:
+            return forward(function, arrays)
+        return both([name for name in self.case.trained if name in arrays], function, arrays, d_out)
+
+    def ways(self, has_gpu: bool) -> dict[str, Callable]:
+        ways = {"default": self.case.ours, **self.case.variants}
+        if has_gpu:
+            ways["kernels"] = functools.partial(self.case.ours, implementation="triton")
+
+        def bare(arrays: Arrays, d_out: jax.Array, w: jax.Array) -> Any:
+            return self.run(lambda x: x @ w, {"x": arrays["x"]}, d_out)
+
+        return {way: functools.partial(self.run, f) for way, f in ways.items()} | {"bare": bare}
 
 
-def _in_bfloat16(w: Any) -> jax.Array:
-    return w if isinstance(w, jax.Array) else w.dequantize("bfloat16")
+def exported(target: str, point: Point) -> dict[str, bytearray]:
+    types = jax.eval_shape(point.inputs)
+    return {
+        way: jax_fused.export(jax.jit(function), target=target)(*types).serialize()
+        for way, function in point.ways(has_gpu=True).items()
+    }
 
 
-def _call(run: Any, function: Any, *inputs: Any) -> Any:
-    return functools.partial(jax.jit(functools.partial(run, function)), *inputs)
+def _compiled(point: Point, ways: dict[str, Callable]) -> dict[str, Callable]:
+    types = jax.eval_shape(point.inputs)
+    programs = {way: jax.jit(function).lower(*types).compile() for way, function in ways.items()}
+    return programs | {"exact": compiled_reference(point.case, point.run, *types[:2])}
+
+
+def sweep(points: Sequence[Point]) -> Iterator[Row]:
+    """All is compiled before anything is timed, since XLA runs on the GPU to choose its kernels."""
+    if target := workers.local_architecture():
+        jax_fused.register()
+        with workers.processes() as pool:
+            stored = list(pool.map(functools.partial(exported, target), points))
+        ways = [{way: jax.export.deserialize(x).call for way, x in s.items()} for s in stored]
+    else:
+        ways = [point.ways(has_gpu=False) for point in points]
+    return _measured(points, ways)
+
+
+def _measured(points: Sequence[Point], ways: Sequence[dict[str, Callable]]) -> Iterator[Row]:
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        programs = list(threads.map(_compiled, points, ways))
+    with concurrent.futures.ThreadPoolExecutor(_CHECKS_AT_ONCE) as threads:
+        list(threads.map(_check, points, programs))
+    return map(_timed, points, programs)
+
+
+def _check(point: Point, programs: dict[str, Callable]) -> None:
+    inputs = point.inputs()
+    expected = programs.pop("exact")(*widened(inputs[:2]))
+    for way in programs.keys() - {"bare"}:
+        checked_error(f"{point}, {way}", programs[way](*inputs), expected)
+
+
+def _timed(point: Point, programs: dict[str, Callable]) -> Row:
+    case, inputs = point.case, point.inputs()
+    us = {way: 1e3 * ms for way, ms in device_milliseconds(programs, inputs, rounds=3).items()}
+    best = min(case.variants, key=us.__getitem__)
+    return {"case": case.name, "shape": case.shape, "pass": point.passes, "us": us, "best": best}
 
 
 def cells(row: Row) -> list[Any]:
@@ -59,11 +127,13 @@ def cells(row: Row) -> list[Any]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     args = parsed_for_gpu(parser, argv)
-    sizes = ([16], [(64, 48, 4)]) if args.small else (TOKENS, SHAPES)
-    each = itertools.product(KINDS, *sizes)
-    cases = (layered_case(kind, tokens, *shape, args.small) for kind, tokens, shape in each)
-    known = {f"{case.name}, {case.shape}": case for case in cases}
-    rows = (row for name in chosen_names(parser, args.only, known) for row in measure(known[name]))
+    tokens, shapes = ([16], [(64, 48, 4)]) if args.small else (TOKENS, SHAPES)
+    each = itertools.product(KINDS, shapes, tokens, (False, True))
+    points = (Point(kind, (rows, *shape), trains) for kind, shape, rows, trains in each)
+    known = {str(point): point for point in points}
+    chosen = [known[name] for name in chosen_names(parser, args.only, known)]
+    starts = range(0, len(chosen), _POINTS_AT_ONCE)
+    rows = (row for i in starts for row in sweep(chosen[i : i + _POINTS_AT_ONCE]))
     write_table(args.output / "adapters", HEADER, rows, cells)
 
 

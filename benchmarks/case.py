@@ -18,7 +18,7 @@ class Case:
     peer_name: str
     peer: Callable[..., jax.Array]
     trained: tuple[str, ...]  # Inputs that get a gradient. If empty, only forward is timed.
-    # Other ways to run ours, by name: in each pass, and with a backward pass only.
+    # Other ways to run it, by name: in each pass, and with a backward pass only.
     variants: dict[str, Callable] = dataclasses.field(default_factory=dict)
     training_variants: dict[str, Callable] = dataclasses.field(default_factory=dict)
 

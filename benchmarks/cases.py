@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused
-from adapter_cases import lora_case
+from adapter_cases import adapter_case
 from case import Arrays, Case, normal
 from jax_fused._abi.settings import override_settings
 
@@ -225,8 +225,8 @@ def full_size() -> Iterator[Case]:
     yield attention_case("head size 96", (4, 4096, 4096, 32, 32, 96), trains=False)
     yield attention_case("head size 256", (2, 4096, 4096, 16, 8, 256))
     yield attention_case("decode", (32, 1, 8192, 32, 8, 128), trains=False, is_causal=False)
-    yield lora_case(8192, 4096, 4096, 16)
-    yield lora_case(8192, 4096, 14336, 64)
+    yield adapter_case("LoRA", 8192, 4096, 4096, 16)
+    yield adapter_case("LoRA", 8192, 4096, 14336, 64)
     yield from scans()
     yield convolution_case(8, 2048, 4096)
 
@@ -234,6 +234,6 @@ def full_size() -> Iterator[Case]:
 def small() -> Iterator[Case]:
     yield attention_case("causal", (1, 64, 64, 2, 1, 32))
     yield attention_case("packed", (1, 256, 256, 2, 1, 32), is_packed=True)
-    yield lora_case(64, 64, 64, 8)
+    yield adapter_case("LoRA", 128, 64, 64, 8)
     yield from small_scans()
     yield convolution_case(1, 32, 16)

@@ -1,8 +1,9 @@
 """Checks compiled functions against a reference, and times them side by side."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 MAX_RELATIVE_ERROR = 0.01  # In the L2 norm. Rounding to bfloat16 alone gives about 0.002.
 ROUNDS = 15
 CALLS_PER_ROUND = 10
+_ALL_COPIES = 2**29  # Bytes: many times the L2 cache.
+_MOST_COPIES = 64
 
 
 @jax.jit
@@ -42,4 +45,37 @@ def median_milliseconds(
                 result = call()
             jax.block_until_ready(result)
             samples[name].append((time.perf_counter() - start) / CALLS_PER_ROUND * 1e3)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+class _Rotating(jax.stages.Wrapped):
+    """Gives each call the next copy of the inputs. Its base class keeps Cupti from jitting it."""
+
+    def __init__(self, program: Callable, copies: Iterator[tuple]) -> None:
+        self.program, self.copies = program, copies
+
+    def __call__(self) -> Any:
+        return self.program(*next(self.copies))
+
+
+def device_milliseconds(
+    programs: Mapping[str, Callable], inputs: tuple, rounds: int
+) -> dict[str, float]:
+    """For calls too short for the host's clock: the sum of their kernels, on inputs outside L2.
+
+    That takes NVIDIA's profiler. Elsewhere it is the host's time after all.
+    """
+    count = min(_ALL_COPIES // sum(x.nbytes for x in jax.tree.leaves(inputs)), _MOST_COPIES)
+    copies = itertools.cycle(
+        [inputs, *(jax.device_put(inputs, may_alias=False) for _ in range(count))]
+    )
+    calls = {name: _Rotating(program, copies) for name, program in programs.items()}
+    if "NVIDIA" not in jax.devices()[0].device_kind:
+        return median_milliseconds(calls, rounds)
+    from jax.experimental.mosaic.gpu.profiler import Cupti
+
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            samples[name] += Cupti(finalize=False).measure(call, iterations=3)()[1]
     return {name: statistics.median(times) for name, times in samples.items()}

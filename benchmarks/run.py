@@ -34,17 +34,20 @@ def measure_case(case: cases.Case) -> Iterator[Row]:
         yield measure_pass(case, "both", variants, run, arrays, d_out)
 
 
-def exact_results(case: cases.Case, run: Callable, *inputs: Any) -> Any:
+def widened(inputs: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, inputs)
+
+
+def compiled_reference(case: cases.Case, run: Callable, *inputs: Any) -> Callable:
+    """It takes the `widened` inputs."""
     with jax.default_matmul_precision("highest"):
-        wide = jax.tree.map(
-            lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, inputs
-        )
+        wide = jax.eval_shape(widened, inputs)
         reference = jax.jit(functools.partial(run, case.reference)).lower(*wide)
-    return reference.compile({"xla_gpu_autotune_level": 0})(*wide)  # It is not timed.
+    return reference.compile({"xla_gpu_autotune_level": 0})  # It is not timed.
 
 
 def measure_pass(case: cases.Case, name: str, variants: dict, run: Callable, *inputs: Any) -> Row:
-    expected = exact_results(case, run, *inputs)
+    expected = compiled_reference(case, run, *inputs)(*widened(inputs))
     row: Row = {"case": case.name, "shape": case.shape, "pass": name, "variants": list(variants)}
     calls = {}
     for side, function in {"ours": case.ours, "peer": case.peer, **variants}.items():
@@ -67,7 +70,7 @@ def measure_pass(case: cases.Case, name: str, variants: dict, run: Callable, *in
 
 HEADER = (
     "| Case | Shape | Pass | Ours, ms | Peer | Peer, ms | Speed-up | Scratch, MiB: ours / peer "
-    "| Ours otherwise, ms |\n|---|---|---|--:|---|--:|--:|--:|---|"
+    "| Other ways, ms |\n|---|---|---|--:|---|--:|--:|--:|---|"
 )
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import jax
 
 import cases
-from adapter_cases import layered_case
+from adapter_cases import adapter_case
 from jax_fused._abi.settings import override_settings
 
 # A name in capitals is a private constant beside the table. Any other is a field of its tiles.
@@ -108,19 +108,20 @@ def _step(case: cases.Case) -> Study:
 
 
 def _adapters(small: bool, outputs: int, rank: int) -> Iterator[Study]:
-    rows, inputs = (64, 256) if small else (8192, 4096)
-    hopper = _each(band=(4, 16)) + _each(columns=(128,), stages=(5, 6), output_parts=(1, 2))
-    few_rows = _each(columns=(32, 64, 128), span=(512, 1024, 4096), stages=(4, 7))
-    few_rows += _each(columns=(32, 64), span=(1024, 4096), depth=(256,), warps=(4, 8))
+    rows, inputs = (128, 256) if small else (8192, 4096)
+    hopper = _each(band=(4, 16), projectors=(0, 4)) + _each(columns=(128,), output_parts=(1, 2))
+    few_rows = _each(columns=(64, 128), span=(512, 1024, 2048), depth=(64, 128), warps=(2, 4))
     converting = _each(rows=(128, 256), columns=(64, 128), stages=(3, 4))
-    dropped = _each(rows=(16, 32, 64), depth=(128, 256), stages=(2, 4))
+    dropped = _each(rows=(16, 32), depth=(64, 128), warps=(1, 2))
+    norm = _each(columns=(64, 128), span=(1024, 4096), stages=(3, 5))
     for name, kind, tokens, trains, table, candidates in [
         ("hopper LoRA", "LoRA", rows, True, "hopper_tiles", hopper),
-        ("int8, decoding", "LoRA on int8", 16, False, "few_rows_tiles", few_rows),
+        ("int8, decoding", "LoRA on int8", 16, False, "span_tiles", few_rows),
         ("int8, training", "LoRA on int8", rows, True, "portable_tiles", converting),
         ("dropout", "LoRA with dropout", rows, True, "dropped_tiles", dropped),
+        ("DoRA's norm", "DoRA", 16, False, "norm_tiles", norm),
     ]:
-        case = layered_case(kind, tokens, inputs, outputs, rank, small)
+        case = adapter_case(kind, tokens, inputs, outputs, rank)
         name, trained = f"adapters, {name}, rank {rank}", case.trained if trains else ()
         yield Study(name, case, trained, f"_lora.tiles:{table}", candidates)
 

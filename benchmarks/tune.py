@@ -6,18 +6,15 @@ choose today, and the others must give its results.
 
 import concurrent.futures
 import functools
-import multiprocessing
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 
 import cases
 import jax_fused
-from jax_fused._abi.targets import PLATFORMS, local_gpus, local_target
-from measure import checked_error, median_milliseconds
+import workers
+from measure import checked_error, device_milliseconds
 from run import both, forward
 from studies import Changes, Study, all_studies
 from tables import Row, argument_parser, chosen_names, write_table
@@ -52,29 +49,23 @@ def _ranked(study: Study, programs: dict[str, concurrent.futures.Future]) -> Ite
     calls: dict[str, Callable] = {}
     for changes, future in programs.items():
         if program := future.result():
-            calls[changes] = functools.partial(
-                jax.jit(jax.export.deserialize(program).call), *inputs
-            )
-            checked_error(f"{study.name}, {changes}", calls[changes](), calls["none"]())
-    for changes, ms in sorted(median_milliseconds(calls, rounds=3).items(), key=lambda x: x[1]):
+            call = calls[changes] = jax.jit(jax.export.deserialize(program).call)
+            checked_error(f"{study.name}, {changes}", call(*inputs), calls["none"](*inputs))
+    times = device_milliseconds(calls, inputs, rounds=3)
+    for changes, ms in sorted(times.items(), key=lambda x: x[1]):
         yield {"study": study.name, "changes": changes, "ms": ms}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     args = parser.parse_args(argv)
-    if not (platform := next(filter(local_gpus, PLATFORMS), None)):
+    if not (target := workers.local_architecture()):
         parser.error("JAX found no GPU. Install a GPU extra.")
-    target, studies = local_target(platform).architecture, all_studies(args.small)
+    studies = all_studies(args.small)
     fitting = (name for name in studies if target == "sm_90" or "hopper" not in name)
     names = chosen_names(parser, args.only, fitting)
     jax_fused.register()
-    with (
-        mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"),  # For the processes that compile.
-        concurrent.futures.ProcessPoolExecutor(
-            mp_context=multiprocessing.get_context("spawn")
-        ) as pool,
-    ):
+    with workers.processes() as pool:
         programs = {
             name: {
                 ", ".join(f"{k} {v}" for k, v in x.items()) or "none": pool.submit(
@@ -86,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
     rows = (row for name in names for row in _ranked(studies[name], programs[name]))
     write_table(
-        args.output / "tuning", HEADER, rows, lambda x: [x["study"], x["changes"], f"{x['ms']:.3f}"]
+        args.output / "tuning", HEADER, rows, lambda x: [x["study"], x["changes"], f"{x['ms']:.4f}"]
     )
 
 
