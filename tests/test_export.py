@@ -91,11 +91,12 @@ def test_one_program_for_a_cpu_and_a_gpu():
     export = jax.export.export(
         by_position(LORA.function), platforms=["cpu", "cuda"], disabled_checks=allowed
     )
-    arrays = LORA.inputs("float16")
+    arrays = LORA.inputs("float32")
+    arrays["x"] = arrays["x"][:, :4]  # In float32, the default takes kernels only for few rows.
     with jax_fused.compile_for("sm_90"):
         program = reloaded(export(arrays))
-    assert len(plans(program)) == 1
-    assert_close(program.call(arrays), LORA.oracle(**arrays), 2e-3)
+    assert len(plans(program)) == 2
+    assert_close(program.call(arrays), LORA.oracle(**arrays))
 
 
 def symbolic(op, letters):
