@@ -73,7 +73,7 @@ def fastest_on_hopper(size: Size) -> tuple[Tiles, float]:
 
 
 def _slowdown(tiles: Tiles, size: Size) -> float:
-    """As measured over several waves, where narrow tiles pay twice for rows past the end."""
+    """Measured over several waves: narrow tiles pay twice for padding, and flat ones lose more."""
     if tiles.columns == 256:
         return 1
     padding = cdiv(size.rows, tiles.rows) * tiles.rows / size.rows

@@ -30,7 +30,6 @@ from jax_fused._abi.targets import Target
 # 3.9 renamed these, and the old names raise there.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gl._core.builtin

@@ -4,12 +4,12 @@ Flags are zeroed int32. A program that raises them must wait for none, and have 
 those that do: then it is running whenever they are.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jax_fused._triton.addressing import address
 from jax_fused._triton.arguments import View
-from jax_fused._triton.compat import barrier
 
 
 @gluon.jit
@@ -21,7 +21,7 @@ def _execute(assembly: gl.constexpr) -> None:
 def raise_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
     # `tma.store_wait` waits only until the shared tile has been read.
     _execute("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
-    barrier()
+    tl.debug_barrier()
     gl.atomic_xchg(address(flags, (index,), work), 1, sem="release")
 
 

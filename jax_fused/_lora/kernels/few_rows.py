@@ -38,7 +38,7 @@ def _projection(
     for start in range(first, end, tiles.depth):
         inner = tl.multiple_of(start, tiles.depth) + tl.arange(0, tiles.depth)
         tokens = load(x, (rows[:, None], inner[None, :]))
-        if noise.token_noise is not None and not problem.transposed:
+        if noise.token_noise is not None:
             tokens = dropped(tokens, noise, rows[:, None], inner[None, :], None, problem)
         down = load(a, weight_indices(inner, ranks, problem)).to(tokens.dtype)
         total = dot(tokens, down, total, problem.tf32)

@@ -32,7 +32,7 @@ def _from_e4m3(bits: tl.tensor, dtype: tl.constexpr, is_native: tl.constexpr) ->
         return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
-# Each puts the low bytes of two int16 into floats' mantissas. A conversion is four times as slow.
+# Each puts the low bytes of two int16 into floats' mantissas: fewer instructions than a conversion.
 _TO_BFLOAT16 = tl.constexpr(  # (128 + the low 7 bits) - (128 + the sign bit)
     """{ .reg .b32 low, sign, one;
     lop3.b32 low, $1, 0x007F007F, 0x43004300, 0xEA;
