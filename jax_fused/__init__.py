@@ -6,6 +6,7 @@ from jax_fused._abi.handler import register
 from jax_fused._abi.settings import check_bounds, compile_for, use_launcher
 from jax_fused._abi.tracing import trace_programs
 from jax_fused._attention.api import dot_product_attention
+from jax_fused._attention.paged_api import append_to_pages, paged_attention
 from jax_fused._lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
 from jax_fused._lora.quantized import QuantizedWeight, quantize
 from jax_fused._scan.conv.api import causal_conv1d, causal_conv1d_step
@@ -15,6 +16,7 @@ from jax_fused._scan.step.api import selective_scan_step, ssd_step
 
 __all__ = [
     "QuantizedWeight",
+    "append_to_pages",
     "causal_conv1d",
     "causal_conv1d_step",
     "check_bounds",
@@ -26,6 +28,7 @@ __all__ = [
     "loha_matmul",
     "lokr_matmul",
     "lora_matmul",
+    "paged_attention",
     "peft",
     "quantize",
     "register",

@@ -29,6 +29,17 @@ def attention_inputs(
     }
 
 
+def paged_inputs(batch, queries, pages, page_size, heads, key_heads, head_size, dtype="float32"):
+    pools = attention_inputs(pages, 0, page_size, heads, key_heads, head_size, dtype)
+    query = normal(1, (batch, queries, heads, head_size), dtype)
+    return {"query": query, "key_pages": pools["key"], "value_pages": pools["value"]}
+
+
+def shuffled_table(batch, max_pages):
+    """For a pool of `batch * max_pages` pages."""
+    return np.random.default_rng(0).permutation(batch * max_pages).reshape(batch, -1).astype("i4")
+
+
 def document_ids(*lengths):
     """[1, total]. A negative length stands for that much padding."""
     ids = [-1 if length < 0 else 1000 - 7 * i for i, length in enumerate(lengths)]

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
@@ -61,9 +62,8 @@ class Entry:
         return next(layout for layout in self.layouts if layout.mesh == (2, 2))
 
     def launches(self, on_hopper):
-        return (
-            2 if on_hopper and self is ATTENTION else self.forward_launches + self.backward_launches
-        )
+        is_fused = on_hopper and self.name == "attention"
+        return self.forward_launches + (1 if is_fused else self.backward_launches)
 
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
@@ -83,13 +83,73 @@ ATTENTION = Entry(
     jax_fused.dot_product_attention,
     oracles.attention,
     {"is_causal": True, "return_residual": True},
-    functools.partial(accuracy.attention_inputs, 4, 9, 11, 4, 2, 8),
+    functools.partial(accuracy.attention_inputs, 4, 17, 11, 4, 2, 8),
     {"query": "btnh", "key": "bskh", "value": "bskh"},
     ("btnh", "btn"),
     [
         Layout("batch", BATCH, {}, {}, mesh=(4, 1)),
         Layout("heads", BATCH | _HEADS, {}, {}),
         Layout("few-kv-heads", BATCH | _HEADS, {}, sums(2), _SHARED_KEYS, mesh=(2, 4)),
+    ],
+    backward_launches=2,
+)
+
+
+def _with_integers(function, **bounds):
+    """The shared tests want float arrays, so each is rounded and wrapped into its range."""
+
+    def rounding(**arrays):
+        for name, (low, high) in bounds.items():
+            arrays[name] = (jax.lax.stop_gradient(arrays[name]).round().astype("int32") - low) % (
+                high - low
+            ) + low
+        return function(**arrays)
+
+    return rounding
+
+
+def _decoding_inputs(dtype):
+    lengths = np.array([500, 70, 3, 290], jax.numpy.dtype(dtype))
+    arrays = accuracy.attention_inputs(4, 2, 512, 4, 2, 8, dtype)
+    return arrays | {"key_value_seq_lengths": lengths}
+
+
+def _paged_inputs(dtype):
+    table, lengths = [[3, 0, 1], [3, -1, 4], [2, 5, 5], [1, 4, 2]], [12, 10, 5, 9]
+    where = {"page_table": table, "lengths": lengths}
+    arrays = accuracy.paged_inputs(4, 2, 6, 4, 4, 2, 8, dtype)
+    return arrays | {name: np.array(x, jax.numpy.dtype(dtype)) for name, x in where.items()}
+
+
+_CACHED, _PAGED = {"key_value_seq_lengths": (1, 513)}, {"page_table": (-1, 6), "lengths": (1, 13)}
+DECODING = dataclasses.replace(
+    ATTENTION,
+    public=_with_integers(jax_fused.dot_product_attention, **_CACHED),
+    definition=_with_integers(oracles.attention, **_CACHED),
+    options={"return_residual": True},
+    inputs=_decoding_inputs,
+    dimensions=ATTENTION.dimensions | {"key_value_seq_lengths": "b"},
+    layouts=ATTENTION.layouts[:2],
+    forward_launches=2,
+    variant="decoding",
+)
+PAGED = Entry(
+    "paged_attention",
+    _with_integers(jax_fused.paged_attention, **_PAGED),
+    _with_integers(oracles.paged_attention, **_PAGED),
+    {"logits_soft_cap": 5.0},
+    _paged_inputs,
+    {
+        "query": "btnh",
+        "key_pages": "czkh",
+        "value_pages": "czkh",
+        "page_table": "bm",
+        "lengths": "b",
+    },
+    "btnh",
+    [
+        Layout("batch", BATCH, {}, sums(2), mesh=(4, 1)),
+        Layout("heads", BATCH | _HEADS, {}, sums(2)),
     ],
     backward_launches=2,
 )
@@ -266,13 +326,15 @@ CONV_STEP = _step_of(CONV, jax_fused.causal_conv1d_step)
 OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
 # They share LoRA's launches, so the tests of caches, processes and launchers leave them out.
 ADAPTERS = [LORA_GELU, LORA_INT8, DORA, LOHA, LOKR]
+SERVING = [DECODING, PAGED]
+EVERY_OP = OPS + ADAPTERS + SERVING
 
 
 def for_each(ops):
     return pytest.mark.parametrize("op", ops, ids=lambda op: op.label)
 
 
-for_each_op = for_each(OPS + ADAPTERS)
+for_each_op = for_each(EVERY_OP)
 
 
 def with_gradients(function):

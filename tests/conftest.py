@@ -1,3 +1,4 @@
+import collections
 import os
 
 # Several test processes share one GPU, and XLA's autotuning would take most of their time.
@@ -86,6 +87,21 @@ def kernels_planned(monkeypatch):
     monkeypatch.setattr(cache, "read_or_make", lambda _, make: make())
     jax.clear_caches()
     return launches
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """How many tiles each interpreted program has multiplied, by its number."""
+    from jax_fused._triton import compat
+
+    multiply, counts = compat._dot_rounded_once, collections.Counter()
+
+    def counting(*operands):
+        counts[compat.interpreter.interpreter_builder.grid_idx] += 1
+        return multiply(*operands)
+
+    monkeypatch.setattr(compat, "_dot_rounded_once", counting)
+    return counts
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from catalog import ADAPTERS, OPS
+from catalog import EVERY_OP
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 AXES = ("data", "model")
@@ -19,7 +19,7 @@ for_each_axis_type = pytest.mark.parametrize(
 
 
 def for_each_layout(keep=lambda layout: True):
-    pairs = [(op, layout) for op in OPS + ADAPTERS for layout in op.layouts if keep(layout)]
+    pairs = [(op, layout) for op in EVERY_OP for layout in op.layouts if keep(layout)]
     ids = [f"{op.label}-{layout.name}" for op, layout in pairs]
     return pytest.mark.parametrize(("op", "layout"), pairs, ids=ids)
 

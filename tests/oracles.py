@@ -80,6 +80,26 @@ def attention(
     return (out, residual) if return_residual else out
 
 
+def paged_attention(query, key_pages, value_pages, page_table, lengths, is_causal=True, **options):
+    """It picks pages with a product, so all of them must be finite."""
+    table, lengths = jnp.asarray(page_table), jnp.asarray(lengths)
+    picks = table[..., None] == jnp.arange(key_pages.shape[0])
+    key, value = (
+        jax.lax.collapse(jnp.tensordot(picks.astype(x.dtype), x, 1, precision="highest"), 1, 3)
+        for x in (key_pages, value_pages)
+    )
+    return attention(
+        query,
+        key,
+        value,
+        mask=picks.any(-1).repeat(key_pages.shape[1], 1)[:, None, None],
+        key_value_seq_lengths=lengths,
+        query_offset=lengths - query.shape[1],
+        is_causal=is_causal,
+        **options,
+    )
+
+
 ACTIVATIONS = {
     None: lambda y: y,
     "relu": lambda y: jnp.where(y > 0, y, 0),

@@ -31,7 +31,7 @@ def zeros(*shape, dtype="float32"):
     return np.zeros(shape, jnp.dtype(dtype))
 
 
-IDS = zeros(4, 9, dtype="int64")
+IDS = zeros(4, 17, dtype="int64")
 
 
 @pytest.mark.parametrize(
@@ -40,16 +40,16 @@ IDS = zeros(4, 9, dtype="int64")
         (ATTENTION, {"query": zeros(9, 8)}, "query has shape (9, 8). It must be [B, T, N, H]"),
         (ATTENTION, {"key": zeros(3, 11, 2, 8)}, "It must be [B, S, K, H] = [4, any, any, 8]"),
         (ATTENTION, {"value": zeros(4, 12, 2, 8)}, "value has shape (4, 12, 2, 8)"),
-        (ATTENTION, {"query": zeros(4, 9, 3, 8)}, "query has 3 heads and key has 2"),
+        (ATTENTION, {"query": zeros(4, 17, 3, 8)}, "query has 3 heads and key has 2"),
         (ATTENTION, {"key": zeros(4, 11, 2, 8, dtype="float16")}, "float16, but query has float32"),
         (ATTENTION, {"scale": np.nan}, "scale=nan must be one finite real number"),
         (ATTENTION, {"is_causal": "yes"}, "is_causal='yes' must be True or False"),
         (ATTENTION, {"precision": "exact"}, "precision='exact' is not supported"),
-        (ATTENTION, {"bias": zeros(9, 9)}, "It must broadcast to [B, N, T, S] = [4, 4, 9, 11]"),
-        (ATTENTION, {"bias": zeros(2, 9, 11)}, "bias has shape (2, 9, 11)"),
+        (ATTENTION, {"bias": zeros(17, 9)}, "must broadcast to [B, N, T, S] = [4, 4, 17, 11]"),
+        (ATTENTION, {"bias": zeros(2, 17, 11)}, "bias has shape (2, 17, 11)"),
         (ATTENTION, {"bias": zeros(11, dtype="complex64")}, "complex64. It must be real"),
         (ATTENTION, {"bias": "none"}, "bias is not an array of numbers"),
-        (ATTENTION, {"mask": zeros(9, 11)}, "mask has dtype float32. It must be bool"),
+        (ATTENTION, {"mask": zeros(17, 11)}, "mask has dtype float32. It must be bool"),
         (ATTENTION, {"mask": zeros(1, 1, 1, 1, 11, dtype=bool)}, "mask has shape (1, 1, 1, 1, 11)"),
         (ATTENTION, {"query_seq_lengths": zeros(4)}, "float32. It must hold integers"),
         (ATTENTION, {"key_value_seq_lengths": [3, 4]}, "has shape (2,). It must be [B] = [4]"),
@@ -58,8 +58,8 @@ IDS = zeros(4, 9, dtype="int64")
         (ATTENTION, {"local_window_size": (None, 2)}, "local_window_size is not an array"),
         (ATTENTION, {"query_offset": 2**30}, "query_offset=1073741824 must be within"),
         (ATTENTION, {"query_offset": [1, 2]}, "query_offset has shape (2,). It must be [B] = [4]"),
-        (ATTENTION, {"segment_ids": IDS}, "9 queries and 11 keys. Pass a pair"),
-        (ATTENTION, {"segment_ids": (IDS, IDS)}, "(4, 9). It must be [B, S] = [4, 11]"),
+        (ATTENTION, {"segment_ids": IDS}, "17 queries and 11 keys. Pass a pair"),
+        (ATTENTION, {"segment_ids": (IDS, IDS)}, "(4, 17). It must be [B, S] = [4, 11]"),
         (ATTENTION, {"segment_ids": (IDS,) * 3}, "segment_ids has 3 arrays"),
         (ATTENTION, {"segment_ids": (IDS + 2**32, IDS)}, "values that do not fit in int32"),
         (ATTENTION, {"logits_soft_cap": 0}, "logits_soft_cap=0 must be above 0. None turns it off"),
@@ -95,7 +95,7 @@ IDS = zeros(4, 9, dtype="int64")
         (LOKR, {"w1": zeros(8, 4)}, "Kronecker product of shape (32, 16). It must be [K, N]"),
         (LOKR, {"w2": zeros(16)}, "w2 has shape (16,). It must be [inputs, outputs]"),
         (SCAN, {"dt_softplus": 1}, "dt_softplus=1 must be True or False"),
-        (SCAN, {"segment_ids": IDS}, "segment_ids has shape (4, 9). It must be [b, t] = [4, 5]"),
+        (SCAN, {"segment_ids": IDS}, "segment_ids has shape (4, 17). It must be [b, t] = [4, 5]"),
         (SCAN, {"segment_ids": zeros(4, 5)}, "segment_ids has dtype float32. It must hold int"),
         (SSD, {"x": zeros(4, 5, 12)}, "x has shape (4, 5, 12). It must be [b, t, h, p]"),
         (SSD, {"dt": zeros(4, 5, 2, 6)}, "It must be [b, t, h] = [4, 5, 2]"),

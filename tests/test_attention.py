@@ -76,10 +76,11 @@ def test_causal_mask_is_aligned_top_left(implementation, queries, keys):
     assert_close(out[:, 0, 0], np.minimum(np.arange(queries), keys - 1) / 2, 1e-3)
 
 
-def test_huge_equal_scores_give_the_mean(implementation):
+@pytest.mark.parametrize("length", [16, 32])
+def test_huge_equal_scores_give_the_mean(implementation, length):
     query, value = (
-        jnp.full((1, 16, 1, 16), 49152, "bfloat16"),
-        normal(0, (1, 16, 1, 16), "bfloat16"),
+        jnp.full((1, length, 1, 16), 49152, "bfloat16"),
+        normal(0, (1, length, 1, 16), "bfloat16"),
     )
     attend = functools.partial(dot_product_attention, query, query, implementation=implementation)
     out, pull_back = jax.vjp(attend, value)
@@ -88,11 +89,12 @@ def test_huge_equal_scores_give_the_mean(implementation):
 
 
 @pytest.mark.parametrize("size", [8, 2**11, 2**12, 2**20])
-def test_scores_of_any_size(implementation, size):
+@pytest.mark.parametrize(("queries", "keys", "is_causal"), [(200, 300, True), (8, 800, False)])
+def test_scores_of_any_size(implementation, size, queries, keys, is_causal):
     """Products of small integers are exact, so the top scores tie, and the oracle is sharp."""
-    arrays = attention_inputs(1, 200, 300, 2, 2, 64, "bfloat16")
+    arrays = attention_inputs(1, queries, keys, 2, 2, 64, "bfloat16")
     query, key = (jnp.round(arrays[name]) * size for name in ("query", "key"))
-    options = {"scale": 0.37, "is_causal": True}
+    options = {"scale": 0.37, "is_causal": is_causal}
     d_out = normal(4, query.shape, "bfloat16")
 
     def run(attend):
@@ -107,9 +109,10 @@ def test_scores_of_any_size(implementation, size):
     assert all(jnp.isfinite(x).all() for x in others)
 
 
-def test_scores_far_below_zero(implementation):
+@pytest.mark.parametrize(("queries", "keys"), [(20, 13), (10, 13), (1, 800)])
+def test_scores_far_below_zero(implementation, queries, keys):
     """The zeros that pad a ragged block would outweigh these keys, were they not masked."""
-    arrays = attention_inputs(1, 10, 13, 1, 1, 16, "float16")
+    arrays = attention_inputs(1, queries, keys, 1, 1, 16, "float16")
     check(implementation, {**arrays, "query": arrays["query"] + 8, "key": arrays["key"] - 8})
 
 

@@ -88,8 +88,9 @@ def test_a_window_may_be_traced(implementation):
     ],
     ids=["window", "offset", "lengths"],
 )
-def test_huge_bounds_hide_nothing(implementation, options):
-    arrays = attention_inputs(1, 9, 11, 1, 1, 8)
+@pytest.mark.parametrize("queries", [9, 19])
+def test_huge_bounds_hide_nothing(implementation, options, queries):
+    arrays = attention_inputs(1, queries, 11, 1, 1, 8)
     attend = functools.partial(dot_product_attention, **arrays, implementation=implementation)
     np.testing.assert_allclose(attend(**options), attend(), atol=1e-6)
 

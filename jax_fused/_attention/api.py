@@ -9,10 +9,8 @@ from jax.typing import ArrayLike
 from jax_fused._attention import arguments
 from jax_fused._attention.op import attention
 from jax_fused._attention.options import Options
-from jax_fused._attention.tiles import MAX_HEAD_SIZE
 from jax_fused._op import checks, dropout
 from jax_fused._op.dispatch import Implementation, make_request
-from jax_fused._op.rule import Arrays
 
 Integers = ArrayLike | Sequence[int]
 Window = int | jax.Array | tuple[int | jax.Array, int | jax.Array]
@@ -95,6 +93,8 @@ def dot_product_attention(
         1 1 . . . .     1 1 1 1 1 .           . . . 1 1 .
         1 1 1 . . .     1 1 1 1 1 1           . . . . 1 1
 
+    With T up to 16, keys and values past their lengths may hold anything, even NaN.
+
     Args:
       query: [B, T, N, H] or [T, N, H]. Kernels take H and V up to 256.
       key: [B, S, K, H] or [S, K, H], in query's dtype. Query head n reads head `n // (N // K)`.
@@ -128,7 +128,7 @@ def dot_product_attention(
     arrays = checks.float_arrays({"query": query, "key": key, "value": value}, {})
     is_batched = arrays["query"].ndim == 4
     arrays = arguments.heads(**arrays)
-    limit = _kernel_limit(arrays)
+    limit = arguments.kernel_limit(arrays)
     arrays["query"], scale = arguments.positive_scale(arrays["query"], scale)
     if bias is not None:
         arrays["bias"] = arguments.bias(bias, arrays)
@@ -144,13 +144,10 @@ def dot_product_attention(
         )
     if segment_ids is not None:
         arrays |= arguments.segment_ids(segment_ids, arrays)
-    for name, given in {"sinks": sinks, "alibi_slopes": alibi_slopes}.items():
-        if given is not None:
-            arrays[name] = arguments.per_head(name, given, arrays)
-    positions = arguments.positions(is_causal, local_window_size, query_offset, arrays)
-    if alibi_slopes is None:
-        del positions["query_offset"]  # The band holds it, and nothing else reads it.
-    arrays |= {name: x for name, x in positions.items() if not isinstance(x, int)}
+    arrays |= arguments.per_head(arrays, sinks=sinks, alibi_slopes=alibi_slopes)
+    static, traced = arguments.positions(
+        is_causal, local_window_size, query_offset, arrays, arrays["key"].shape[1]
+    )
     options = Options(
         scale,
         checks.dot_precision(precision, arrays["query"].dtype),
@@ -158,17 +155,10 @@ def dot_product_attention(
         dropout_rate=dropout.checked_rate(dropout_rate, dropout_key),
         returns_residual=checks.flag("return_residual", return_residual),
         deterministic_backward=checks.flag("deterministic_backward", deterministic_backward),
-        **{name: x for name, x in positions.items() if isinstance(x, int)},
+        **static,
     )
     request = make_request("fused_attention", implementation, limit)
-    out, residual = attention(options, request, arrays, dropout_key)
+    out, residual = attention(options, request, arrays | traced, dropout_key)
     if not is_batched:
         out, residual = jax.tree.map(lambda x: x[0], (out, residual))
     return (out, residual) if return_residual else out
-
-
-def _kernel_limit(arrays: Arrays) -> str | None:
-    for name in ("query", "value"):
-        if checks.exceeds(size := arrays[name].shape[-1], MAX_HEAD_SIZE):
-            return f"{name} has head size {size}, but kernels take up to {MAX_HEAD_SIZE}"
-    return checks.dtype_limit(arrays)

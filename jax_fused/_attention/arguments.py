@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fused._attention.tiles import MAX_HEAD_SIZE
 from jax_fused._attention.visibility import MAX_POSITION, MAX_WINDOW
 from jax_fused._op import checks
 from jax_fused._op.dtypes import wide_dtype
@@ -21,17 +22,28 @@ def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> Arrays:
     if query.ndim not in (3, 4):
         raise ValueError(f"query has shape {query.shape}. It must be [B, T, N, H] or [T, N, H].")
     query = query[None] if query.ndim == 3 else query
-    batch, _, query_heads, head_size = query.shape
+    batch, _, _, head_size = query.shape
     key = _batched("key", key, "S, K, H", batch, None, None, head_size)
     value = _batched("value", value, "S, K, V", *key.shape[:3], None)
-    checks.check_same_dtype("key", key, "query", query)
-    checks.check_same_dtype("value", value, "query", query)
-    if key.shape[2] == 0 or query_heads % key.shape[2] != 0:
-        raise ValueError(
-            f"query has {query_heads} heads and key has {key.shape[2]}. "
-            "The query heads must be a multiple of the key heads, of which there must be some."
-        )
+    check_attends(query, key=key, value=value)
     return {"query": query, "key": key, "value": value}
+
+
+def check_attends(query: jax.Array, **attended: jax.Array) -> None:
+    for name, array in attended.items():
+        checks.check_same_dtype(name, array, "query", query)
+        if array.shape[2] == 0 or query.shape[2] % array.shape[2] != 0:
+            raise ValueError(
+                f"query has {query.shape[2]} heads and {name} has {array.shape[2]}. "
+                "The query heads must be a multiple of the key heads, of which there must be some."
+            )
+
+
+def kernel_limit(arrays: Arrays) -> str | None:
+    for name, array in arrays.items():
+        if checks.exceeds(size := array.shape[-1], MAX_HEAD_SIZE):
+            return f"{name} has head size {size}, but kernels take up to {MAX_HEAD_SIZE}"
+    return checks.dtype_limit(arrays)
 
 
 def _batched(name: str, array: jax.Array, legend: str, batch: int, *sizes: int | None) -> jax.Array:
@@ -69,10 +81,11 @@ def mask(value: Any, arrays: Arrays) -> jax.Array:
     return _per_score("mask", array, arrays)
 
 
-def per_head(name: str, value: Any, arrays: Arrays) -> jax.Array:
-    array = _addend(name, value, arrays)
-    checks.check_shape(name, array, "[N]", arrays["query"].shape[2])
-    return array
+def per_head(arrays: Arrays, **given: Any) -> Arrays:
+    present = {name: _addend(name, x, arrays) for name, x in given.items() if x is not None}
+    for name, array in present.items():
+        checks.check_shape(name, array, "[N]", arrays["query"].shape[2])
+    return present
 
 
 def _addend(name: str, value: Any, arrays: Arrays) -> jax.Array:
@@ -96,7 +109,7 @@ def _per_score(name: str, array: jax.Array, arrays: Arrays) -> jax.Array:
 
 
 def lengths(name: str, value: Any, sequences: jax.Array) -> jax.Array:
-    array = _clipped(checks.integer_array(name, value), 0, sequences.shape[1])
+    array = checks.clipped(checks.integer_array(name, value), 0, sequences.shape[1])
     checks.check_shape(name, array, "[B]", sequences.shape[0])
     return array
 
@@ -124,9 +137,18 @@ def segment_ids(value: Any, arrays: Arrays) -> Arrays:
     }
 
 
-def positions(is_causal: Any, window: Any, offset: Any, arrays: Arrays) -> dict[str, Any]:
-    """The band's `lowest` and `highest`, and `query_offset`. Each is an int, [B] or left out."""
-    batch, lengths = arrays["query"].shape[0], [arrays[x].shape[1] for x in ("query", "key")]
+def positions(
+    is_causal: Any, window: Any, offset: Any, arrays: Arrays, keys: int
+) -> tuple[dict[str, Any], Arrays]:
+    """The band's `lowest` and `highest`, and `query_offset`: those that are ints, and those [B]."""
+    found = _positions(is_causal, window, offset, *arrays["query"].shape[:2], keys)
+    if "alibi_slopes" not in arrays:
+        del found["query_offset"]  # The band holds it, and nothing else reads it.
+    static = {name: x for name, x in found.items() if isinstance(x, int)}
+    return static, {name: x for name, x in found.items() if name not in static}
+
+
+def _positions(is_causal: Any, window: Any, offset: Any, batch: int, *lengths: int) -> dict:
     is_shifted = window is not None or offset is not None
     if is_shifted and any(checks.exceeds(length, MAX_POSITION) for length in lengths):
         raise ValueError(f"With a window or an offset, T and S may be at most {MAX_POSITION}.")
@@ -149,18 +171,11 @@ def _distance(name: str, value: Any, batch: int, limit: int) -> Any:
     """A Python int stays one, so that kernels are compiled for it."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return max(min(int(value), limit), -limit)
-    array = _clipped(checks.integer_array(name, value), -limit, limit)
+    array = checks.clipped(checks.integer_array(name, value), -limit, limit)
     if array.ndim == 0:
         return jnp.broadcast_to(array, (batch,))
     checks.check_shape(name, array, "[B]", batch)
     return array
-
-
-def _clipped(array: jax.Array, low: int, high: Any) -> jax.Array:
-    """As int32. A wider or unsigned value is clipped first, so that it cannot wrap."""
-    if not np.can_cast(array.dtype, np.int32):
-        array = jnp.clip(array, max(low, jnp.iinfo(array.dtype).min), 2**31 - 1)
-    return jnp.clip(array.astype(jnp.int32), low, high)
 
 
 def soft_cap(value: Any) -> float | None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
-from jax_fused._attention import hopper_tiles, reference
+from jax_fused._attention import hopper_tiles, reference, visibility
 from jax_fused._attention.hopper_tiles import GROUP_ROWS
 from jax_fused._attention.options import Options
 from jax_fused._attention.problem import KERNELS, Call
@@ -28,6 +28,8 @@ _TMA_FLOATS = 4  # A descriptor's strides are multiples of 16 bytes.
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
+    if visibility.is_decoding(arrays):
+        arrays = visibility.zeroed_outside_band(options, arrays)
     call = Call.of(backend, options, arrays)
     row_offset = _row_offset(arrays)
     tiles = hopper_tiles.backward_tiles(call) if call.fits_hopper else None

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
-from jax_fused._attention import hopper_tiles, reference
+from jax_fused._attention import hopper_tiles, reference, visibility
 from jax_fused._attention.hopper_tiles import GROUP_ROWS
+from jax_fused._attention.launch_decode import decode
 from jax_fused._attention.options import Options
 from jax_fused._attention.problem import KERNELS, Call
 from jax_fused._attention.tiles import portable_tiles
@@ -25,7 +26,10 @@ def forward(
     rows = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)
     out = jax.ShapeDtypeStruct((batch, queries, heads, value_size), call.dtype)
     outputs = {"out": out, "row_max": rows, "log2_sum": rows}
-    results = (_hopper if call.fits_hopper else _portable)(call, outputs)
+    if visibility.is_decoding(arrays):
+        results = decode(call, outputs)
+    else:
+        results = (_hopper if call.fits_hopper else _portable)(call, outputs)
     saved = {
         x: results[x].reshape(batch, key_heads, group, queries) for x in ("row_max", "log2_sum")
     }

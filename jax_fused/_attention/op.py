@@ -2,6 +2,7 @@
 
 Factors: b batch, t queries, s keys, k key heads, g query heads of one key head, h head size, v the
 values' head size. A bias or mask has a factor of its own, of size 1, wherever it is broadcast.
+With a page table of m entries, keys and values are c pages of z tokens.
 
 The backward pass gets each row's largest score and the log2 of its sum of weights. One log-sum-exp
 would lose the second where scores are large.
@@ -12,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jax_fused._attention import launch_backward, launch_forward, reference
+from jax_fused._attention import launch_backward, launch_forward, pages, reference
 from jax_fused._attention.options import Options
 from jax_fused._op import dropout
 from jax_fused._op.derivative import by_op, pulling_back
@@ -31,6 +32,14 @@ _BACKWARD = Definition(
 _FORWARD = Definition(
     "fused_attention", reference.forward, launch_forward.forward, by_op(_BACKWARD)
 )
+_PAGED_BACKWARD = Definition(
+    "fused_paged_attention_backward",
+    pulling_back(pages.reference_forward, "out", "row_max", "log2_sum"),
+    pages.backward,
+)
+_PAGED_FORWARD = Definition(
+    "fused_paged_attention", pages.reference_forward, pages.forward, by_op(_PAGED_BACKWARD)
+)
 
 _ROWS, _SCORES, _BROADCAST = "bkgt", "bkgts", "pqrwx"
 _PER_SEQUENCE = ("query_lengths", "key_lengths", "lowest", "highest", "query_offset")
@@ -39,6 +48,9 @@ _OPERANDS = (
     Operand("query", "btkgh"),
     Operand("key", "bskh"),
     Operand("value", "bskv"),
+    Operand("key_pages", "czkh"),
+    Operand("value_pages", "czkv"),
+    Operand("page_table", "bm"),
     Operand("query_ids", "bt"),
     Operand("key_ids", "bs"),
     Operand("query_noise", _ROWS),
@@ -77,7 +89,8 @@ def attention(
     if options.dropout_rate:
         arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"])
     arrays = _grouped(arrays)
-    results = Op(_FORWARD, _rule(arrays), options, request)(arrays)
+    definition = _PAGED_FORWARD if "page_table" in arrays else _FORWARD
+    results = Op(definition, _rule(arrays), options, request)(arrays)
     out = merge_groups(results["out"], 2)
     return out, merge_groups(results["log_sum_exp"], 1).mT if options.returns_residual else None
 
@@ -92,13 +105,13 @@ def _noise(dropout_key: Any, query: jax.Array, key: jax.Array) -> Arrays:
 
 def _grouped(arrays: Arrays) -> Arrays:
     """Splits each axis of query heads into k and g."""
-    query = arrays["query"]
-    groups = shardable_groups(arrays["key"].shape[2], query, axis=2)
+    query, shared = arrays["query"], [*pages.POOLS] if "page_table" in arrays else ["key", "value"]
+    groups = shardable_groups(arrays[shared[0]].shape[2], query, axis=2)
 
     def group(name: str, array: jax.Array) -> jax.Array:
         if name == "query":
             return split_groups(array, 2, groups)
-        if name in ("key", "value"):
+        if name in shared:
             return repeat_groups(name, array, query, 2, groups)
         if name in _PER_HEAD:
             return split_groups(array, 0, groups, is_weight=True)

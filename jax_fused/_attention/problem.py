@@ -112,7 +112,7 @@ class Call:
             band = band._replace(rows=cdiv(band.rows, rows) * rows)
         is_static = all(isinstance(bound, int) for bound in band)
         inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_TERMS)}
-        inputs["band"] = None if is_static else _as_array(band, len(arrays["key"]))
+        inputs["band"] = None if is_static else _as_array(band, len(arrays["query"]))
         inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
         inputs["spans"] = None
         if "query_ids" in arrays:

@@ -13,6 +13,8 @@ from jax_fused._op.rule import Arrays
 
 
 def forward(options: Options, **arrays: jax.Array) -> Arrays:
+    if visibility.is_decoding(arrays):
+        arrays = visibility.zeroed_outside_band(options, arrays)
     unit = options.unit(is_biased(arrays))
     scores = jnp.where(_visible(options, arrays), _scores(options, arrays), -jnp.inf)
     sinks = (

@@ -3,7 +3,7 @@
 Causality, windows, offsets and lengths reduce to a band. A query sees a key if the key is in its
 band, both are in one document, and the dense mask keeps the pair.
 
-Triton compiles `reach` and `same_document` too. It evaluates annotations unless they are strings.
+Triton compiles the last three functions too. It evaluates annotations unless they are strings.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jax_fused._attention.options import Options
+from jax_fused._op import checks
 from jax_fused._op.rule import Arrays
 
 # So that their sums fit in int32. No query and key are as far apart as the widest window.
 MAX_POSITION = 2**28  # For lengths and offsets.
 MAX_WINDOW = 2**30
+DECODING_QUERIES = 16
 
 
 class Band(NamedTuple):
@@ -34,9 +36,20 @@ class Band(NamedTuple):
         return Band(self.columns, self.rows, -self.highest, -self.lowest)
 
 
+def is_decoding(arrays: Arrays) -> bool:
+    """Such a call reads a cache, which may hold anything outside the band, such as NaN."""
+    return "page_table" in arrays or not checks.exceeds(arrays["query"].shape[1], DECODING_QUERIES)
+
+
+def key_count(arrays: Arrays) -> int:
+    """How many keys a sequence has room for."""
+    pages = arrays["page_table"].shape[1] if "page_table" in arrays else 1
+    return pages * arrays["key"].shape[1]
+
+
 def band_of(options: Options, arrays: Arrays) -> Band:
     """Rows are queries. A side without a bound gets one that holds for every pair."""
-    queries, keys = arrays["query"].shape[1], arrays["key"].shape[1]
+    queries, keys = arrays["query"].shape[1], key_count(arrays)
     return Band(
         arrays.get("query_lengths", queries),
         arrays.get("key_lengths", keys),
@@ -45,10 +58,24 @@ def band_of(options: Options, arrays: Arrays) -> Band:
     )
 
 
+def zeroed_outside_band(options: Options, arrays: Arrays) -> Arrays:
+    """For whatever multiplies hidden keys and values by 0, which leaves a NaN as it is."""
+    start, stop = joint_reach(band_of(options, arrays), 0, arrays["query"].shape[1] - 1)
+    key_at = jnp.arange(key_count(arrays), dtype=jnp.int32)
+    is_seen = (jnp.asarray(start)[..., None] <= key_at) & (key_at < stop[..., None])
+    return arrays | {x: jnp.where(is_seen[..., None, None], arrays[x], 0) for x in ("key", "value")}
+
+
 def reach(band: "Band", row: "Any") -> Any:
     """The columns that a row sees, as a start and a stop. Both rise with the band's rows."""
     stop = jnp.where(row < band.rows, jnp.minimum(row + band.highest + 1, band.columns), 0)
     return row + band.lowest, stop
+
+
+def joint_reach(band: "Band", first: "Any", last: "Any") -> Any:
+    """The same for the rows from `first` to `last` together."""
+    stop = jnp.minimum(jnp.minimum(last + 1, band.rows) + band.highest, band.columns)
+    return first + band.lowest, jnp.where(first < band.rows, stop, 0)
 
 
 def same_document(row_id: "Any", column_id: "Any") -> Any:

@@ -50,6 +50,19 @@ def integer_array(name: str, value: Any) -> jax.Array:
     return result
 
 
+def clipped(array: jax.Array, low: int, high: Any) -> jax.Array:
+    """As int32. A wider or unsigned value is clipped first, so that it cannot wrap."""
+    if not np.can_cast(array.dtype, np.int32):
+        array = jnp.clip(array, max(low, jnp.iinfo(array.dtype).min), 2**31 - 1)
+    return jnp.clip(array.astype(jnp.int32), low, high)
+
+
+def indices(name: str, value: Any) -> jax.Array:
+    """As int32, where any that is out of range stays so. Int32 itself costs no work."""
+    array = integer_array(name, value)
+    return array if array.dtype == jnp.int32 else clipped(array, -1, 2**31 - 1)
+
+
 def check_shape(name: str, array: jax.Array, legend: str, *expected: int | None) -> None:
     """`legend` names the dimensions, as in "[K, N]". None stands for any size."""
     if array.ndim != len(expected) or any(

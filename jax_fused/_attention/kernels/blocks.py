@@ -16,6 +16,7 @@ from jax_fused._triton.arguments import View
 from jax_fused._triton.compat import shared_with_jax
 
 _reach = shared_with_jax(visibility.reach)
+joint_reach = shared_with_jax(visibility.joint_reach)
 _same_document = shared_with_jax(visibility.same_document)
 
 

@@ -28,7 +28,10 @@ class Terms(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a tile of scores lies. Of `query` and `key`, one is a column and one a row."""
+    """Where a tile of scores lies. Of `query` and `key`, one is a column and one a row.
+
+    `head` is a scalar, or is shaped like `query`.
+    """
 
     batch: Any
     head: Any
