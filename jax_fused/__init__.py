@@ -8,6 +8,7 @@ from jax_fused._abi.tracing import trace_programs
 from jax_fused._attention.api import dot_product_attention
 from jax_fused._attention.paged_api import append_to_pages, paged_attention
 from jax_fused._lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
+from jax_fused._lora.multi.api import multi_lora_matmul
 from jax_fused._lora.quantized import QuantizedWeight, quantize
 from jax_fused._scan.conv.api import causal_conv1d, causal_conv1d_step
 from jax_fused._scan.selective.api import selective_scan
@@ -28,6 +29,7 @@ __all__ = [
     "loha_matmul",
     "lokr_matmul",
     "lora_matmul",
+    "multi_lora_matmul",
     "paged_attention",
     "peft",
     "quantize",

@@ -56,6 +56,22 @@ def lora_inputs(leading, inputs, outputs, rank, dtype="float32", adapter_dtype=N
     }
 
 
+def multi_lora_inputs(
+    leading, inputs, outputs, adapters, rank, dtype="float32", adapter_dtype=None
+):
+    own = adapter_dtype or dtype
+    return lora_inputs(leading, inputs, outputs, 0, dtype, adapter_dtype) | {
+        "a": normal(3, (adapters, inputs, rank), own, max(inputs, 1) ** -0.5),
+        "b": normal(4, (adapters, rank, outputs), own, max(rank, 1) ** -0.5),
+        "scale": normal(6, (adapters,)),
+    }
+
+
+def random_ids(shape, adapters):
+    """Some are one past each end."""
+    return np.random.default_rng(0).integers(-1, adapters + 1, shape, np.int32)
+
+
 def dropout_factors(shape, dropout_rate, dropout_key):
     """What LoRA's dropout multiplies x by, read through an adapter that is the identity."""
     identity = np.eye(shape[-1], dtype="float32")

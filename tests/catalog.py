@@ -41,6 +41,7 @@ class Entry:
     layouts: list
     forward_launches: int = 1
     backward_launches: int = 1  # Of the portable kernels.
+    merged_launches: int = 0  # Repeats among those, which XLA runs once.
     fixed: str = ""  # Dimensions that cannot be symbolic.
     variant: str = ""  # Tells entries of one op apart.
 
@@ -253,6 +254,25 @@ LOKR = _adapter(
     stored={"w1": P()},
     **_FEW_ROWS,
 )
+
+
+def _multi_lora_inputs(dtype):
+    ids = accuracy.random_ids((4, 6), 3).astype(jax.numpy.dtype(dtype))
+    return accuracy.multi_lora_inputs((4, 6), 16, 32, 3, 5, dtype) | {"adapter_ids": ids}
+
+
+MULTI_LORA = _adapter(
+    _with_integers(jax_fused.multi_lora_matmul, adapter_ids=(-1, 4)),
+    _with_integers(oracles.multi_lora, adapter_ids=(-1, 4)),
+    _multi_lora_inputs,
+    {"a": "ekr", "b": "ern", "scale": "e", "adapter_ids": "bt"},
+    [({}, sums(5)), ({}, sums(7)), (sums(1), sums(7))],
+    name="multi_lora_matmul",
+    options={},
+    forward_launches=5,
+    backward_launches=8,
+    merged_launches=2,
+)
 SCAN = Entry(
     "selective_scan",
     jax_fused.selective_scan,
@@ -326,7 +346,7 @@ CONV_STEP = _step_of(CONV, jax_fused.causal_conv1d_step)
 OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
 # They share LoRA's launches, so the tests of caches, processes and launchers leave them out.
 ADAPTERS = [LORA_GELU, LORA_INT8, DORA, LOHA, LOKR]
-SERVING = [DECODING, PAGED]
+SERVING = [DECODING, PAGED, MULTI_LORA]
 EVERY_OP = OPS + ADAPTERS + SERVING
 
 

@@ -125,6 +125,19 @@ def lora(x, w, a, b, *, scale=1.0, bias=None, activation=None, dropout_factors=1
     return ACTIVATIONS[activation](_biased(y, bias))
 
 
+def multi_lora(x, w, a, b, adapter_ids, *, scale=1.0, bias=None):
+    """Every token goes through every adapter, and all but its own are multiplied by 0."""
+    ids = jnp.asarray(adapter_ids)
+    ids = ids.reshape(*ids.shape, *[1] * (x.ndim - ids.ndim))
+    (adapters, inputs, rank), outputs = a.shape, b.shape[2]
+    factors = jnp.repeat(jnp.where(ids == jnp.arange(adapters), jnp.asarray(scale), 0), rank, -1)
+    a, b = (
+        jnp.moveaxis(a, 0, 1).reshape(inputs, adapters * rank),
+        b.reshape(adapters * rank, outputs),
+    )
+    return lora(x, w, a, b, scale=factors, bias=bias)
+
+
 def dora(x, w, a, b, magnitude, *, scale=1.0, bias=None):
     merged = w.astype(jnp.promote_types(x.dtype, "float32")) + scale * (a @ b)
     norm = jax.lax.stop_gradient(jnp.linalg.norm(merged, axis=0))

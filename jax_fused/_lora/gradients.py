@@ -5,7 +5,7 @@ kernel serves both passes. The weights' gradients are plain XLA products.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -30,32 +30,21 @@ _THROUGH_DROPOUT = Definition(
 
 
 def gradients(op: Op, arrays: Arrays, shardings: dict[str, NamedSharding]) -> Arrays:
-    if "scales" in arrays and (frozen := [name for name in BASE if f"d_{name}" in shardings]):
-        raise NotImplementedError(
-            f"A QuantizedWeight is frozen, but the gradient of {frozen[0]} was asked for. Leave it "
-            "out of what you differentiate, or pass it through jax.lax.stop_gradient."
-        )
+    refuse_frozen(arrays, shardings)
     dtype, rows = arrays["x"].dtype, op.element_rule.operands[0].factors[:-1]
     wanted = {result.name: result for result in op.element_rule.results}
     d_total = Result("d_total", rows + "n", dtype)
     d_projection = Result("d_projection", rows + "r", dtype, summed="n")  # Of x @ a.
 
-    def step(
-        definition: Definition, made: Iterable[Result], given: Iterable[str], *results: Result
-    ) -> Op:
-        operands = [Operand(x.name, x.factors) for x in made]
-        operands += [x for x in op.element_rule.operands if x.name in given]
-        rule = dataclasses.replace(op.element_rule, operands=tuple(operands), results=results)
-        return dataclasses.replace(op, definition=definition, element_rule=rule)
-
     if "total" in arrays:
         of_epilogue = [wanted[f"d_{name}"] for name in EPILOGUE if f"d_{name}" in wanted]
         given = ("d_y", "total", *EPILOGUE)
-        arrays = arrays | step(_THROUGH_EPILOGUE, [], given, d_total, *of_epilogue)(arrays)
+        arrays = arrays | step(op, _THROUGH_EPILOGUE, [], given, d_total, *of_epilogue)(arrays)
     else:
         arrays = arrays | {"d_total": arrays["d_y"]}
 
     transposed = step(
+        op,
         Definition(f"{op.definition.name}_backward", reference.backward, launch.backward),
         [d_total],
         (*BASE, "a", "b", *NOISE),
@@ -66,8 +55,32 @@ def gradients(op: Op, arrays: Arrays, shardings: dict[str, NamedSharding]) -> Ar
 
     if op.options.dropout_rate and "d_a" in wanted:
         d_a = Result("d_a", "kr", wide_dtype(dtype), summed=rows)
-        arrays |= step(_THROUGH_DROPOUT, [d_projection], ("x", *NOISE), d_a)(arrays)
+        arrays |= step(op, _THROUGH_DROPOUT, [d_projection], ("x", *NOISE), d_a)(arrays)
+    return collected(op, transposed, arrays, shardings)
 
+
+def refuse_frozen(arrays: Arrays, wanted: Collection[str]) -> None:
+    if "scales" in arrays and (frozen := [name for name in BASE if f"d_{name}" in wanted]):
+        raise NotImplementedError(
+            f"A QuantizedWeight is frozen, but the gradient of {frozen[0]} was asked for. Leave it "
+            "out of what you differentiate, or pass it through jax.lax.stop_gradient."
+        )
+
+
+def step(
+    op: Op, definition: Definition, made: Iterable[Result], given: Iterable[str], *results: Result
+) -> Op:
+    """A part of the backward `op`, from what earlier parts `made` and what it was `given`."""
+    operands = [Operand(x.name, x.factors) for x in made]
+    operands += [x for x in op.element_rule.operands if x.name in given]
+    rule = dataclasses.replace(op.element_rule, operands=tuple(operands), results=results)
+    return dataclasses.replace(op, definition=definition, element_rule=rule)
+
+
+def collected(
+    op: Op, transposed: Op, arrays: Arrays, shardings: dict[str, NamedSharding]
+) -> Arrays:
+    """The wanted gradients. Any that no step has made is a plain product or sum."""
     factors = {x.name: x.factors for x in op.rule.arrays + transposed.rule.arrays}
     return {
         x.name: _gradient(op, x, arrays, factors, shardings[x.name]).astype(x.dtype)

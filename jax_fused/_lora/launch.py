@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Collection
 from typing import Any
 
@@ -15,14 +14,12 @@ from jax_fused._lora import tiles as tables
 from jax_fused._lora.launch_few_rows import multiply_few
 from jax_fused._lora.launch_matmul import can_project, multiply
 from jax_fused._lora.options import Options
-from jax_fused._lora.problem import for_rows, problem_for, size_of
+from jax_fused._lora.problem import for_rows, problem_for, size_of, with_rows
 from jax_fused._lora.quantized import QuantizedWeight
 from jax_fused._lora.rule import BASE, EPILOGUE, NOISE
 from jax_fused._op.rule import Arrays
 from jax_fused._triton.arguments import cdiv
 from jax_fused._triton.launch import launch
-
-_OF_EACH_TOKEN = ("x", "x_int8", "token_scales", "token_noise", "d_projection")
 
 
 def forward(
@@ -36,7 +33,7 @@ def forward(
     size = size_of(options, arrays)
     if not choice.runs_matmul(backend, size, "x_int8" in arrays):
         return reference.forward(dataclasses.replace(options, rounds_products=True), **arrays)
-    leading, arrays = arrays["x"].shape[:-1], _with_rows(arrays)
+    leading, arrays = arrays["x"].shape[:-1], with_rows(arrays)
     if tables.has_few_rows(size):
         results = multiply_few(backend, options, wanted, arrays, size)
     else:
@@ -66,18 +63,9 @@ def backward(
 def dropped_gradient(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    arrays, options = _with_rows(arrays), dataclasses.replace(options, scale=1.0, transposed=True)
+    arrays, options = with_rows(arrays), dataclasses.replace(options, scale=1.0, transposed=True)
     options = for_rows(options, arrays["x"])
     return {"d_a": _dropped(backend, options, arrays, arrays["d_projection"], jnp.float32)}
-
-
-def _with_rows(arrays: Arrays) -> Arrays:
-    leading = arrays["x"].shape[:-1]
-    return arrays | {
-        name: x.reshape(math.prod(leading), *x.shape[len(leading) :])
-        for name, x in arrays.items()
-        if name in _OF_EACH_TOKEN
-    }
 
 
 def _project(backend: Backend, options: Options, arrays: Arrays) -> jax.Array:

@@ -14,6 +14,10 @@ from jax_fused._op import checks, dropout
 from jax_fused._op.rule import Arrays
 
 EXACT_ROWS = 16
+_OF_EACH_TOKEN = {
+    *("x", "x_int8", "token_scales", "token_noise", "adapter_ids"),
+    *("hidden", "d_projection", "d_total"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +44,18 @@ class Size:
     w_bytes: int
 
 
+def with_rows(arrays: Arrays) -> Arrays:
+    """The leading dimensions become one."""
+    leading = arrays["x"].shape[:-1]
+    return arrays | {
+        name: x.reshape(math.prod(leading), *x.shape[len(leading) :])
+        for name, x in arrays.items()
+        if name in _OF_EACH_TOKEN
+    }
+
+
 def size_of(options: Options, arrays: Arrays) -> Size:
-    x, w, axis = arrays["x"], arrays["w"], 0 if options.transposed else 1
+    x, w, axis = arrays["x"], arrays["w"], -2 if options.transposed else -1
     rank = arrays["a"].shape[axis] if "a" in arrays else 0
     rows, inputs = math.prod(x.shape[:-1]), x.shape[-1]
     return Size(rows, inputs, w.shape[axis], rank, x.dtype.itemsize, w.dtype.itemsize)

@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str | None, Callable] = {
 
 
 def forward(options: Options, **arrays: jax.Array) -> Arrays:
-    total, results = _base_product(options, arrays), {}
+    total, results = base_product(options, arrays), {}
     if "a" in arrays:
         results["hidden"] = project(options, arrays)
         update = _dot(options, results["hidden"], arrays["b"], options.rounds_products)
@@ -83,7 +83,7 @@ def dropped_gradient(options: Options, **arrays: jax.Array) -> Arrays:
     return {"d_a": product(options, x.dtype, spec, x, d_projection, result=wide)}
 
 
-def _base_product(options: Options, arrays: Arrays) -> jax.Array:
+def base_product(options: Options, arrays: Arrays) -> jax.Array:
     x, w, wide = arrays["x"], arrays["w"], wide_dtype(arrays["x"].dtype)
     rounds = options.rounds_products
     if "scales" not in arrays:

@@ -32,6 +32,7 @@ def weight(name: str, factors: str) -> Operand:
 
 
 BASE_OPERANDS = tuple(map(weight, BASE, ("kn", "n", "k")))
+BIAS = Operand("bias", "n", is_weight=True, is_addend=True)
 
 
 def matmul_rule(x: Any, names: Collection[str], has_epilogue: bool) -> Rule:
@@ -43,7 +44,7 @@ def matmul_rule(x: Any, names: Collection[str], has_epilogue: bool) -> Rule:
         weight("a", "kr"),
         weight("b", "rn"),
         weight("gain", "n"),
-        Operand("bias", "n", is_weight=True, is_addend=True),
+        BIAS,
         Operand("x_int8", rows + "k"),
         Operand("token_scales", rows),
         Operand("token_noise", rows),

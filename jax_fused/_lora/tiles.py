@@ -105,13 +105,13 @@ def has_few_rows(size: Size) -> bool:
     return size.rows <= (32 if is_wide else 64)
 
 
-def _span(length: int, depth: int, programs: int, per_processor: int, most: int = 16) -> int:
+def span_length(length: int, depth: int, programs: int, per_processor: int, most: int = 16) -> int:
     """Splits a sum that has so many programs, until they fill the GPU."""
     spans = min(per_processor * HOPPER_PROCESSORS // programs, length // _SHORTEST_SPAN, most)
     return cdiv(length, max(spans, 1) * depth) * depth
 
 
-def _stages(target: Target, stage_bytes: int, most: int) -> int:
+def fitting_stages(target: Target, stage_bytes: int, most: int) -> int:
     fitting = max(target.shared_memory // stage_bytes, 1)
     return min(fitting, most if target.platform == "cuda" else 2)
 
@@ -129,9 +129,9 @@ def span_tiles(target: Target, size: Size, options: Options) -> SpanTiles:
         columns, step_bytes, warps, most_stages = 64, 256, 2, 4
     depth = step_bytes // size.x_bytes
     programs = (cdiv(size.outputs, columns) + cdiv(size.rank, rank)) * cdiv(size.rows, rows)
-    span = _span(size.inputs, depth, programs, per_processor=2, most=256 // rows)
+    span = span_length(size.inputs, depth, programs, per_processor=2, most=256 // rows)
     stage_bytes = depth * (rows * size.x_bytes + max(columns * size.w_bytes, rank * 4))
-    stages = _stages(target, stage_bytes, most_stages)
+    stages = fitting_stages(target, stage_bytes, most_stages)
     reads_pairs = size.w_bytes == 1 and not options.transposed and size.outputs % 2 == 0
     return SpanTiles(rows, columns, depth, warps, stages, rank, span, reads_pairs)
 
@@ -143,12 +143,14 @@ def sum_tiles(size: Size) -> Tiles:
 def dropped_tiles(target: Target, dtype: Any, rows: int, length: int, rank: int) -> SpanTiles:
     """One warp, since several would each work out the whole mask."""
     columns, depth = min(padded_tile(rank, 16), 64), 128 // dtype.itemsize
-    span = _span(length, depth, cdiv(rows, 16) * cdiv(rank, columns), per_processor=16, most=32)
+    span = span_length(
+        length, depth, cdiv(rows, 16) * cdiv(rank, columns), per_processor=16, most=32
+    )
     return SpanTiles(16, columns, depth, 1, 3 if target.platform == "cuda" else 2, columns, span)
 
 
 def norm_tiles(target: Target, dtype: Any, inputs: int, outputs: int) -> SpanTiles:
     columns, depth = 64, 64 if dtype.itemsize == 2 else 16
-    span = _span(inputs, depth, cdiv(outputs, columns), per_processor=2)
-    stages = _stages(target, dtype.itemsize * depth * (columns + NORM_RANK), most=4)
+    span = span_length(inputs, depth, cdiv(outputs, columns), per_processor=2)
+    stages = fitting_stages(target, dtype.itemsize * depth * (columns + NORM_RANK), most=4)
     return SpanTiles(NORM_RANK, columns, depth, 4, stages, NORM_RANK, span)

@@ -1,0 +1,1 @@
+"""A matmul with a different LoRA for each token."""

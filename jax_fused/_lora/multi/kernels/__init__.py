@@ -1,0 +1,1 @@
+"""Device code for a LoRA per token. Importing a module here imports Triton."""

@@ -1,0 +1,272 @@
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import oracles
+from accuracy import (
+    assert_accurate,
+    assert_close,
+    assert_same_bits,
+    multi_lora_inputs,
+    normal,
+    outputs_and_gradients,
+    random_ids,
+)
+from catalog import with_gradients
+from jax_fused import QuantizedWeight, check_bounds, lora_matmul, multi_lora_matmul, quantize
+from meshes import for_each_axis_type, make_mesh, placed
+
+
+def check(implementation, arrays, ids, **options):
+    function = functools.partial(multi_lora_matmul, implementation=implementation)
+    assert_accurate(function, oracles.multi_lora, arrays, adapter_ids=ids, **options)
+
+
+def both_passes(implementation, arrays, ids, cotangent=None):
+    """y, and the gradient of each array by its name."""
+    function = functools.partial(multi_lora_matmul, adapter_ids=ids, implementation=implementation)
+    if cotangent is None:
+        cotangent = normal(9, (len(ids), arrays["w"].shape[1]), arrays["x"].dtype)
+    results = jax.jit(outputs_and_gradients, static_argnums=0)(function, arrays, cotangent)
+    return jax.device_get({"y": results["outputs"]} | results["gradients"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "adapter_dtype"),
+    [("bfloat16", None), ("float16", None), ("float32", None), ("bfloat16", "float32")],
+)
+def test_dtypes(implementation, dtype, adapter_dtype):
+    arrays = multi_lora_inputs((70,), 136, 72, 3, 16, dtype, adapter_dtype)
+    check(implementation, arrays, random_ids(70, 3))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "rank"),
+    [(1, 100, 130, 1), (17, 72, 40, 24), (9, 40, 24, 96), (5, 1100, 8, 4), (5, 8, 1100, 4)],
+)
+def test_ranks_ragged_sizes_and_several_spans(kernel, rows, inputs, outputs, rank):
+    arrays = multi_lora_inputs((rows,), inputs, outputs, 2, rank, "float16")
+    with check_bounds():
+        check(kernel, arrays, np.arange(rows) % 3)
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        (70, 0, 0, 0),
+        (0, 0, 70, 0),
+        (0, 0, 0, 70),
+        (16, 32, 16, 16),
+        (17, 17, 17, 17),
+        (15, 1, 31, 1),
+        (1, 1, 1, 1),
+        (33, 130, 0, 32),  # Enough for the taller slots.
+    ],
+    ids=str,
+)
+def test_any_share_of_tokens_for_each_adapter(kernel, counts):
+    ids = np.random.default_rng(0).permutation(np.repeat(range(4), counts))
+    with check_bounds():
+        check(kernel, multi_lora_inputs(ids.shape, 16, 16, 3, 4, "float16"), ids)
+
+
+def test_more_ids_than_one_step_of_the_sort(kernel, monkeypatch):
+    monkeypatch.setattr("jax_fused._lora.multi.tiles._MOST_IDS", 32)
+    with check_bounds():
+        check(kernel, multi_lora_inputs((111,), 16, 16, 2, 4, "float16"), random_ids(111, 2))
+
+
+def test_1024_adapters(implementation):
+    ids = np.int32([1023, 0, 512, 1024, 1023, 77])
+    arrays = multi_lora_inputs(ids.shape, 8, 8, 1024, 2)
+    actual = multi_lora_matmul(
+        **arrays, adapter_ids=ids, precision="highest", implementation=implementation
+    )
+    with jax.default_matmul_precision("highest"):
+        assert_close(actual, oracles.multi_lora(**arrays, adapter_ids=ids))
+
+
+@pytest.mark.parametrize(("tokens", "adapters"), [(256, 32), (9000, 32), (300, 1024), (9000, 1024)])
+def test_serving_sizes(gpu_kernel, tokens, adapters):
+    arrays = multi_lora_inputs((tokens,), 1032, 520, adapters, 16, "bfloat16", "float32")
+    check(gpu_kernel, arrays, random_ids(tokens, adapters))
+
+
+@pytest.mark.parametrize(
+    ("leading", "id_shape"),
+    [((), ()), ((3, 3), ()), ((3, 3), (3,)), ((3, 3), (1, 3)), ((2, 3, 2), (2, 3))],
+    ids=str,
+)
+def test_ids_follow_the_first_dimensions(implementation, leading, id_shape):
+    arrays = multi_lora_inputs(leading, 16, 8, 6, 4, "float16")
+    del arrays["bias"]
+    check(implementation, arrays, np.arange(np.prod(id_shape, dtype=int)).reshape(id_shape))
+
+
+def test_one_scale_may_be_static_or_traced(implementation):
+    arrays, ids = multi_lora_inputs((12,), 16, 8, 3, 4, "float16"), random_ids(12, 3)
+    del arrays["scale"]
+    check(implementation, arrays, ids, scale=0.3)
+    check(implementation, arrays | {"scale": np.float32(0.3)}, ids)
+    check(implementation, arrays, ids, scale=[2, 0, 1])
+
+
+@pytest.mark.parametrize("stored", ["int8", "float8_e4m3fn"])
+def test_a_quantised_base(implementation, stored):
+    arrays, ids = multi_lora_inputs((12,), 32, 16, 3, 4, "float16"), random_ids(12, 3)
+    w = quantize(arrays.pop("w"), dtype=stored)
+    function = functools.partial(multi_lora_matmul, w=w, implementation=implementation)
+    oracle = functools.partial(oracles.dequantizing(oracles.multi_lora), w=w)
+    assert_accurate(function, oracle, arrays, adapter_ids=ids)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [np.int32([-1, -3, 3, 2**31 - 1, -(2**31)]), np.uint32([2**32 - 1] * 5), np.int8([-128] * 5)],
+    ids=lambda ids: ids.dtype.name,
+)
+def test_an_id_out_of_range_means_the_base_alone(implementation, in_full_precision, ids):
+    arrays = multi_lora_inputs((5,), 16, 8, 3, 4)
+    arrays |= {name: arrays[name] * np.nan for name in ("a", "b", "scale")}
+    cotangent = normal(9, (5, 8))
+    with check_bounds():
+        actual = both_passes(implementation, arrays, ids, cotangent)
+    assert_close(actual["y"], arrays["x"] @ arrays["w"] + arrays["bias"])
+    assert_close(actual["x"], cotangent @ arrays["w"].T)
+    assert not any(actual[name].any() for name in ("a", "b", "scale"))
+
+
+def test_a_64_bit_id_does_not_wrap_into_range(in_full_precision):
+    arrays = multi_lora_inputs((2,), 16, 8, 3, 4)
+    with jax.enable_x64():
+        y = multi_lora_matmul(**arrays, adapter_ids=jnp.int64([2**32 + 1, -(2**32)]))
+    assert_close(y, arrays["x"] @ arrays["w"] + arrays["bias"])
+
+
+@pytest.mark.parametrize("spoilt", ["a", "b", "scale", "x", "cotangent"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_adapters_are_isolated(implementation, spoilt, value):
+    ids = random_ids(24, 3)
+    arrays = multi_lora_inputs((24,), 16, 8, 3, 4, "float16")
+    arrays["cotangent"] = normal(9, (24, 8), "float16")
+
+    def run():
+        others = {name: x for name, x in arrays.items() if name != "cotangent"}
+        return both_passes(implementation, others, ids, arrays["cotangent"])
+
+    clean = run()
+    arrays[spoilt] = arrays[spoilt].copy()
+    arrays[spoilt][ids == 0 if spoilt in ("x", "cotangent") else 0] = value
+    dirty = run()
+    assert not np.isfinite(dirty["x" if spoilt == "cotangent" else "y"][ids == 0]).any()
+    for name in ("y", "x"):
+        assert_same_bits(dirty[name][ids != 0], clean[name][ids != 0])
+    for name in ("a", "b", "scale"):
+        accumulates_in_any_order = implementation == "xla" and jax.default_backend() == "gpu"
+        compare = functools.partial(assert_close, tolerance=1e-3)
+        (compare if accumulates_in_any_order else assert_same_bits)(
+            dirty[name][1:], clean[name][1:]
+        )
+
+
+def test_a_token_does_not_depend_on_the_others_ids(kernel):
+    arrays, ids = multi_lora_inputs((40,), 24, 16, 3, 4, "bfloat16"), random_ids(40, 3)
+    run = functools.partial(multi_lora_matmul, **arrays, implementation=kernel)
+    others_changed = np.where(np.arange(40) % 2, ids, 1)
+    assert_same_bits(run(adapter_ids=ids)[1::2], run(adapter_ids=others_changed)[1::2])
+
+
+def test_a_lower_rank_is_padded_with_zeros_and_stays_so(implementation, in_full_precision):
+    arrays, ids = multi_lora_inputs((10,), 16, 8, 2, 8), np.arange(10) % 2
+    arrays["a"][1, :, 3:], arrays["b"][1, 3:] = 0, 0
+    actual = both_passes(implementation, arrays, ids)
+    x, w, a, b, bias, scale = arrays.values()
+    alone = lora_matmul(x[1::2], w, a[1, :, :3], b[1, :3], scale=scale[1], bias=bias)
+    assert_close(actual["y"][1::2], alone)
+    assert not actual["a"][1, :, 3:].any()
+    assert not actual["b"][1, 3:].any()
+
+
+@pytest.mark.parametrize(("tokens", "adapters", "rank"), [(0, 2, 4), (3, 0, 4), (3, 2, 0)])
+def test_empty_arrays(implementation, tokens, adapters, rank):
+    arrays = multi_lora_inputs((tokens,), 16, 8, adapters, rank)
+    check(implementation, arrays, np.zeros(tokens, np.int32))
+
+
+def test_new_ids_and_weights_compile_nothing(implementation, caplog, in_full_precision):
+    arrays = multi_lora_inputs((10,), 16, 8, 3, 4) | {"adapter_ids": random_ids(10, 3)}
+    multi_lora_matmul(**arrays, implementation=implementation)
+    changed = {name: x[::-1].copy() for name, x in arrays.items()}
+    with jax.log_compiles():
+        actual = multi_lora_matmul(**changed, implementation=implementation)
+        assert not caplog.records
+        assert_close(actual, oracles.multi_lora(**changed))
+        jax.jit(lambda x: x + 1)(1)
+    assert caplog.records
+
+
+def test_matmuls_with_the_same_ids_are_routed_once(on_the_cpu):
+    def layer(first, second, ids):
+        run = functools.partial(multi_lora_matmul, adapter_ids=ids, implementation="interpret")
+        return run(**second | {"x": run(**first)}).sum()
+
+    first, second = multi_lora_inputs((2, 5), 16, 8, 3, 4), multi_lora_inputs((2, 5), 8, 24, 3, 2)
+    compiled = jax.jit(jax.grad(layer, (0, 1))).lower(first, second, np.int32([0, 2])).compile()
+    calls = [line for line in compiled.as_text().splitlines() if " custom-call(" in line]
+    assert sum("multi_lora_route" in line for line in calls) == 1
+
+
+def test_a_quantised_base_is_frozen():
+    arrays = multi_lora_inputs((4,), 16, 8, 3, 4) | {"adapter_ids": np.arange(4)}
+    w = quantize(arrays.pop("w"))
+
+    def loss(scales):
+        return multi_lora_matmul(w=QuantizedWeight(w.values, scales), **arrays).sum()
+
+    with pytest.raises(NotImplementedError, match="frozen, but the gradient of scales"):
+        jax.grad(loss)(w.scales)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"a": np.zeros((16, 4))}, "a has shape (16, 4). It must be [E, K, r] = [any, 16, any]"),
+        ({"b": np.zeros((2, 4, 8))}, "b has shape (2, 4, 8). It must be [E, r, N] = [3, 4, 8]"),
+        ({"b": None}, "b is NoneType. Pass a JAX or NumPy array"),
+        ({"scale": [1, 2]}, "scale has shape (2,). It must be one number, or [E] = [3]"),
+        ({"scale": [1j, 2, 3]}, "scale has dtype complex64. It must be real"),
+        ({"scale": ["1", "2", "3"]}, "scale is not an array of numbers"),
+        ({"scale": np.nan}, "scale=nan must be one finite real number"),
+        ({"scale": None}, "scale=None must be one finite real number"),
+        ({"adapter_ids": np.zeros(2)}, "adapter_ids has dtype float32. It must hold integers"),
+        ({"adapter_ids": [True, False]}, "adapter_ids has dtype bool. It must hold integers"),
+        ({"adapter_ids": [0] * 5}, "shape (5,). It must be x's leading dimensions (2, 5), or the"),
+        ({"adapter_ids": np.zeros((2, 5, 1), int)}, "adapter_ids has shape (2, 5, 1)"),
+        ({"adapter_ids": np.array([2**32, 0])}, "adapter_ids holds values that do not fit"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    arrays = multi_lora_inputs((2, 5), 16, 8, 3, 4) | {"adapter_ids": [0, 1]}
+    with pytest.raises(ValueError, match=re.escape(message)):
+        multi_lora_matmul(**arrays | changes)
+
+
+@for_each_axis_type
+def test_an_id_for_each_sequence_and_sharded_adapters(axis_type, on_the_cpu):
+    arrays = multi_lora_inputs((4, 6), 16, 8, 4, 4) | {"adapter_ids": np.int32([3, 0, 4, 1])}
+    specs = {"x": P("data", "model"), "adapter_ids": P("data")}
+    specs |= dict.fromkeys(["a", "b", "scale"], P("model"))
+    sharded = placed(arrays, make_mesh((2, 2), axis_type), dict.fromkeys(arrays, P()) | specs)
+
+    def both(function, arrays):
+        ids = arrays.pop("adapter_ids")
+        return with_gradients(functools.partial(function, adapter_ids=ids))(arrays)
+
+    interpreted = functools.partial(multi_lora_matmul, implementation="interpret")
+    actual = jax.jit(both, static_argnums=0)(interpreted, sharded)
+    assert_close(actual, both(oracles.multi_lora, arrays))
