@@ -54,12 +54,19 @@ def launch_our_kernels():
         (SSD, SSD_STEP, accuracy.ssd_inputs(1, 801, 6, 20, 5, 2, "bfloat16")),
         (CONV, CONV_STEP, accuracy.conv_inputs(1, 801, 42, 4, "bfloat16")),
     ]
+    cached = functools.partial(attend, query_offset=[697, 6], key_value_seq_lengths=[701, 9])
+    table = accuracy.shuffled_table(2, 15) - 1  # The pool lacks the first id and the last.
+    paged = functools.partial(jax_fused.paged_attention, page_table=table, lengths=[800, 9])
+    mixed = functools.partial(jax_fused.multi_lora_matmul, adapter_ids=accuracy.random_ids(131, 3))
     for function, arrays, portable_only in [
         (packed, square | {"sinks": accuracy.normal(3, 3)}, False),
         (masked, square | terms, False),
         (attend, accuracy.attention_inputs(2, 131, 67, 3, 1, 40, "bfloat16"), False),
         (attend, accuracy.attention_inputs(1, 67, 131, 2, 2, 200, "bfloat16"), False),
         (attend, accuracy.attention_inputs(2, 131, 197, 3, 1, 100, "float16"), True),
+        (cached, accuracy.attention_inputs(2, 3, 701, 3, 1, 40, "bfloat16"), False),
+        (paged, accuracy.paged_inputs(2, 3, 28, 48, 3, 1, 40, "bfloat16"), False),
+        (mixed, accuracy.multi_lora_inputs((131,), 601, 67, 3, 19, "bfloat16"), False),
         (jax_fused.lora_matmul, accuracy.lora_inputs((131,), 72, 136, 5, "bfloat16"), False),
         (jax_fused.lora_matmul, accuracy.lora_inputs((131,), 101, 67, 19, "float16"), True),
         (with_options, accuracy.lora_inputs((131,), 72, 136, 5, "bfloat16"), False),

@@ -21,7 +21,8 @@ run_matrix() {  # (name, Python, ops to leave out of the tests that ops share, r
     tests/test_special_layouts.py tests/test_processes.py tests/test_export.py tests/test_caches.py \
     tests/test_launchers.py tests/test_jax_triton.py tests/test_tracing.py tests/test_targets.py \
     tests/test_attention_layouts.py tests/test_attention_properties.py \
-    tests/test_scan_spans.py tests/test_adapter_targets.py tests/test_adapter_layouts.py
+    tests/test_scan_spans.py tests/test_adapter_targets.py tests/test_adapter_layouts.py \
+    tests/test_serving_targets.py
 }
 
 # To save time, one step stands for all three. The self-check runs every op under each Triton.

@@ -50,6 +50,13 @@ lora_with_options = functools.partial(
     jax_fused.lora_matmul, activation="gelu", dropout_rate=0.1, dropout_key=np.zeros(2, "uint32")
 )
 
+multi_lora = functools.partial(
+    jax_fused.multi_lora_matmul, adapter_ids=accuracy.random_ids(4096, 32)
+)
+paged_attention = functools.partial(
+    jax_fused.paged_attention, page_table=accuracy.shuffled_table(4, 256) // 2, lengths=[4000] * 4
+)
+
 
 def random_on_device(*shape, seed=0):
     return jax.jit(lambda key: jax.random.normal(key, shape, "bfloat16"))(jax.random.key(seed))
@@ -90,6 +97,8 @@ def test_concurrent_first_calls(op):
         (jax_fused.dora_matmul, accuracy.dora_inputs, ((4096,), 512, 2048, 16)),
         (lora_with_options, accuracy.lora_inputs, ((4096,), 512, 2048, 16)),
         (LORA_INT8.function, int8_inputs, ((4096,), 512, 2048, 16)),
+        (multi_lora, accuracy.multi_lora_inputs, ((4096,), 2048, 512, 32, 16)),
+        (paged_attention, accuracy.paged_inputs, (4, 2, 512, 16, 16, 4, 128)),
         (SCAN.function, accuracy.scan_inputs, (8, 2048, 1024, 16)),
         (SCAN.function, accuracy.scan_inputs, (8, 512, 4096, 16)),
         (SSD.function, accuracy.ssd_inputs, (4, 512, 64, 64, 128)),
@@ -98,7 +107,7 @@ def test_concurrent_first_calls(op):
     ],
     ids=[
         *("attention-64", "attention-128", "lora", "dora", "lora-options", "lora-int8"),
-        *("scan-spans", "scan", "ssd", "ssd-spans", "conv"),
+        *("multi-lora", "paged", "scan-spans", "scan", "ssd", "ssd-spans", "conv"),
     ],
 )
 def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):
@@ -199,8 +208,9 @@ def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
 
 def test_more_programs_than_a_short_grid_axis_allows(gpu_kernel):
     attend = functools.partial(jax_fused.dot_product_attention, implementation=gpu_kernel)
-    arrays = accuracy.attention_inputs(65536, 4, 4, 1, 1, 16, "float16")
-    assert_accurate(attend, oracles.attention, arrays)
+    for queries in (4, 17):  # Each has its own forward kernel.
+        arrays = accuracy.attention_inputs(65536, queries, 4, 1, 1, 16, "float16")
+        assert_accurate(attend, oracles.attention, arrays)
     scan = functools.partial(jax_fused.selective_scan, implementation=gpu_kernel)
     assert_accurate(scan, oracles.scan, accuracy.scan_inputs(65536, 2, 16, 2), dt_softplus=True)
     arrays = accuracy.ssd_inputs(65536, 2, 1, 4, 2)
@@ -217,6 +227,16 @@ def test_lora_past_32_bit_offsets(gpu_kernel, op, inputs, outputs):
     weights, x = make((1,), inputs, outputs, 16, "bfloat16"), random_on_device(65600, inputs)
     y = op.using(gpu_kernel)(**weights | {"x": x})
     assert_close(y[-64:], op.oracle(**weights | {"x": x[-64:]}), 2e-2)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 32768), (32768, 64)])
+def test_multi_lora_past_32_bit_offsets(gpu_kernel, inputs, outputs):
+    """Both the tokens and the adapters lie that far."""
+    x, w = random_on_device(65600, inputs), random_on_device(inputs, outputs, seed=1)
+    a, b = random_on_device(1024, inputs, 65, seed=2), random_on_device(1024, 65, outputs, seed=3)
+    ids = np.arange(-len(x), 0) % 1024
+    y = jax_fused.multi_lora_matmul(x, w, a, b, ids, implementation=gpu_kernel)
+    assert_close(y[-2:], oracles.multi_lora(x[-2:], w, a[-2:], b[-2:], np.arange(2)), 2e-2)
 
 
 def test_attention_past_32_bit_offsets(gpu_kernel):

@@ -12,6 +12,7 @@ import jax_fused
 
 # The relative error, in the L2 norm, that each output and gradient may have.
 LIMITS = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5}
+_Variant = tuple[str | None, Callable, dict, dict]  # Its name, op, options and arrays.
 
 
 @dataclasses.dataclass
@@ -66,6 +67,7 @@ def cases(implementation: str) -> Iterator[Case]:
         (jax_fused.causal_conv1d_step, silu, first_step(conv, 3, width)),
     ]
     variants = [(None, *op) for op in ops] + _adapter_variants(lora, normal(264))
+    variants += _serving_variants(lora, normal)
     for dtype in LIMITS if is_full else ["float32"]:
         for variant, op, options, arrays in variants:
             rounded = {name: x.astype(jnp.dtype(dtype)) for name, x in arrays.items()}
@@ -73,9 +75,7 @@ def cases(implementation: str) -> Iterator[Case]:
             yield Case(op.__name__, variant, dtype, implementation, function, rounded)
 
 
-def _adapter_variants(
-    lora: dict[str, np.ndarray], magnitude: np.ndarray
-) -> list[tuple[str | None, Callable, dict, dict]]:
+def _adapter_variants(lora: dict[str, np.ndarray], magnitude: np.ndarray) -> list[_Variant]:
     trained = {name: x for name, x in lora.items() if name != "w"}
     many, few = (trained | {"x": np.resize(lora["x"], (n, len(lora["w"])))} for n in (200, 5))
     with jax.default_device(jax.local_devices(backend="cpu")[0]):  # The GPU is under test.
@@ -87,4 +87,19 @@ def _adapter_variants(
         ("GELU and dropout", jax_fused.lora_matmul, dropping, lora),
         ("an fp8 base", jax_fused.lora_matmul, {"w": fp8}, many),
         ("an int8 base and few tokens", jax_fused.lora_matmul, {"w": int8}, few),
+    ]
+
+
+def _serving_variants(lora: dict[str, np.ndarray], normal: Callable) -> list[_Variant]:
+    query, lengths = normal(2, 3, 4, 64), [520, 21]  # The longer one takes two spans.
+    cache = {name: normal(2, 528, 2, 64) for name in ("key", "value")}
+    pools = {f"{name}_pages": x.reshape(66, 16, 2, 64) for name, x in cache.items()}
+    cached = {"key_value_seq_lengths": lengths}
+    paged = {"page_table": np.arange(66)[::-1].reshape(33, 2).T, "lengths": lengths}
+    stacked = {name: normal(3, *lora[name].shape, scale=0.1) for name in "ab"}
+    mixed = {"adapter_ids": np.arange(len(lora["x"])) % 4, "scale": [0.5, 1, 2]}
+    return [
+        ("few queries", jax_fused.dot_product_attention, cached, {"query": query} | cache),
+        (None, jax_fused.paged_attention, paged, {"query": query} | pools),
+        (None, jax_fused.multi_lora_matmul, mixed, lora | stacked),
     ]
