@@ -56,15 +56,15 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
         tokens = tokenizer.encode(text).ids
         data = batches(np.array(tokens), args.batch, args.length)
         model, weights = llama_checkpoint.load_model(folder, args.dtype)
-        prompt = tokens[:16] if args.prompt is None else tokenizer.encode(args.prompt).ids
+        prompt = tokens[:16]
+        if args.prompt is not None:
+            prompt = llama_checkpoint.encode_prompt(tokenizer, args.prompt)
         llama_checkpoint.check_tokens(weights, tokens + prompt)
         if args.output:  # Find out now, and not after training.
             args.output.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=args.output).close()
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
-    if not prompt:
-        parser.error(f"--prompt {args.prompt!r} has no tokens.")
     model = dataclasses.replace(model, implementation=args.implementation)
 
     def print_sample(title: str, adapters: dict) -> None:
@@ -80,7 +80,8 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     print(training.describe_losses(losses))
     if args.output:
         config = {"base_model_name_or_path": args.model, "task_type": "CAUSAL_LM"}
-        jax_fused.peft.save(args.output, llama.peft_layers(model, adapters), config=config)
+        layers = llama.peft_layers(adapters, model.lora_scale)
+        jax_fused.peft.save(args.output, layers, config=config)
         print(f"Saved the adapter to {args.output}.")
     print_sample("After", adapters)
     return losses

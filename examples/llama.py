@@ -36,6 +36,9 @@ class Llama:
 
         stream = weights["embedding"][tokens]
         stream, _ = jax.lax.scan(through_layer, stream, (weights["layers"], adapters))
+        return self.logits(weights, stream)
+
+    def logits(self, weights: dict, stream: jax.Array) -> jax.Array:
         head = weights.get("head", weights["embedding"])
         stream = self._norm(stream, weights["norm"])
         return jnp.einsum("btd,vd->btv", stream, head, preferred_element_type=jnp.float32)
@@ -51,17 +54,19 @@ class Llama:
             implementation=self.implementation,
         )
 
-    def layer(self, stream: jax.Array, weights: dict, project: Callable) -> jax.Array:
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        query, key = (self.rotate(x, jnp.arange(x.shape[1])) for x in (query, key))
+        return jax_fused.dot_product_attention(
+            query, key, value, is_causal=True, implementation=self.implementation
+        )
+
+    def layer(
+        self, stream: jax.Array, weights: dict, project: Callable, attend: Callable | None = None
+    ) -> jax.Array:
         x = self._norm(stream, weights["input_layernorm.weight"])
         heads = (*x.shape[:2], -1, 2 * len(self.rope_frequencies))
         query, key, value = (project(f"self_attn.{name}_proj", x).reshape(heads) for name in "qkv")
-        attended = jax_fused.dot_product_attention(
-            self._rotate(query),
-            self._rotate(key),
-            value,
-            is_causal=True,
-            implementation=self.implementation,
-        )
+        attended = (attend or self.attend)(query, key, value)
         stream += project("self_attn.o_proj", jax.lax.collapse(attended, 2))
 
         x = self._norm(stream, weights["post_attention_layernorm.weight"])
@@ -73,17 +78,17 @@ class Llama:
         wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.norm_epsilon)
         return wide.astype(x.dtype) * weight
 
-    def _rotate(self, x: jax.Array) -> jax.Array:
-        angles = jnp.arange(x.shape[1])[:, None, None] * jnp.array(self.rope_frequencies)
+    def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        angles = positions[..., None, None] * jnp.array(self.rope_frequencies)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         low, high = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
 
 
-def peft_layers(model: Llama, adapters: dict) -> dict[str, jax_fused.peft.LoRA]:
+def peft_layers(adapters: dict, scale: float) -> dict[str, jax_fused.peft.LoRA]:
     """The adapters under the names of the modules in `transformers`."""
     return {
-        f"model.layers.{layer}.{name}": jax_fused.peft.LoRA(a, b, model.lora_scale)
+        f"model.layers.{layer}.{name}": jax_fused.peft.LoRA(a, b, scale)
         for name, stacks in jax.device_get(adapters).items()
         for layer, (a, b) in enumerate(zip(*stacks, strict=True))
     }

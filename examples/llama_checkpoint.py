@@ -56,6 +56,16 @@ def load_model(folder: pathlib.Path, dtype: Any) -> tuple[Llama, dict]:
         raise ValueError(f"the checkpoint in {folder} lacks {error}.") from None
 
 
+def encode_prompt(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # Python keeps such bytes of a command line as lone surrogates.
+        raise ValueError(f"the prompt {text!r} is not in the terminal's encoding.") from None
+    if not (tokens := tokenizer.encode(text).ids):
+        raise ValueError(f"the prompt {text!r} has no tokens.")
+    return tokens
+
+
 def check_tokens(weights: dict, tokens: Iterable[int]) -> None:
     """JAX would silently clamp an id that is out of range."""
     if (largest := max(tokens)) >= (count := len(weights["embedding"])):

@@ -11,6 +11,7 @@ import pytest
 import finetune_llama
 import jax_fused
 import llama_checkpoint
+import serve_adapters
 import tiny_llama
 import training
 from accuracy import assert_close, normal
@@ -150,3 +151,24 @@ def test_the_examples_adapter_gives_the_same_logits_in_peft(tmp_path, monkeypatc
     theirs = loaded_by_peft(base, tmp_path / "adapter")
     assert theirs.peft_config["default"].base_model_name_or_path == name
     assert_close(after, theirs(torch.tensor(tokens)).logits.detach().numpy(), 2e-5)
+
+
+def test_a_served_batch_is_what_peft_generates_for_each_prompt_alone(tmp_path):
+    import torch
+    import transformers
+
+    folder = llama_checkpoint.find_folder("HuggingFaceTB/SmolLM2-135M")
+    _, weights = llama_checkpoint.load_model(folder, "float32")
+    requests = serve_adapters.random_requests(tmp_path, weights)[1:]
+    results = serve_adapters.main(["--tokens=8", *(x for r in requests for x in ("--request", *r))])
+
+    tokenizer, differs_from_base = llama_checkpoint.load_tokenizer(folder), []
+    for (adapter, text), result in zip(requests, results, strict=True):
+        base = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        theirs = loaded_by_peft(base, adapter)
+        options = {"input_ids": torch.tensor([tokenizer.encode(text).ids]), "max_new_tokens": 8}
+        assert theirs.generate(**options, do_sample=False)[0, -8:].tolist() == result.tolist()
+        with theirs.disable_adapter():
+            plain = theirs.generate(**options, do_sample=False)[0, -8:].tolist()
+        differs_from_base.append(plain != result.tolist())
+    assert any(differs_from_base)
