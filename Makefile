@@ -40,6 +40,7 @@ test-releases:
 benchmark: $(VENV)/has-examples$(COMMA)jax-triton$(SUFFIX)
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/adapters.py
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/scan_scaling.py
 	$(BIN)/python benchmarks/scan_steps.py

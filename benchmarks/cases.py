@@ -224,7 +224,6 @@ def full_size() -> Iterator[Case]:
     yield attention_case("groups of 7", (4, 3001, 3001, 28, 4, 128), trains=False)
     yield attention_case("head size 96", (4, 4096, 4096, 32, 32, 96), trains=False)
     yield attention_case("head size 256", (2, 4096, 4096, 16, 8, 256))
-    yield attention_case("decode", (32, 1, 8192, 32, 8, 128), trains=False, is_causal=False)
     yield adapter_case("LoRA", 8192, 4096, 4096, 16)
     yield adapter_case("LoRA", 8192, 4096, 14336, 64)
     yield from scans()

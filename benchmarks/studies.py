@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 
 import cases
+import serving_cases
 from adapter_cases import adapter_case
 from jax_fused._abi.settings import override_settings
 
@@ -126,6 +127,23 @@ def _adapters(small: bool, outputs: int, rank: int) -> Iterator[Study]:
         yield Study(name, case, trained, f"_lora.tiles:{table}", candidates)
 
 
+def _serving(small: bool) -> Iterator[Study]:
+    decode = _each(keys=(32, 64, 128), warps=(2, 4), stages=(3, 5))
+    decode += _each(ENOUGH_PROGRAMS=(256, 512, 2048), SHORTEST_SPAN=(128, 256, 512))
+    for case in serving_cases.decoding(small):
+        yield Study(f"serving, {case.name}", case, (), "_attention.launch_decode:_tiles", decode)
+    shrink = _each(span=(512, 1024, 4096), depth=(64, 128, 256), stages=(3, 5))
+    gradient = _each(columns=(64, 128), depth=(32, 64), stages=(3, 5))
+    for case in serving_cases.adapters(small):
+        for kernel, trained, candidates in [
+            ("shrink", (), shrink),
+            ("expand", (), _each(columns=(128, 256, 512), warps=(2, 4, 8))),
+            ("gradient", case.trained, gradient),
+        ]:
+            name, table = f"serving, {case.name}, {kernel}", f"_lora.multi.tiles:{kernel}_tiles"
+            yield Study(name, case, trained, table, candidates)
+
+
 def all_studies(small: bool) -> dict[str, Study]:
     studies = [x for size in (64, 128, 256) for x in _attention(size, 256 if small else 4096)]
     *selective, ssd = cases.small_scans() if small else cases.scans()
@@ -133,5 +151,5 @@ def all_studies(small: bool) -> dict[str, Study]:
     convolution = cases.convolution_case(8, 32 if small else 2048, 4096)
     studies += [*_ssd_scan(ssd), *_convolution(convolution)]
     studies += [_step(case) for case in cases.steps(small) if "conv" not in case.name]
-    studies += [*_adapters(small, 4096, 16), *_adapters(small, 14336, 64)]
+    studies += [*_adapters(small, 4096, 16), *_adapters(small, 14336, 64), *_serving(small)]
     return {study.name: study for study in studies}

@@ -13,6 +13,7 @@ import measure
 import run
 import scan_scaling
 import scan_steps
+import serving
 import tune
 
 
@@ -66,6 +67,18 @@ def test_the_adapters_sweep_checks_and_times_each_way(kind, tmp_path):
     rows = json.loads((tmp_path / "adapters.json").read_text())["rows"]
     assert [row["pass"] for row in rows] == ["forward", "both"]
     assert {"default", "bare", *adapter_cases.KINDS[kind].plain} <= rows[1]["us"].keys()
+
+
+@pytest.mark.parametrize(
+    ("only", "ways"), [("batch 1,", 3), ("pages of 16", 3), ("adapters", 5)], ids=str
+)
+def test_the_serving_benchmark_checks_and_times_each_way(only, ways, tmp_path):
+    serving.main(["--small", f"--only={only}", f"--output={tmp_path}"])
+    (row,) = json.loads((tmp_path / "serving.json").read_text())["rows"]
+    assert len(row["us"]) == ways
+    assert (
+        f"| {row['best']} | {row['us'][row['best']]:.1f} |" in (tmp_path / "serving.md").read_text()
+    )
 
 
 def test_a_candidate_changes_the_program_and_nothing_after_it():
