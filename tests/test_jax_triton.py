@@ -9,7 +9,7 @@ import pytest
 import accuracy
 import jax_fused
 from accuracy import assert_close, assert_same_bits
-from catalog import ATTENTION, CONV, LORA, OPS, SCAN, SSD, for_each, with_gradients
+from catalog import ATTENTION, CONV, LORA, OPS, SCAN, SERVING, SSD, for_each, with_gradients
 from jax_fused._abi.plan import Pointer, Scalar
 from jax_fused._abi.releases import jax_triton_takes_gluon
 from jax_fused._abi.settings import override_settings
@@ -37,13 +37,14 @@ def as_jaxlib_takes_it(parameter):
     return {"shape": list(parameter.sizes[::-1]), "swizzle": parameter.swizzle}
 
 
-@for_each(OPS)
+@for_each(OPS + SERVING)
 def test_jaxlib_is_handed_our_plan(op, kernels_planned, monkeypatch):
     theirs = record_jax_triton(functools.partial(monkeypatch.setattr, raising=False))
     for launcher in ("native", "jax-triton"):
         with same_kernels(), jax_fused.use_launcher(launcher):
             lowered_for("sm_90", jax.vmap(op.using("triton")), **stacked(op.inputs("bfloat16")))
-    plan, (launch,) = kernels_planned[-1].plan, theirs
+    assert len(theirs) == op.forward_launches
+    plan, launch = kernels_planned[-1].plan, theirs[-1]
     assert (launch.name, launch.warps * 32) == (plan.kernel_name, plan.threads)
     assert (launch.grid, launch.shared_bytes) == ([plan.programs, 1, 1], plan.stamp.shared_bytes)
     parameters = [
@@ -81,7 +82,7 @@ def test_export_is_refused():
 
 
 @pytest.mark.gpu
-@for_each(OPS)
+@for_each(OPS + SERVING)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_both_launchers_give_the_same_bits(op, dtype, poisons):
@@ -92,7 +93,8 @@ def test_both_launchers_give_the_same_bits(op, dtype, poisons):
     for launcher, target in [("jax-triton", "triton_kernel_call"), ("native", "jax_fused_launch")]:
         with same_kernels(), override_settings(launcher=launcher, poison_outputs=poisons):
             compiled = jax.jit(function).lower(arrays).compile()
-        assert compiled.as_text().count(f'target="{target}') == op.launches(on_hopper=False)
+        launches = op.launches(on_hopper=False) - op.merged_launches
+        assert compiled.as_text().count(f'target="{target}') == launches
         results[launcher] = compiled(arrays)
     assert_same_bits(results["jax-triton"], results["native"])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
