@@ -247,9 +247,19 @@ def test_a_second_derivative_through_a_residual_is_refused():
         jax.grad(lambda x: d_b(x).sum())(arrays["x"])
 
 
-@for_each_op
-def test_strict_promotion(op, implementation):
+def check_strict_promotion(op, implementation):
     function, arrays = with_gradients(op.using(implementation)), op.inputs("bfloat16")
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         strict = function(arrays)
     assert_close(strict, function(arrays))
+
+
+@for_each_op
+def test_strict_promotion(op, implementation):
+    check_strict_promotion(op, implementation)
+
+
+@for_each_op
+def test_strict_promotion_in_the_backward_references(op, on_the_cpu):
+    """Only the default reaches them, and only off a GPU."""
+    check_strict_promotion(op, None)

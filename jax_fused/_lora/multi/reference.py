@@ -38,7 +38,7 @@ def adapter_gradients(options: Options, **arrays: jax.Array) -> Arrays:
     hidden, d_projection = (_scaled(options, arrays[x], arrays) for x in ("hidden", "d_projection"))
 
     def summed_like(weights: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-        outer = left[..., :, None] * right[..., None, :]
+        outer = left.astype(hidden.dtype)[..., :, None] * right.astype(hidden.dtype)[..., None, :]
         sums = jnp.zeros(weights.shape, outer.dtype)
         if sums.size:  # JAX refuses to index an empty axis.
             at = sums.at[arrays["adapter_ids"]]
