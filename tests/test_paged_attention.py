@@ -175,7 +175,8 @@ def test_append_writes_new_tokens_and_drops_the_rest(counts):
 
 
 def test_append_updates_donated_pages_in_place():
-    arrays = jax.device_put(append_inputs())
+    # On a CPU, device_put may share NumPy's memory, which cannot be donated.
+    arrays = jax.tree.map(jax.numpy.copy, jax.device_put(append_inputs()))
     addresses = [arrays[x].unsafe_buffer_pointer() for x in ("key_pages", "value_pages")]
     append = jax.jit(append_to_pages, donate_argnums=(2, 3))
     compiled = append.lower(*(arguments := [arrays[name] for name in append_inputs()])).compile()
