@@ -2,8 +2,11 @@
 
 import re
 
+import pytest
+
 import binaries
 from jax_fused._abi.plan import Pointer, Scalar, TensorMap
+from jax_fused._abi.targets import TARGETS
 
 # KiB of shared memory for one program, and the matrix instruction, from the vendors' manuals.
 HARDWARE = {
@@ -19,6 +22,17 @@ HARDWARE = {
     "gfx1100": (64, "v_wmma_f32"),
     "gfx1201": (64, "v_wmma_f32"),
 }
+
+
+def for_each_target_and_case(cases, sample, hopper_only=None):
+    """`sample` names, for each target, the cases that are not left to `make test-targets`."""
+    pairs = []
+    for target in TARGETS:
+        own = cases | hopper_only if hopper_only and target == "sm_90" else cases
+        for name, case in own.items():
+            marks = () if name in sample.get(target, ()) else pytest.mark.matrix
+            pairs.append(pytest.param(target, case, id=f"{target}-{name}", marks=marks))
+    return pytest.mark.parametrize(("target", "case"), pairs)
 
 
 def machine_code(launch):

@@ -12,8 +12,12 @@ import accuracy
 import jax_fused
 from catalog import with_gradients
 from jax_fused._abi.settings import override_settings
-from jax_fused._abi.targets import TARGETS
-from planned import assert_plan_fits_binary, has_float_atomics, machine_code
+from planned import (
+    assert_plan_fits_binary,
+    for_each_target_and_case,
+    has_float_atomics,
+    machine_code,
+)
 from programs import lowered_for
 from register_races import assert_no_race, assert_products_overlap
 
@@ -96,14 +100,7 @@ SAMPLE = {
 }
 
 
-def each_target_and_case():
-    for target in TARGETS:
-        for name, case in CASES.items():
-            marks = () if name in SAMPLE.get(target, ()) else pytest.mark.matrix
-            yield pytest.param(target, case, id=f"{target}-{name}", marks=marks)
-
-
-@pytest.mark.parametrize(("target", "case"), list(each_target_and_case()))
+@for_each_target_and_case(CASES, SAMPLE)
 def test_each_option_compiles_and_fits(target, case, kernels_planned):
     case.lower(target)
     is_hopper = target == "sm_90" and case.dtype == "bfloat16" and not case.stored

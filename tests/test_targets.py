@@ -16,7 +16,13 @@ from catalog import ATTENTION, CONV, CONV_STEP, LORA, SCAN, SCAN_STEP, SSD, SSD_
 from jax_fused._abi import tracing
 from jax_fused._abi.settings import override_settings
 from jax_fused._abi.targets import TARGETS
-from planned import HARDWARE, assert_plan_fits_binary, has_float_atomics, machine_code
+from planned import (
+    HARDWARE,
+    assert_plan_fits_binary,
+    for_each_target_and_case,
+    has_float_atomics,
+    machine_code,
+)
 from register_races import assert_no_race
 
 CLOCK = re.compile(r"%globaltimer|s_memrealtime|MSG_RTN_GET_REALTIME")
@@ -127,13 +133,6 @@ SAMPLE = {
 }
 
 
-def each_target_and_case():
-    for target in TARGETS:
-        for name, case in (CASES | HOPPER_ONLY if target == "sm_90" else CASES).items():
-            marks = () if name in SAMPLE[target] else pytest.mark.matrix
-            yield pytest.param(target, case, id=f"{target}-{name}", marks=marks)
-
-
 def matrix_instruction(target, case):
     """None where the hardware has none that keeps the case's precision."""
     instruction = HARDWARE[target][1]
@@ -147,7 +146,7 @@ def matrix_instruction(target, case):
     return instruction if target.startswith("gfx9") else None
 
 
-@pytest.mark.parametrize(("target", "case"), list(each_target_and_case()))
+@for_each_target_and_case(CASES, SAMPLE, HOPPER_ONLY)
 def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_for, monkeypatch):
     monkeypatch.setattr(tracing, "collect", lambda *_: None)  # A host callback needs the device.
     switches = {case.switch: True} if case.switch else {}
