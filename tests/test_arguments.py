@@ -45,7 +45,7 @@ IDS = zeros(4, 17, dtype="int64")
         (ATTENTION, {"scale": np.nan}, "scale=nan must be one finite real number"),
         (ATTENTION, {"is_causal": "yes"}, "is_causal='yes' must be True or False"),
         (ATTENTION, {"precision": "exact"}, "precision='exact' is not supported"),
-        (ATTENTION, {"bias": zeros(17, 9)}, "must broadcast to [B, N, T, S] = [4, 4, 17, 11]"),
+        (ATTENTION, {"bias": zeros(17, 9)}, "It must broadcast to [B, N, T, S] = [4, 4, 17, 11]"),
         (ATTENTION, {"bias": zeros(2, 17, 11)}, "bias has shape (2, 17, 11)"),
         (ATTENTION, {"bias": zeros(11, dtype="complex64")}, "complex64. It must be real"),
         (ATTENTION, {"bias": "none"}, "bias is not an array of numbers"),
