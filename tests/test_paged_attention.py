@@ -88,13 +88,14 @@ def test_a_wide_id_does_not_wrap_into_the_pool(implementation, dtype):
         assert_same_bits(*(attend(page_table=x, lengths=[32]) for x in (table, [[1, -1]])))
 
 
-def test_unused_memory_may_hold_anything(implementation):
-    clean = paged_inputs(2, 3, 8, 16, 2, 1, 8, "float16")
+@pytest.mark.parametrize(("queries", "window"), [(3, 20), (20, 3)])  # Both see the same keys.
+def test_unused_memory_may_hold_anything(implementation, queries, window):
+    clean = paged_inputs(2, queries, 8, 16, 2, 1, 8, "float16")
     table, lengths = np.int32([[5, 2, 7, 1], [4, 0, 0, 0]]), np.int32([60, 5])
     is_seen = np.zeros((8, 16, 1, 1), bool)
     is_seen[7, 5:], is_seen[1, :12], is_seen[4, :5] = True, True, True
     dirty = {x: np.where(is_seen, clean[x], np.nan) for x in ("key_pages", "value_pages")}
-    options = {"page_table": table, "lengths": lengths, "local_window_size": 20}
+    options = {"page_table": table, "lengths": lengths, "local_window_size": window}
     attend = functools.partial(paged_attention, **options, implementation=implementation)
     results = jax.jit(with_gradients(attend))(clean | dirty)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))

@@ -49,6 +49,8 @@ def _gathered(options: Options, arrays: Arrays) -> Arrays:
         dense[name] = jax.lax.collapse(rows_or_zeros(dense.pop(pool), table), 1, 3)
     exists = jnp.repeat(is_index(table, keys), keys.shape[1], axis=1)
     dense["mask"] = exists[:, None, None, None]
+    if visibility.is_decoding(dense):  # The dense op then zeroes them itself.
+        return dense
     return visibility.zeroed_outside_band(options, dense)
 
 
