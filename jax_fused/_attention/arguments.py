@@ -90,9 +90,7 @@ def per_head(arrays: Arrays, **given: Any) -> Arrays:
 
 def _addend(name: str, value: Any, arrays: Arrays) -> jax.Array:
     """Keeps a dtype that kernels read, and casts any other to that of the scores."""
-    array = checks.array(name, value)
-    if jnp.iscomplexobj(array):
-        raise ValueError(f"{name} has dtype {array.dtype}. It must be real.")
+    array = checks.real_array(name, value)
     is_readable = checks.dtype_limit({name: array}) is None
     return array if is_readable else array.astype(wide_dtype(arrays["query"].dtype))
 

@@ -41,6 +41,12 @@ def array(name: str, value: Any) -> jax.Array:
         raise ValueError(f"{name} is not an array of numbers: {error}") from None
 
 
+def real_array(name: str, value: Any) -> jax.Array:
+    if jnp.iscomplexobj(result := array(name, value)):
+        raise ValueError(f"{name} has dtype {result.dtype}. It must be real.")
+    return result
+
+
 def integer_array(name: str, value: Any) -> jax.Array:
     result = array(name, value)
     if not jnp.issubdtype(result.dtype, jnp.integer):

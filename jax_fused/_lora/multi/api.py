@@ -78,10 +78,8 @@ def _stacked_pair(w: jax.Array, a: Any, b: Any) -> Arrays:
 def _scales(scale: Any, adapters: int, dtype: Any) -> tuple[float, Arrays]:
     """Multiplying a traced scale into a would read every adapter, used or not."""
     if isinstance(scale, list | tuple) or np.ndim(scale):
-        scales = checks.array("scale", scale)
+        scales = checks.real_array("scale", scale)
         checks.check_shape("scale", scales, "one number, or [E]", adapters)
-        if jnp.iscomplexobj(scales):
-            raise ValueError(f"scale has dtype {scales.dtype}. It must be real.")
     elif isinstance(number := checks.scalar("scale", scale), float):
         return number, {}
     else:
