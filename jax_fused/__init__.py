@@ -6,6 +6,7 @@ from jax_fused._abi.handler import register
 from jax_fused._abi.settings import check_bounds, compile_for, use_launcher
 from jax_fused._abi.tracing import trace_programs
 from jax_fused._attention.api import dot_product_attention
+from jax_fused._attention.balanced_order import from_balanced_order, to_balanced_order
 from jax_fused._attention.paged_api import append_to_pages, paged_attention
 from jax_fused._lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
 from jax_fused._lora.multi.api import multi_lora_matmul
@@ -26,6 +27,7 @@ __all__ = [
     "dora_norm",
     "dot_product_attention",
     "export",
+    "from_balanced_order",
     "loha_matmul",
     "lokr_matmul",
     "lora_matmul",
@@ -38,6 +40,7 @@ __all__ = [
     "selective_scan_step",
     "ssd_scan",
     "ssd_step",
+    "to_balanced_order",
     "trace_programs",
     "use_launcher",
 ]

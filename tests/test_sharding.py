@@ -268,5 +268,9 @@ def test_another_dimension_is_gathered_under_auto_and_refused_under_explicit(op,
     compiled = function.lower(**sharded).compile()
     assert_close(compiled(**sharded), jax.jit(op.oracle)(**arrays))
     assert "all-gather" in collectives(compiled)
-    with pytest.raises(ValueError, match=f"^{name} .* the op needs all of it"):
+    is_time = letter in "ts"
+    if is_time and name == next(iter(arrays)):
+        return  # Explicit axes split the first array's time, as test_time_layouts.py shows.
+    why = "other operands differ" if is_time else "the op needs all of it"
+    with pytest.raises(ValueError, match=f"^{name} .* {why}"):
         function(**placed(arrays, make_mesh((2, 1), EXPLICIT), specs))

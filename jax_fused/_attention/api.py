@@ -11,6 +11,7 @@ from jax_fused._attention.op import attention
 from jax_fused._attention.options import Options
 from jax_fused._op import checks, dropout
 from jax_fused._op.dispatch import Implementation, make_request
+from jax_fused._op.time_shards import AxisName
 
 Integers = ArrayLike | Sequence[int]
 Window = int | jax.Array | tuple[int | jax.Array, int | jax.Array]
@@ -32,6 +33,8 @@ class _Keywords(TypedDict, total=False):
     dropout_key: jax.Array | None
     precision: jax.lax.Precision | str | None
     deterministic_backward: bool
+    sequence_axis: AxisName | None
+    balanced_order: bool
 
 
 @overload
@@ -79,12 +82,14 @@ def dot_product_attention(
     dropout_key: jax.Array | None = None,
     precision: jax.lax.Precision | str | None = None,
     deterministic_backward: bool = False,
+    sequence_axis: AxisName | None = None,
+    balanced_order: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`softmax(scale * query @ key.T + bias) @ value`, as in `jax.nn.dot_product_attention`.
 
     B is the batch, T and S the query and key lengths, N and K the query and key heads, and H and V
     the head sizes. Scores are scaled, then biased, then capped, then masked. Scores, softmax and
-    sums are float32. B and the heads may be sharded.
+    sums are float32. B, time and the heads may be sharded.
 
     Query t stands at position p = t + query_offset among the keys. With T = 3 and S = 6:
 
@@ -119,6 +124,10 @@ def dot_product_attention(
       precision: for float32 dots. None follows `jax.default_matmul_precision`.
       deterministic_backward: gives query's gradient the same bits on every run, at some cost in
         speed on Hopper. All other results always have.
+      sequence_axis: inside `shard_map`, the axis or axes that split T and S. Positions and lengths
+        then count in the whole sequence, and a bias or mask has the keys of all shards.
+      balanced_order: says that sharded time is in the order that `to_balanced_order` gives, in
+        every array. The results are too.
 
     Returns:
       The output [B, T, N, V], in query's dtype. With `return_residual`, also the float32
@@ -129,25 +138,26 @@ def dot_product_attention(
     is_batched = arrays["query"].ndim == 4
     arrays = arguments.heads(**arrays)
     limit = arguments.kernel_limit(arrays)
+    time = arguments.time_shards(arrays, sequence_axis, balanced_order)
+    batch = arrays["query"].shape[0]
+    queries, keys = (time.whole_length(arrays[name].shape[1]) for name in ("query", "key"))
     arrays["query"], scale = arguments.positive_scale(arrays["query"], scale)
     if bias is not None:
-        arrays["bias"] = arguments.bias(bias, arrays)
+        arrays["bias"] = arguments.bias(bias, arrays, keys)
     if mask is not None:
-        arrays["mask"] = arguments.mask(mask, arrays)
+        arrays["mask"] = arguments.mask(mask, arrays, keys)
     if query_seq_lengths is not None:
         arrays["query_lengths"] = arguments.lengths(
-            "query_seq_lengths", query_seq_lengths, arrays["query"]
+            "query_seq_lengths", query_seq_lengths, batch, queries
         )
     if key_value_seq_lengths is not None:
         arrays["key_lengths"] = arguments.lengths(
-            "key_value_seq_lengths", key_value_seq_lengths, arrays["key"]
+            "key_value_seq_lengths", key_value_seq_lengths, batch, keys
         )
     if segment_ids is not None:
         arrays |= arguments.segment_ids(segment_ids, arrays)
     arrays |= arguments.per_head(arrays, sinks=sinks, alibi_slopes=alibi_slopes)
-    static, traced = arguments.positions(
-        is_causal, local_window_size, query_offset, arrays, arrays["key"].shape[1]
-    )
+    static, traced = arguments.positions(is_causal, local_window_size, query_offset, arrays, keys)
     options = Options(
         scale,
         checks.dot_precision(precision, arrays["query"].dtype),
@@ -155,6 +165,8 @@ def dot_product_attention(
         dropout_rate=dropout.checked_rate(dropout_rate, dropout_key),
         returns_residual=checks.flag("return_residual", return_residual),
         deterministic_backward=checks.flag("deterministic_backward", deterministic_backward),
+        time=time,
+        is_balanced=bool(balanced_order) and time.count > 1,
         **static,
     )
     request = make_request("fused_attention", implementation, limit)

@@ -10,9 +10,10 @@ import numpy as np
 
 from jax_fused._attention.tiles import MAX_HEAD_SIZE
 from jax_fused._attention.visibility import MAX_POSITION, MAX_WINDOW
-from jax_fused._op import checks
+from jax_fused._op import checks, explicit
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
+from jax_fused._op.time_shards import TimeShards
 
 _SMALLEST_SCALE = 1e-30  # Safely above 0 in float32.
 
@@ -54,6 +55,24 @@ def _batched(name: str, array: jax.Array, legend: str, batch: int, *sizes: int |
     return array
 
 
+def time_shards(arrays: Arrays, sequence_axis: Any, balanced_order: Any) -> TimeShards:
+    time = explicit.time_shards(arrays["query"], 1, sequence_axis)
+    is_balanced = checks.flag("balanced_order", balanced_order)
+    if is_balanced and not time.axes:
+        raise ValueError(
+            "balanced_order=True needs to know the shards. Shard query's time over an Explicit "
+            "axis, or name the sequence_axis inside shard_map."
+        )
+    parts = time.count * (1 + is_balanced)
+    for name in ("query", "key") if time.count > 1 else ():
+        if (length := time.whole_length(arrays[name].shape[1])) % parts or length > MAX_POSITION:
+            raise ValueError(
+                f"{name} has length {length} over {time.count} shards. It must be a multiple of "
+                f"{parts}, and at most {MAX_POSITION}."
+            )
+    return time
+
+
 def positive_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
     """Kernels take the row maximum before scaling, so they need a static scale above 0."""
     if scale is None and jax.export.is_symbolic_dim(query.shape[-1]):
@@ -67,18 +86,18 @@ def positive_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
     return (query.astype(wide) * jnp.asarray(scale, wide)).astype(query.dtype), 1.0
 
 
-def bias(value: Any, arrays: Arrays) -> jax.Array:
-    return _per_score("bias", _addend("bias", value, arrays), arrays)
+def bias(value: Any, arrays: Arrays, keys: int) -> jax.Array:
+    return _per_score("bias", _addend("bias", value, arrays), arrays, keys)
 
 
-def mask(value: Any, arrays: Arrays) -> jax.Array:
+def mask(value: Any, arrays: Arrays, keys: int) -> jax.Array:
     array = checks.array("mask", value)
     if array.dtype != bool:
         raise ValueError(
             f"mask has dtype {array.dtype}. It must be bool, and True where a query sees a key. "
             "Pass what is to be added to the scores as bias."
         )
-    return _per_score("mask", array, arrays)
+    return _per_score("mask", array, arrays, keys)
 
 
 def per_head(arrays: Arrays, **given: Any) -> Arrays:
@@ -95,9 +114,9 @@ def _addend(name: str, value: Any, arrays: Arrays) -> jax.Array:
     return array if is_readable else array.astype(wide_dtype(arrays["query"].dtype))
 
 
-def _per_score(name: str, array: jax.Array, arrays: Arrays) -> jax.Array:
+def _per_score(name: str, array: jax.Array, arrays: Arrays, keys: int) -> jax.Array:
     batch, queries, query_heads, _ = arrays["query"].shape
-    full = (batch, query_heads, queries, arrays["key"].shape[1])
+    full = (batch, query_heads, queries, keys)
     shape = (1,) * (4 - array.ndim) + array.shape
     if len(shape) > 4 or any(size not in (1, want) for size, want in zip(shape, full, strict=True)):
         raise ValueError(
@@ -106,9 +125,9 @@ def _per_score(name: str, array: jax.Array, arrays: Arrays) -> jax.Array:
     return jnp.expand_dims(array, range(4 - array.ndim))
 
 
-def lengths(name: str, value: Any, sequences: jax.Array) -> jax.Array:
-    array = checks.clipped(checks.integer_array(name, value), 0, sequences.shape[1])
-    checks.check_shape(name, array, "[B]", sequences.shape[0])
+def lengths(name: str, value: Any, batch: int, longest: int) -> jax.Array:
+    array = checks.clipped(checks.integer_array(name, value), 0, longest)
+    checks.check_shape(name, array, "[B]", batch)
     return array
 
 

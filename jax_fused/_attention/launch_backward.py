@@ -31,7 +31,7 @@ def backward(
     if visibility.is_decoding(arrays):
         arrays = visibility.zeroed_outside_band(options, arrays)
     call = Call.of(backend, options, arrays)
-    row_offset = _row_offset(arrays)
+    row_offset = reference.row_offset(arrays)
     tiles = hopper_tiles.backward_tiles(call) if call.fits_hopper else None
     call = dataclasses.replace(call, arrays=call.arrays | _rows(call, row_offset, bool(tiles)))
     gradients: Arrays = {}
@@ -44,18 +44,9 @@ def backward(
     if "d_bias" in wanted:
         gradients["d_bias"] = _bias(call)
     if "d_sinks" in wanted:
-        gradients["d_sinks"] = _sinks(call.unit, arrays, row_offset)
+        gradients["d_sinks"] = reference.sinks_gradient(call.unit, arrays, row_offset)
     inputs = {name: arrays[name.removeprefix("d_")] for name in wanted}
     return {name: gradients[name].reshape(x.shape).astype(x.dtype) for name, x in inputs.items()}
-
-
-def _row_offset(arrays: Arrays) -> jax.Array:
-    """It stands for both outputs. A row that sees nothing has no gradient, even from an inf."""
-    products = arrays["d_out"].astype(jnp.float32) * arrays["out"].astype(jnp.float32)
-    # Fused with the transpose, the sum takes eight times as long.
-    sums = jax.lax.optimization_barrier(products.sum(-1))
-    offset = sums.transpose(0, 2, 3, 1) - arrays["d_log_sum_exp"]
-    return jnp.where(jnp.isneginf(arrays["log2_sum"]), 0, offset)
 
 
 def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
@@ -75,13 +66,6 @@ def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
         "rows": jnp.pad(rows, [(0, 0)] * 3 + [(0, -rows.shape[-1] % _TMA_FLOATS)]),
         "has_maximum": jax.lax.collapse((row_max != 0).any(-1), 1, 3),
     }
-
-
-def _sinks(unit: float, arrays: Arrays, row_offset: jax.Array) -> jax.Array:
-    """A sink is a logit whose d_weight is 0."""
-    below_max = arrays["sinks"].astype(jnp.float32)[..., None] / unit - arrays["row_max"]
-    weights = jnp.exp(reference.log_sum_exp(unit, jnp.minimum(below_max, 0), -arrays["log2_sum"]))
-    return -jnp.where(row_offset == 0, 0, weights * row_offset).sum((0, 3))
 
 
 def _inputs(call: Call, shared: dict) -> dict:

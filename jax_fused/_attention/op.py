@@ -2,7 +2,8 @@
 
 Factors: b batch, t queries, s keys, k key heads, g query heads of one key head, h head size, v the
 values' head size. A bias or mask has a factor of its own, of size 1, wherever it is broadcast.
-With a page table of m entries, keys and values are c pages of z tokens.
+With a page table of m entries, keys and values are c pages of z tokens. Where time is sharded, a
+bias or mask has the keys of all shards, y.
 
 The backward pass gets each row's largest score and the log2 of its sum of weights. One log-sum-exp
 would lose the second where scores are large.
@@ -13,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jax_fused._attention import launch_backward, launch_forward, pages, reference
+from jax_fused._attention import launch_backward, launch_forward, pages, reference, ring_passes
 from jax_fused._attention.options import Options
 from jax_fused._op import dropout
 from jax_fused._op.derivative import by_op, pulling_back
@@ -23,6 +24,7 @@ from jax_fused._op.explicit import axis_names, sharding_like
 from jax_fused._op.groups import merge_groups, repeat_groups, shardable_groups, split_groups
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule
+from jax_fused._op.time_shards import TimeShards
 
 _BACKWARD = Definition(
     "fused_attention_backward",
@@ -31,6 +33,10 @@ _BACKWARD = Definition(
 )
 _FORWARD = Definition(
     "fused_attention", reference.forward, launch_forward.forward, by_op(_BACKWARD)
+)
+_RING_BACKWARD = Definition(_BACKWARD.name, ring_passes.reference_backward, ring_passes.backward)
+_RING_FORWARD = Definition(
+    _FORWARD.name, ring_passes.reference_forward, ring_passes.forward, by_op(_RING_BACKWARD)
 )
 _PAGED_BACKWARD = Definition(
     "fused_paged_attention_backward",
@@ -60,8 +66,8 @@ _OPERANDS = (
 )
 
 
-def _rule(arrays: Arrays) -> Rule:
-    dense = (Operand(name, _factors(arrays[name])) for name in _PER_SCORE if name in arrays)
+def _rule(arrays: Arrays, time: TimeShards) -> Rule:
+    dense = (_per_score(name, arrays[name], time) for name in _PER_SCORE if name in arrays)
     dtype = arrays["query"].dtype
     wide = wide_dtype(dtype)
     results = (
@@ -70,12 +76,22 @@ def _rule(arrays: Arrays) -> Rule:
         Result("row_max", _ROWS, wide, is_saved=True, is_output=False),
         Result("log2_sum", _ROWS, wide, is_saved=True, is_output=False),
     )
-    return Rule((*_OPERANDS, *dense), results, split="bkg")
+    return Rule(
+        (*_OPERANDS, *dense),
+        results,
+        split="bkg",
+        time="ts" if "key" in arrays else "",
+        time_shards=time,
+    )
 
 
-def _factors(dense: jax.Array) -> str:
+def _per_score(name: str, dense: jax.Array, time: TimeShards) -> Operand:
     choices = zip(dense.shape, _SCORES, _BROADCAST, strict=True)
-    return "".join(broadcast if size == 1 else factor for size, factor, broadcast in choices)
+    factors = "".join(broadcast if size == 1 else factor for size, factor, broadcast in choices)
+    if time.count == 1:
+        return Operand(name, factors)
+    # One row for all queries is small enough to gather.
+    return Operand(name, factors.replace("s", "y"), is_weight="t" not in factors)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -87,19 +103,24 @@ def attention(
 ) -> tuple[jax.Array, Any]:
     """Returns the output [B, T, N, V], and the log-sum-exp [B, T, N] or None."""
     if options.dropout_rate:
-        arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"])
+        arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"], options.time)
     arrays = _grouped(arrays)
-    definition = _PAGED_FORWARD if "page_table" in arrays else _FORWARD
-    results = Op(definition, _rule(arrays), options, request)(arrays)
+    definition = _RING_FORWARD if options.time.count > 1 else _FORWARD
+    definition = _PAGED_FORWARD if "page_table" in arrays else definition
+    results = Op(definition, _rule(arrays, options.time), options, request)(arrays)
     out = merge_groups(results["out"], 2)
     return out, merge_groups(results["log_sum_exp"], 1).mT if options.returns_residual else None
 
 
-def _noise(dropout_key: Any, query: jax.Array, key: jax.Array) -> Arrays:
+def _noise(dropout_key: Any, query: jax.Array, key: jax.Array, time: TimeShards) -> Arrays:
+    """Each shard of the caller's shard_map takes its own part of the whole sequence's words."""
     batch_axes, _, head_axes, _ = axis_names(jax.typeof(query))
-    shapes = [(query.shape[0], query.shape[2], x.shape[1]) for x in (query, key)]
-    sharding = sharding_like(query, [batch_axes, head_axes, ()])
+    shapes = [(query.shape[0], query.shape[2], time.whole_length(x.shape[1])) for x in (query, key)]
+    sharding = sharding_like(query, [batch_axes, head_axes, time.explicit])
     words = dropout.noise(dropout_key, shapes, [sharding, sharding])
+    if time.is_manual:
+        sizes = zip(words, (query.shape[1], key.shape[1]), strict=True)
+        words = [jax.lax.dynamic_slice_in_dim(x, time.index * size, size, 2) for x, size in sizes]
     return dict(zip(("query_noise", "key_noise"), words, strict=True))
 
 

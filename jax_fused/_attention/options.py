@@ -4,6 +4,8 @@ import dataclasses
 
 import jax
 
+from jax_fused._op.time_shards import WHOLE, TimeShards
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -17,6 +19,8 @@ class Options:
     dropout_rate: float = 0.0
     returns_residual: bool = False
     deterministic_backward: bool = False
+    time: TimeShards = WHOLE
+    is_balanced: bool = False
 
     def unit(self, is_biased: bool) -> float:
         """A logit is this times a score. A last factor waits until the maximum is subtracted."""

@@ -160,7 +160,7 @@ def append_to_pages(
     checks.check_same_dtype("key", key, "key_pages", key_pages)
     checks.check_same_dtype("value", value, "value_pages", value_pages)
     table, lengths = _table_and_lengths(page_table, lengths, key, key_pages)
-    counts = None if counts is None else arguments.lengths("counts", counts, key)
+    counts = None if counts is None else arguments.lengths("counts", counts, *key.shape[:2])
     return _append((key, value), (key_pages, value_pages), table, lengths, counts)
 
 

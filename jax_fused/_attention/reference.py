@@ -43,6 +43,26 @@ def log_sum_exp(unit: float, row_max: jax.Array, log2_sum: jax.Array) -> jax.Arr
     return row_max * unit + log2_sum * math.log(2)
 
 
+def row_offset(arrays: Arrays) -> jax.Array:
+    """Of `d_logits = weights * (d_weights - row_offset)`. It stands for both outputs.
+
+    A row that sees nothing has no gradient, even from an inf.
+    """
+    wide = arrays["log2_sum"].dtype
+    products = arrays["d_out"].astype(wide) * arrays["out"].astype(wide)
+    # Fused with the transpose, the sum takes eight times as long.
+    sums = jax.lax.optimization_barrier(products.sum(-1))
+    offset = sums.transpose(0, 2, 3, 1) - arrays["d_log_sum_exp"]
+    return jnp.where(jnp.isneginf(arrays["log2_sum"]), 0, offset)
+
+
+def sinks_gradient(unit: float, arrays: Arrays, row_offset: jax.Array) -> jax.Array:
+    """A sink is a logit whose d_weight is 0."""
+    below_max = arrays["sinks"].astype(row_offset.dtype)[..., None] / unit - arrays["row_max"]
+    weights = jnp.exp(log_sum_exp(unit, jnp.minimum(below_max, 0), -arrays["log2_sum"]))
+    return -jnp.where(row_offset == 0, 0, weights * row_offset).sum((0, 3))
+
+
 def _positions(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
     queries, keys = (jnp.arange(arrays[x].shape[1], dtype=jnp.int32) for x in ("query", "key"))
     return queries[:, None], keys

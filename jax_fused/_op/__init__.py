@@ -10,5 +10,6 @@ Knows no Triton and no particular op.
     lowering           has dispatch pick a kernel or XLA, and runs a kernel on each shard
     explicit, auto     the two ways in which a mesh says what the shards are
     proposed           reads the shardings that XLA proposes under Auto axes
+    time_shards        a time axis that devices share, and the exchanges between them
     dropout            a mask that every pass, tile and shard computes alike
 """

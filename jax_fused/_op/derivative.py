@@ -124,16 +124,12 @@ def _linear_op(op: Op, prefix: str, arrays: Arrays) -> Op:
 def _backward_op(linear: Op, wanted: dict[str, Any]) -> Op:
     """(inputs, saved results, cotangents of outputs) -> the wanted gradients."""
     rule = linear.element_rule
-
-    def lacking(operand: Operand) -> str:
-        return "".join(factor for factor in rule.split if factor not in operand.factors)
-
     # Every shard's gradients need an addend's value, though the forward sum took it only once.
     given = (x for x in rule.operands if not x.name.startswith("d_"))
     operands = [dataclasses.replace(x, is_addend=False) for x in given]
     operands += [Operand(x.name, x.factors) for x in rule.results if x.is_output]
     results = (
-        Result(x.name, x.factors, wanted[x.name].dtype, summed=lacking(x))
+        Result(x.name, x.factors, wanted[x.name].dtype, summed=rule.lacked_by(x))
         for x in rule.operands
         if x.name in wanted
     )

@@ -1,5 +1,6 @@
 """Explicit and manual mesh axes, which JAX records in each array's type."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_fused._op.rule import Arrays, Axes, Names, Rule, shardings, specs
+from jax_fused._op.time_shards import TimeShards
 
 Types = Mapping[str, Any]
 
@@ -39,6 +41,22 @@ def sharding_like(array: jax.Array, names: Sequence[Names] | None = None) -> Nam
     return NamedSharding(mesh, spec) if mesh.explicit_axes else None
 
 
+def time_shards(array: jax.Array, dimension: int, sequence_axis: Any) -> TimeShards:
+    """Over the `sequence_axis` of the caller's shard_map, or the dimension's Explicit axes."""
+    array_type = jax.typeof(array)
+    mesh, axes = mesh_of({"array": array_type}), axis_names(array_type)[dimension]
+    if sequence_axis is not None:
+        named = tuple(sequence_axis if isinstance(sequence_axis, tuple | list) else [sequence_axis])
+        if axes or not all(x in mesh.manual_axes for x in named) or len(set(named)) < len(named):
+            raise ValueError(
+                f"sequence_axis={sequence_axis!r} must name, once each, axes of the enclosing "
+                f"shard_map, which has {mesh.manual_axes}. Or leave it out, and shard time over "
+                "Explicit axes alone."
+            )
+        axes = named
+    return TimeShards(axes, math.prod(mesh.shape[x] for x in axes), sequence_axis is not None)
+
+
 def layout(rule: Rule, types: Types) -> dict[str, NamedSharding]:
     """How each operand and result is sharded while the op runs."""
     return shardings(mesh_of(types), rule.arrays, _explicit_axes(rule, types))
@@ -51,13 +69,13 @@ def resharded(arrays: Arrays, wanted: Mapping[str, NamedSharding]) -> Arrays:
     }
 
 
-def aligned(arrays: Arrays) -> Arrays:
+def aligned(arrays: Arrays, also: Names = ()) -> Arrays:
     """Has all operands vary over the same manual axes, and completes any unreduced sum.
 
     It goes outside the primitive, so that JAX transposes it into the gradients' sums.
     """
     types = types_of(arrays)
-    union = frozenset().union(*(t.manual_axis_type.varying for t in types.values()))
+    union = frozenset(also).union(*(t.manual_axis_type.varying for t in types.values()))
 
     def align(array: jax.Array, array_type: Any) -> jax.Array:
         if array_type.sharding.spec.unreduced or array_type.sharding.spec.reduced:
@@ -68,12 +86,35 @@ def aligned(arrays: Arrays) -> Arrays:
     return {name: align(array, types[name]) for name, array in arrays.items()}
 
 
-def refuse_partly_manual(name: str, types: Types) -> None:
+def refuse_partly_manual(name: str, rule: Rule, types: Types) -> None:
     mesh = mesh_of(types)
+    if rule.time_shards.explicit and splits_automatically(mesh):
+        raise NotImplementedError(
+            f"{name} has time sharded on a mesh whose axes {mesh.auto_axes} are Auto. "
+            'Make them Explicit too, or use implementation="xla".'
+        )
     if mesh.manual_axes and splits_automatically(mesh):
         raise NotImplementedError(
             f"{name} is inside a shard_map that leaves the mesh axes {mesh.auto_axes} Auto. "
             'Make them manual or Explicit too, or use implementation="xla".'
+        )
+
+
+def refuse_empty_shards(name: str, rule: Rule, types: Types) -> None:
+    """XLA, as of JAX 0.11, crashes on a shard_map that has both an empty array and a sum."""
+    sizes = rule.sizes(types)
+    for array in rule.arrays if rule.time_shards.count > 1 else ():
+        if 0 in map(sizes.get, array.factors):
+            raise ValueError(f"{name} cannot have time sharded, since {array.name} is empty.")
+
+
+def refuse_nested_shard_map(name: str, rule: Rule, types: Types) -> None:
+    """JAX cannot differentiate the one that the XLA path would need for its collectives."""
+    mesh = mesh_of(types)
+    if rule.time_shards.count > 1 and mesh.manual_axes and mesh.explicit_axes:
+        raise NotImplementedError(
+            f"{name} takes the XLA path with time sharded, inside a shard_map that leaves the axes "
+            f"{mesh.explicit_axes} Explicit. Make all axes manual, or none."
         )
 
 
@@ -116,7 +157,8 @@ def _explicit_axes(rule: Rule, types: Types) -> Axes:
         for factor, names in zip(operand.factors, given[operand.name], strict=True):
             # Where they are the first of the op's axes, a shard only has to be sliced further.
             if cuts(names) != cuts(axes.get(factor, ()))[: len(cuts(names))]:
-                why = "other operands differ" if factor in rule.split else "the op needs all of it"
+                may_split = factor in rule.split + rule.time
+                why = "other operands differ" if may_split else "the op needs all of it"
                 raise ValueError(
                     f"{operand.name} ({types[operand.name].str_short(True)}) has its {factor!r} "
                     f"dimension sharded over {names}, but {why}. Gather it with jax.reshard first."

@@ -31,8 +31,10 @@ def lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
         )
 
     function: Callable[[Arrays], Arrays]
-    # XLA partitions plain JAX by itself. It crashes on a host callback made while it partitions.
-    if backend is None or (has_auto_axes and backend.launcher == "callback"):
+    if backend is None:
+        function = op.plain(types)
+    elif has_auto_axes and backend.launcher == "callback":
+        # XLA crashes on a host callback that is made while it partitions.
         function = explicit.over_whole(op.function(backend), rule, types)
     elif has_auto_axes:
         context = auto.with_devices(context, op.definition.name)
@@ -42,6 +44,10 @@ def lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
         function = explicit.over_shards(functools.partial(op.on_a_shard, backend), rule, types)
 
     def positional(*operands: jax.Array) -> tuple:
-        return ordered(rule.results, function(named(rule.operands, operands)))
+        arrays = named(rule.operands, operands)
+        # Loops must carry the types that collectives return, unless our shard_map stops the checks.
+        if rule.time_shards.manual and not explicit.mesh_of(types).explicit_axes:
+            arrays = explicit.aligned(arrays, rule.time_shards.manual)
+        return ordered(rule.results, function(arrays))
 
     return mlir.lower_fun(positional)(context, *values)

@@ -56,12 +56,15 @@ class Op:
 
     def __call__(self, arrays: Mapping[str, jax.Array]) -> Arrays:
         op = dataclasses.replace(self, element_rule=self.element_rule.keeping(arrays))
-        operands = explicit.aligned({x.name: arrays[x.name] for x in op.rule.operands})
+        operands = {x.name: arrays[x.name] for x in op.rule.operands}
+        operands = explicit.aligned(operands, op.rule.time_shards.manual)
+        types = explicit.types_of(operands)
+        explicit.refuse_empty_shards(op.definition.name, op.rule, types)
         if op.request.implementation != "xla":
             return op.bind(operands)
         # Outside the primitive, so that JAX can transform it freely.
-        reference = explicit.over_whole(op.function(None), op.rule, explicit.types_of(operands))
-        return op.named_for_checkpoint(reference(operands))
+        explicit.refuse_nested_shard_map(op.definition.name, op.rule, types)
+        return op.named_for_checkpoint(op.plain(types)(operands))
 
     def bind(self, operands: Mapping[str, jax.Array]) -> Arrays:
         primitive = primitive_named(self.definition.name)
@@ -97,8 +100,14 @@ class Op:
             function = (batching.folded if folds else batching.mapped)(function, shared)
         return function
 
-    def on_a_shard(self, backend: Backend, axes: Axes) -> Callable[[Arrays], Arrays]:
-        """The kernel on one shard of a mesh, with its partial sums added across `axes`."""
+    def plain(self, types: explicit.Types) -> Callable[[Arrays], Arrays]:
+        """The reference. XLA partitions it, unless it exchanges arrays between shards itself."""
+        if self.rule.time_shards.count == 1:
+            return explicit.over_whole(self.function(None), self.rule, types)
+        return explicit.over_shards(functools.partial(self.on_a_shard, None), self.rule, types)
+
+    def on_a_shard(self, backend: Backend | None, axes: Axes) -> Callable[[Arrays], Arrays]:
+        """The op on one shard of a mesh, with its partial sums added across `axes`."""
         around_sum = self.definition.around_sum
 
         def complete(shards: Arrays) -> Arrays:

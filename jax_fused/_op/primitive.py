@@ -38,7 +38,7 @@ def _following_its_rule(primitive: Primitive) -> Primitive:
 
 def _result_types(*operand_types: Any, op: Op) -> list[Any]:
     types = named(op.rule.operands, operand_types)
-    explicit.refuse_partly_manual(op.definition.name, types)
+    explicit.refuse_partly_manual(op.definition.name, op.rule, types)
     sizes, layout = op.rule.sizes(types), explicit.layout(op.rule, types)
     # Operands are aligned to vary over the same manual axes, and the results vary as they do.
     return [

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_fused._op.time_shards import WHOLE, TimeShards
+
 Arrays = dict[str, jax.Array]
 Names = tuple[str, ...]
 Axes = dict[str, Names]  # The mesh axes over which each sharded factor is split.
@@ -38,6 +40,8 @@ class Rule:
     results: tuple[Result, ...]
     split: str  # Factors that may be sharded. A shard sees the whole of every other one.
     result_sizes: tuple[tuple[str, int], ...] = ()  # Factors that no operand has.
+    time: str = ""  # Factors that `time_shards` split together. The op exchanges what they need.
+    time_shards: TimeShards = WHOLE
 
     @property
     def arrays(self) -> tuple[Operand | Result, ...]:
@@ -60,7 +64,13 @@ class Rule:
             return array
 
         operands, results = (tuple(map(widen, side)) for side in (self.operands, self.results))
-        return Rule(operands, results, self.split + factor, self.result_sizes)
+        split = self.split + factor
+        return dataclasses.replace(self, operands=operands, results=results, split=split)
+
+    def lacked_by(self, operand: Operand) -> str:
+        """The factors whose shards each hold a part of its gradient."""
+        time = self.time[:1] if set(self.time).isdisjoint(operand.factors) else ""
+        return "".join(factor for factor in self.split if factor not in operand.factors) + time
 
     def sizes(self, types: Mapping[str, Any]) -> dict[str, int]:
         sizes = dict(self.result_sizes)
@@ -71,7 +81,8 @@ class Rule:
     def assign(self, specs: Mapping[str, Sequence[Names]]) -> Axes:
         """Maps split factors to mesh axes. The first array to claim a factor or an axis wins."""
         summed = "".join(result.summed for result in self.results)
-        axes: Axes = {}
+        over_time = self.time_shards.explicit
+        axes: Axes = dict.fromkeys(self.time, over_time) if over_time else {}
         for array in (array for array in self.arrays if array.name in specs):
             is_weight = isinstance(array, Operand) and array.is_weight
             for factor, names in zip(array.factors, specs[array.name], strict=True):

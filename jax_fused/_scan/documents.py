@@ -6,14 +6,32 @@ Padding is skipped, so a document goes on after it, and the first token continue
 import jax
 import jax.numpy as jnp
 
+from jax_fused._op.time_shards import TimeShards, selected
+
 PADDING, CONTINUES, RESTARTS = 0, 1, 2  # A kernel reads 0 past the end.
 
 
-def marks_of(segment_ids: jax.Array | None) -> jax.Array | None:
+def marks_of(segment_ids: jax.Array | None, time: TimeShards) -> jax.Array | None:
     """One of the three marks for each token, as int32 [b, t]."""
     if segment_ids is None:
         return None
     is_real = segment_ids >= 0
+    if time.count == 1:
+        return _marks(is_real, segment_ids)
+    earlier = _last_on_earlier_shards(time, is_real, segment_ids)
+    joined = (jnp.concatenate(x, 1) for x in zip(earlier, (is_real, segment_ids), strict=True))
+    return _marks(*joined)[:, 1:]
+
+
+def _last_on_earlier_shards(time: TimeShards, is_real: jax.Array, ids: jax.Array) -> tuple:
+    """Whether they have a real token, and the id of their last. Both are [b, 1]."""
+    from_end = is_real[:, ::-1].argmax(1, keepdims=True)
+    own = is_real.any(1, keepdims=True), jnp.take_along_axis(ids[:, ::-1], from_end, 1, mode="clip")
+    nothing = jax.tree.map(jnp.zeros_like, own)
+    return time.preceding(lambda early, late: selected(late[0], late, early), nothing, own)
+
+
+def _marks(is_real: jax.Array, segment_ids: jax.Array) -> jax.Array:
     previous = last_before(is_real)
     previous_ids = jnp.take_along_axis(segment_ids, jnp.maximum(previous, 0), 1, mode="clip")
     restarts = (previous >= 0) & (previous_ids != segment_ids)

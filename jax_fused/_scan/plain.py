@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_fused._op.time_shards import TimeShards
 from jax_fused._scan.documents import without_padding
 from jax_fused._scan.options import Options
 from jax_fused._triton.arguments import cdiv
@@ -36,7 +37,7 @@ def gated(out: jax.Array, z: jax.Array | None, marks: jax.Array | None = None) -
 
 
 def scan_chunks(
-    advance: Callable, state: jax.Array, per_step: Sequence[jax.Array], size: int
+    advance: Callable, per_step: Sequence[jax.Array], size: int, state: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the outputs [b, t, ...], the last state, and that before each chunk [b, c, ...].
 
@@ -58,6 +59,28 @@ def scan_chunks(
     state, (out, states) = jax.lax.scan(body, state, tuple(map(chunked, per_step)))
     out = with_length(jax.lax.collapse(out, 0, 2), length, 0)
     return out.swapaxes(0, 1), state, states.swapaxes(0, 1)
+
+
+def entering_shard(
+    time: TimeShards, first: jax.Array, decay: jax.Array, added: jax.Array, reverse: bool = False
+) -> jax.Array:
+    """The state that enters this shard, where each maps a state to `decay * state + added`."""
+
+    def combine(early: tuple, late: tuple) -> tuple:
+        return late[0] * early[0], late[0] * early[1] + late[1]
+
+    decay = jnp.expand_dims(decay, range(decay.ndim, added.ndim))
+    return time.preceding(combine, (jnp.zeros_like(decay), first), (decay, added), reverse)[1]
+
+
+def scan_shards(
+    time: TimeShards, scan: Callable, first: jax.Array, exponent: Callable[[], jax.Array]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`scan(first)`, as `scan_chunks` returns it. `exponent` gives the log of the shard's decay."""
+    if time.count > 1:
+        first = entering_shard(time, first, jnp.exp(exponent()), scan(jnp.zeros_like(first))[1])
+    out, last, checkpoints = scan(first)
+    return out, time.only_on(-1, last), checkpoints
 
 
 def with_length(array: jax.Array, length: int, axis: int) -> jax.Array:

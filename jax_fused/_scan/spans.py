@@ -3,15 +3,19 @@
 A span maps the state that enters it to `decay * state + sum`. A first kernel finds those two for
 each span, a second chains them, and the scan's own kernel starts each span from its true state.
 A backward pass does the same with the state's gradient, from the last span to the first.
+Where devices share time, each chains its spans into one, and they chain those between them.
 """
 
 import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
 from jax_fused._op.rule import Arrays
+from jax_fused._op.time_shards import TimeShards
+from jax_fused._scan.plain import entering_shard
 from jax_fused._triton.arguments import cdiv
 from jax_fused._triton.launch import float32, launch
 
@@ -45,23 +49,40 @@ def span_length(
 
 def entering_states(
     backend: Backend,
+    time: TimeShards,
     first: jax.Array | None,
     count: int,
-    summarise: Callable[[], Arrays],
+    summarise: Callable[[int], Arrays],
     *,
     reverse: bool,
 ) -> jax.Array | None:
     """The state [b, count, ...] that enters each span. None stands for zeros.
 
-    `summarise` returns `sums` [b, count - 1, ...] and `span_decays`, which may lack the last axes.
-    They leave out the last span, or with `reverse` the first.
+    `summarise(n)` returns `sums` [b, n, ...] and `span_decays`, which may lack the last axes. They
+    are of the first n spans, or with `reverse` of the last.
     """
-    if count == 1:
-        return None if first is None else first[:, None]
-    summaries = summarise()
-    sums, decays = summaries["sums"], summaries["span_decays"]
-    batch, _, *state = sums.shape
-    rows = 1 if decays.ndim == sums.ndim else math.prod(decays.shape[2:])
+    if time.count == 1:
+        if count == 1:
+            return None if first is None else first[:, None]
+        return _chained(backend, first, reverse, **summarise(count - 1))
+    summaries = summarise(count)
+    added = _chained(backend, None, reverse, **summaries)[:, 0 if reverse else -1]
+    first = jnp.zeros_like(added) if first is None else first
+    first = entering_shard(time, first, summaries["span_decays"].prod(1), added, reverse)
+    states = _chained(backend, first, reverse, **summaries)
+    return states[:, 1:] if reverse else states[:, :-1]
+
+
+def _chained(
+    backend: Backend,
+    first: jax.Array | None,
+    reverse: bool,
+    sums: jax.Array,
+    span_decays: jax.Array,
+) -> jax.Array:
+    """The states at both ends of every span."""
+    batch, count, *state = sums.shape
+    rows = 1 if span_decays.ndim == sums.ndim else math.prod(span_decays.shape[2:])
     columns = math.prod(state) // rows
     results = launch(
         "jax_fused._scan.kernels.spans:scan_chain_spans",
@@ -69,11 +90,11 @@ def entering_states(
         grid=(batch, rows, cdiv(columns, _CHAINED_AT_ONCE)),
         inputs={
             "first": None if first is None else first.reshape(batch, rows, columns),
-            "sums": sums.reshape(batch, count - 1, rows, columns),
-            "decays": decays.reshape(batch, count - 1, rows, -1),
+            "sums": sums.reshape(batch, count, rows, columns),
+            "decays": span_decays.reshape(batch, count, rows, -1),
         },
-        outputs={"entering": float32(batch, count, rows, columns)},
+        outputs={"entering": float32(batch, count + 1, rows, columns)},
         constants={"reverse": reverse, "tile": _CHAINED_AT_ONCE},
         warps=2,
     )
-    return results["entering"].reshape(batch, count, *state)
+    return results["entering"].reshape(batch, count + 1, *state)

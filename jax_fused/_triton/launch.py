@@ -104,6 +104,8 @@ def launch(
         return results[: len(wanted)]
 
     results = _batchable(run, input_names, tuple(wanted), ())(*given.values())
+    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in given.values()))
+    results = jax.lax.pcast(results, tuple(sorted(varying)), to="varying")
     return dict(zip(wanted, results, strict=True))
 
 

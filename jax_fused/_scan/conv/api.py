@@ -7,7 +7,9 @@ from jax.typing import ArrayLike
 
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation, Request, make_request
+from jax_fused._op.explicit import time_shards
 from jax_fused._op.rule import Arrays
+from jax_fused._op.time_shards import AxisName
 from jax_fused._scan import arguments
 from jax_fused._scan.conv import op
 from jax_fused._scan.conv.options import MAX_WIDTH, Options
@@ -25,6 +27,7 @@ def causal_conv1d(
     initial_state: ArrayLike | None = ...,
     segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[False] = ...,
+    sequence_axis: AxisName | None = ...,
     implementation: Implementation | None = ...,
 ) -> jax.Array: ...
 @overload
@@ -37,6 +40,7 @@ def causal_conv1d(
     initial_state: ArrayLike | None = ...,
     segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[True],
+    sequence_axis: AxisName | None = ...,
     implementation: Implementation | None = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
 def causal_conv1d(
@@ -48,14 +52,15 @@ def causal_conv1d(
     initial_state: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     return_final_state: bool = False,
+    sequence_axis: AxisName | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """A causal convolution of each channel by itself:
 
         y[t] = activation(bias + weight[-1] * x[t] + weight[-2] * x[t - 1] + ...)
 
-    b is the batch, t time and d the channels. Products and sums are float32. The batch and the
-    channels may be sharded.
+    b is the batch, t time and d the channels. Products and sums are float32. The batch, time and
+    the channels may be sharded.
 
     Args:
       x: [b, t, d].
@@ -67,6 +72,7 @@ def causal_conv1d(
       segment_ids: integers [b, t], for packed documents. No token sees an earlier document. A
         negative id is padding: it outputs 0, and the convolution skips it.
       return_final_state: also return the last inputs, as the next call's `initial_state`.
+      sequence_axis: inside `shard_map`, the axis or axes that split time.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
 
     Returns:
@@ -76,7 +82,7 @@ def causal_conv1d(
         {"x": x, "weight": weight}, {"bias": bias, "initial_state": initial_state}, segment_ids
     )
     _check(arrays, "initial_state")
-    options = Options(_has_silu(activation))
+    options = Options(_has_silu(activation), time_shards(arrays["x"], 1, sequence_axis))
     return_final_state = checks.flag("return_final_state", return_final_state)
     request = _request("fused_causal_conv1d", implementation, arrays)
     results = op.convolve(options, request, return_final_state, arrays)

@@ -1,6 +1,7 @@
 """Plans and launches the convolution's kernels for one shard. op.py has the shapes."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from jax_fused._abi.settings import Backend
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.conv import neighbours
+from jax_fused._scan.conv.halo import halo
 from jax_fused._scan.conv.options import Options
 from jax_fused._scan.documents import marks_of
 from jax_fused._triton.arguments import cdiv, padded_tile
@@ -40,22 +42,25 @@ def forward(
     segment_ids: jax.Array | None = None,
     **arrays: jax.Array,
 ) -> Arrays:
-    x, width, marks = arrays["x"], len(arrays["weight"]), marks_of(segment_ids)
+    x, width, marks = arrays["x"], len(arrays["weight"]), marks_of(segment_ids, options.time)
     (batch, length, channels), tiles = x.shape, _tiles(x, _MAPPED_AT_ONCE)
     state = jax.ShapeDtypeStruct((batch, width - 1, channels), x.dtype)
-    return launch(
+    first = halo(options.time, marks, width, x, arrays.get("initial_state"))
+    results = launch(
         f"{_KERNELS}.forward:causal_conv1d_forward",
         backend,
         grid=(batch, cdiv(length, tiles.steps), cdiv(channels, tiles.channels)),
         inputs={
             **_OPTIONAL,
             **arrays,
+            "initial_state": first,
             "earlier": None if marks is None else neighbours.earlier(marks, width),
         },
         outputs={"y": like(x), "final_state": state if "final_state" in wanted else None},
         constants={"has_silu": options.has_silu, "tiles": tiles},
         warps=_WARPS,
     )
+    return {name: x if name == "y" else options.time.only_on(-1, x) for name, x in results.items()}
 
 
 def backward(
@@ -66,7 +71,24 @@ def backward(
     segment_ids: jax.Array | None = None,
     **arrays: jax.Array,
 ) -> Arrays:
-    x, width, marks = arrays["x"], len(arrays["weight"]), marks_of(segment_ids)
+    time, marks = options.time, marks_of(segment_ids, options.time)
+    if time.count == 1:
+        return _gradients(backend, options, marks, arrays)
+    from_inputs = functools.partial(halo, time, marks, len(arrays["weight"]))
+    first, pull_back = jax.vjp(from_inputs, arrays["x"], arrays.get("initial_state"))
+    assert first is not None
+    arrays["initial_state"] = first
+    if "d_final_state" in arrays:
+        arrays["d_final_state"] = time.only_on(-1, arrays["d_final_state"])
+    gradients = _gradients(backend, options, marks, arrays)
+    d_x, d_initial_state = pull_back(gradients["d_initial_state"])
+    return gradients | {"d_x": gradients["d_x"] + d_x, "d_initial_state": d_initial_state}
+
+
+def _gradients(
+    backend: Backend, options: Options, marks: jax.Array | None, arrays: Arrays
+) -> Arrays:
+    x, width = arrays["x"], len(arrays["weight"])
     (batch, length, channels), tiles = x.shape, _tiles(x, _SUMMED_AT_ONCE)
     d_final_state, spans = arrays.pop("d_final_state", None), cdiv(length, _SPAN)
     # Programs write their parts of a sum side by side. Atomics would vary the bits between runs.

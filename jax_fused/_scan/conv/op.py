@@ -32,9 +32,11 @@ def convolve(options: Options, request: Request, keeps_state: bool, arrays: Arra
     """Returns `y`, and `final_state` if it is kept."""
     dtype, rows = arrays["x"].dtype, arrays["weight"].shape[0] - 1
     operands = (Operand("x", "btd"), Operand("initial_state", "bkd"), Operand("segment_ids", "bt"))
-    results = (Result("y", "btd", dtype), Result("final_state", "bkd", dtype))
-    rule = Rule(operands + _WEIGHTS, results[: 1 + keeps_state], "bd", (("k", rows),))
-    return Op(_FORWARD, rule, options, request)(_with_wide_weights(arrays))
+    results = (Result("y", "btd", dtype), Result("final_state", "bkd", dtype, summed="t"))
+    sizes, time = (("k", rows),), options.time
+    rule = Rule(operands + _WEIGHTS, results[: 1 + keeps_state], "bd", sizes, "t", time)
+    outputs = Op(_FORWARD, rule, options, request)(_with_wide_weights(arrays))
+    return {name: x if name == "y" else time.summed(x) for name, x in outputs.items()}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

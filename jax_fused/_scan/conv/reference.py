@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.conv import neighbours
+from jax_fused._scan.conv.halo import halo
 from jax_fused._scan.conv.options import Options
 from jax_fused._scan.documents import marks_of, without_padding
 
@@ -19,8 +20,9 @@ def forward(
     initial_state: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
 ) -> Arrays:
-    width, length, marks = len(weight), x.shape[1], marks_of(segment_ids)
+    width, length, marks = len(weight), x.shape[1], marks_of(segment_ids, options.time)
     wide = wide_dtype(x.dtype, weight.dtype)
+    initial_state = halo(options.time, marks, width, x, initial_state)
     if initial_state is None:
         initial_state = jnp.zeros_like(x, shape=(x.shape[0], width - 1, x.shape[2]))
     by_slot = jnp.pad(jnp.concatenate([initial_state, x], 1), [(0, 0), (1, 0), (0, 0)]).astype(wide)
@@ -35,6 +37,7 @@ def forward(
     for row, inputs in zip(weight.astype(wide), window, strict=True):
         y += row * inputs
     y = without_padding(jax.nn.silu(y) if options.has_silu else y, marks)
+    final_state = options.time.only_on(-1, final_state)
     return {"y": y.astype(x.dtype), "final_state": final_state.astype(x.dtype)}
 
 

@@ -15,6 +15,15 @@ def bounds(span: tl.tensor, size: tl.constexpr, total: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
+def summarised(
+    index: tl.tensor, sums: View, size: tl.constexpr, total: tl.constexpr, reverse: tl.constexpr
+) -> tl.tuple:
+    """The `bounds` of a span that `sums` has. With `reverse`, it has the last ones."""
+    left_out: tl.constexpr = (total + size - 1) // size - sums.layout.shape[1]
+    return bounds(index + (left_out if reverse else 0), size, total)
+
+
+@triton.jit
 def scan_chain_spans(
     grid: tl.constexpr,
     first: View,

@@ -7,6 +7,8 @@ from jax.typing import ArrayLike
 
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation
+from jax_fused._op.explicit import time_shards
+from jax_fused._op.time_shards import AxisName
 from jax_fused._scan import arguments
 from jax_fused._scan.options import Options
 from jax_fused._scan.selective.op import scan
@@ -27,6 +29,7 @@ def selective_scan(
     initial_state: ArrayLike | None = ...,
     segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[False] = ...,
+    sequence_axis: AxisName | None = ...,
     implementation: Implementation | None = ...,
 ) -> jax.Array: ...
 @overload
@@ -44,6 +47,7 @@ def selective_scan(
     initial_state: ArrayLike | None = ...,
     segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[True],
+    sequence_axis: AxisName | None = ...,
     implementation: Implementation | None = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
 def selective_scan(
@@ -60,6 +64,7 @@ def selective_scan(
     initial_state: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     return_final_state: bool = False,
+    sequence_axis: AxisName | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Mamba's recurrence, with time before channels. For each channel:
@@ -69,7 +74,7 @@ def selective_scan(
         y[t] = (C[t] . state[t] + D * x[t]) * silu(z[t])
 
     b is the batch, t time, d the channels and n the state size. Each input may have any float
-    dtype; all arithmetic is float32. The batch and the channels may be sharded.
+    dtype; all arithmetic is float32. The batch, time and the channels may be sharded.
 
     Args:
       x: [b, t, d].
@@ -85,6 +90,7 @@ def selective_scan(
       segment_ids: integers [b, t], for packed documents. The state restarts from 0 where the id
         changes. A negative id is padding: it outputs 0, and the scan skips it.
       return_final_state: also return the state after the last step.
+      sequence_axis: inside `shard_map`, the axis or axes that split time.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
 
     Returns:
@@ -97,7 +103,8 @@ def selective_scan(
     )
     arguments.check_selective(arrays, has_time=True)
     return_final_state = checks.flag("return_final_state", return_final_state)
-    options = Options(checks.flag("dt_softplus", dt_softplus))
+    time = time_shards(arrays["x"], 1, sequence_axis)
+    options = Options(checks.flag("dt_softplus", dt_softplus), time=time)
     request = arguments.scan_request("fused_selective_scan", implementation, arrays)
     y, final_state = scan(options, request, arrays)
     return (y, final_state) if return_final_state else y

@@ -28,13 +28,13 @@ def forward(
     initial_state: jax.Array | None = None,
     **arrays: jax.Array,
 ) -> Arrays:
-    arrays = _marked(**arrays)
+    arrays = _marked(options, **arrays)
     batch, length, groups, channels = arrays["x"].shape
     state = arrays["A"].shape
     tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
     entering = _entering(backend, options, arrays, initial_state, tiles.span, reverse=False)
     checkpoints = float32(batch, cdiv(length, tables.CHUNK), groups, state[-1], channels)
-    return launch(
+    results = launch(
         f"{_KERNELS}.forward:selective_scan_forward",
         backend,
         grid=(batch, cdiv(length, tiles.span), groups, cdiv(channels, tiles.channels)),
@@ -49,6 +49,7 @@ def forward(
         warps=tiles.warps,
         stages=tiles.stages,
     )
+    return results | {"final_state": options.time.only_on(-1, results["final_state"])}
 
 
 def backward(
@@ -61,7 +62,7 @@ def backward(
     **arrays: jax.Array,
 ) -> Arrays:
     del initial_state  # It is the first checkpoint.
-    arrays = _marked(**arrays)
+    arrays = _marked(options, **arrays)
     batch, length, groups, channels = arrays["x"].shape
     tiles = tables.backward_tiles(backend.target, arrays["x"].shape, arrays["A"].shape[-1])
     spans, blocks = cdiv(length, tiles.span), cdiv(channels, tiles.channels)
@@ -89,7 +90,8 @@ def backward(
         warps=tiles.warps,
     )
     gradients = {name: x.sum(0) if name in parts else x for name, x in results.items()}
-    gradients |= {"d_A": gradients["d_A"].mT, "d_initial_state": gradients["d_state"][:, 0].mT}
+    d_initial_state = options.time.only_on(0, gradients["d_state"][:, 0].mT)
+    gradients |= {"d_A": gradients["d_A"].mT, "d_initial_state": d_initial_state}
     return gradients | _apart(gradients["d_BC"], length)
 
 
@@ -111,9 +113,9 @@ def _apart(d_BC: jax.Array, length: int) -> Arrays:
     return {"d_B": d_B, "d_C": d_C}
 
 
-def _marked(segment_ids: jax.Array | None = None, **arrays: jax.Array) -> Arrays:
+def _marked(options: Options, segment_ids: jax.Array | None = None, **arrays: jax.Array) -> Arrays:
     """B and C lose their padding here, once, and not in every program."""
-    if (marks := marks_of(segment_ids)) is None:
+    if (marks := marks_of(segment_ids, options.time)) is None:
         return arrays
     return arrays | {"marks": marks} | {name: without_padding(arrays[name], marks) for name in "BC"}
 
@@ -128,21 +130,21 @@ def _entering(
     reverse: bool,
 ) -> jax.Array | None:
     batch, length, groups, channels = arrays["x"].shape
-    count, state = cdiv(length, span), arrays["A"].shape
+    spans, state = cdiv(length, span), arrays["A"].shape
 
-    def summarise() -> Arrays:
+    def summarise(count: int) -> Arrays:
         tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
         return launch(
             f"{_KERNELS}.summary:selective_scan_summary",
             backend,
-            grid=(batch, count - 1, groups, cdiv(channels, tiles.channels)),
+            grid=(batch, count, groups, cdiv(channels, tiles.channels)),
             inputs={
                 "signal": arrays["d_y" if reverse else "x"],
                 "writer": arrays["C" if reverse else "B"],
                 "z": arrays.get("z") if reverse else None,
                 **{name: arrays.get(name) for name in ("dt", "A", "dt_bias", "marks")},
             },
-            outputs=dict.fromkeys(["sums", "span_decays"], float32(batch, count - 1, *state)),
+            outputs=dict.fromkeys(["sums", "span_decays"], float32(batch, count, *state)),
             constants={
                 "softplus": options.dt_softplus,
                 "reverse": reverse,
@@ -152,4 +154,4 @@ def _entering(
             stages=tiles.stages,
         )
 
-    return entering_states(backend, first, count, summarise, reverse=reverse)
+    return entering_states(backend, options.time, first, spans, summarise, reverse=reverse)

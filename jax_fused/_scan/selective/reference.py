@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.documents import RESTARTS, marks_of, without_padding
 from jax_fused._scan.options import Options
-from jax_fused._scan.plain import gated, scan_chunks, step_sizes
+from jax_fused._scan.plain import gated, scan_chunks, scan_shards, step_sizes
 from jax_fused._scan.selective.tiles import CHUNK
 
 
@@ -26,7 +26,7 @@ def forward(
     initial_state: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
 ) -> Arrays:
-    marks = marks_of(segment_ids)
+    marks = marks_of(segment_ids, options.time)
     signal, B, C = (without_padding(array, marks) for array in (x.astype(A.dtype), B, C))
     if initial_state is None:
         initial_state = jnp.zeros_like(A, shape=(x.shape[0], *A.shape))
@@ -38,10 +38,15 @@ def forward(
         state = jnp.exp(step[..., None] * A) * state + (step * signal)[..., None] * B[:, :, None]
         return state, (state * C[:, :, None]).sum(-1)
 
-    per_step = [step_sizes(options, dt, dt_bias, A.dtype, marks), signal, B, C]
-    per_step += [] if marks is None else [marks]
-    advance_chunk = functools.partial(jax.lax.scan, advance)
-    out, final_state, checkpoints = scan_chunks(advance_chunk, initial_state, per_step, CHUNK)
+    steps = step_sizes(options, dt, dt_bias, A.dtype, marks)
+
+    def exponent() -> jax.Array:
+        restarts = False if marks is None else (marks == RESTARTS).any(1)[:, None, None, None]
+        return jnp.where(restarts, -jnp.inf, steps.sum(1)[..., None] * A)
+
+    per_step = [steps, signal, B, C] + ([] if marks is None else [marks])
+    scan = functools.partial(scan_chunks, functools.partial(jax.lax.scan, advance), per_step, CHUNK)
+    out, final_state, checkpoints = scan_shards(options.time, scan, initial_state, exponent)
     if D is not None:
         out += D * signal
     return {

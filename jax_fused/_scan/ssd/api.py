@@ -7,6 +7,8 @@ from jax.typing import ArrayLike
 
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation
+from jax_fused._op.explicit import time_shards
+from jax_fused._op.time_shards import AxisName
 from jax_fused._scan import arguments
 from jax_fused._scan.options import Options
 from jax_fused._scan.ssd.op import scan
@@ -29,6 +31,7 @@ def ssd_scan(
     segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[False] = ...,
     precision: Any = ...,
+    sequence_axis: AxisName | None = ...,
     implementation: Implementation | None = ...,
 ) -> jax.Array: ...
 @overload
@@ -48,6 +51,7 @@ def ssd_scan(
     segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[True],
     precision: Any = ...,
+    sequence_axis: AxisName | None = ...,
     implementation: Implementation | None = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
 def ssd_scan(
@@ -66,6 +70,7 @@ def ssd_scan(
     segment_ids: ArrayLike | None = None,
     return_final_state: bool = False,
     precision: Any = None,
+    sequence_axis: AxisName | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Mamba-2's recurrence. For each head, whose state is a matrix [p, n]:
@@ -76,7 +81,7 @@ def ssd_scan(
 
     b is the batch, t time, h the heads, p their size and n the state size. Each input may have any
     float dtype. Chunks of time are matrix products, whose operands kernels round to x's dtype. The
-    sums and the carried state are float32. The batch and the heads may be sharded.
+    sums and the carried state are float32. The batch, time and the heads may be sharded.
 
     Args:
       x: [b, t, h, p].
@@ -94,6 +99,7 @@ def ssd_scan(
       segment_ids: integers [b, t], as for `selective_scan`.
       return_final_state: also return the state after the last step.
       precision: of the products, if x is float32. None follows `jax.default_matmul_precision`.
+      sequence_axis: inside `shard_map`, the axis or axes that split time.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
 
     Returns:
@@ -110,6 +116,7 @@ def ssd_scan(
         checks.flag("dt_softplus", dt_softplus),
         arguments.dt_limit(dt_limit),
         checks.dot_precision(precision, arrays["x"].dtype),
+        time_shards(arrays["x"], 1, sequence_axis),
     )
     request = arguments.scan_request("fused_ssd_scan", implementation, arrays)
     y, final_state = scan(options, request, arrays)

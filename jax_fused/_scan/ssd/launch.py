@@ -80,7 +80,7 @@ class _Call:
 def forward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    x, marks = arrays["x"], marks_of(arrays.get("segment_ids"))
+    x, marks = arrays["x"], marks_of(arrays.get("segment_ids"), options.time)
     steps = steps_and_exponents(options, marks, **_of_steps(arrays))
     call = _Call(backend, options, _prepared(arrays, marks, *steps))
     walked = _walk(call, saves="checkpoints" in wanted, reverse=False)
@@ -93,7 +93,7 @@ def forward(
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    marks = marks_of(arrays.get("segment_ids"))
+    marks = marks_of(arrays.get("segment_ids"), options.time)
     steps, pull_back = jax.vjp(
         lambda inputs: steps_and_exponents(options, marks, **inputs), _of_steps(arrays)
     )
@@ -131,7 +131,7 @@ def _prepared(
 
 
 def _walk(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
-    arrays, x = call.arrays, call.arrays["x"]
+    arrays, x, time = call.arrays, call.arrays["x"], call.options.time
     batch, _, groups, heads, head_size = x.shape
     tiles = tables.walk_tiles(call.backend.target, x, call.state[-1])
     span = tables.chunks_per_span(x, tiles)
@@ -142,18 +142,18 @@ def _walk(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
     written = {"signal": arrays[signal], "writer": arrays[writer]}
     launch_walk = functools.partial(call.launch, tiles=tiles, span_chunks=span, reverse=reverse)
 
-    def summarise() -> Arrays:
+    def summarise(count: int) -> Arrays:
         outputs = {
-            "sums": float32(batch, spans - 1, *call.state),
-            "span_decays": float32(batch, spans - 1, groups, heads),
+            "sums": float32(batch, count, *call.state),
+            "span_decays": float32(batch, count, groups, heads),
         }
-        return launch_walk("summary", (batch, spans - 1, *others), written, outputs)
+        return launch_walk("summary", (batch, count, *others), written, outputs)
 
     inputs = written | {
         "reader": arrays[reader],
         "D": arrays.get("D"),
         "entering": entering_states(
-            call.backend, arrays.get(first), spans, summarise, reverse=reverse
+            call.backend, time, arrays.get(first), spans, summarise, reverse=reverse
         ),
     }
     checkpoints = jax.ShapeDtypeStruct((batch, call.chunks, *call.state), x.dtype)
@@ -162,7 +162,8 @@ def _walk(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
         "final_state": float32(batch, *call.state),
         "checkpoints": checkpoints if saves else None,
     }
-    return launch_walk("walk", (batch, spans, *others), inputs, outputs)
+    walked = launch_walk("walk", (batch, spans, *others), inputs, outputs)
+    return walked | {"final_state": time.only_on(0 if reverse else -1, walked["final_state"])}
 
 
 def _sum_over_heads(call: _Call, d_checkpoints: jax.Array) -> Arrays:

@@ -12,6 +12,7 @@ from jax_fused._op.dispatch import Request
 from jax_fused._op.groups import merge_groups
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Result, Rule
+from jax_fused._op.time_shards import TimeShards
 from jax_fused._scan.operands import SPLIT, SSD, grouped
 from jax_fused._scan.options import Options
 from jax_fused._scan.ssd import launch, reference
@@ -26,22 +27,25 @@ _BACKWARD = Definition(
 _FORWARD = Definition("fused_ssd_scan", reference.forward, launch.forward, by_op(_BACKWARD))
 
 
-def _rule(arrays: Arrays) -> Rule:
+def _rule(arrays: Arrays, time: TimeShards) -> Rule:
     x = arrays["x"]
     # Only products read a checkpoint, and they would round it to x's dtype anyway.
     saved = {"checkpoints": "bcgepn"} | ({"ungated": SSD.x} if "z" in arrays else {})
     results = (
         Result("y", SSD.x, x.dtype),
-        Result("final_state", SSD.state, arrays["A"].dtype),
+        Result("final_state", SSD.state, arrays["A"].dtype, summed="t"),
         *(Result(*entry, x.dtype, is_saved=True, is_output=False) for entry in saved.items()),
     )
-    chunks = cdiv(x.shape[1], chunk_size(x.dtype, arrays["B"].shape[-1]))
-    return Rule(SSD.operands("initial_state"), results, SPLIT, (("c", chunks),))
+    chunks = time.in_sight * cdiv(
+        x.shape[1] // time.in_sight, chunk_size(x.dtype, arrays["B"].shape[-1])
+    )
+    return Rule(SSD.operands("initial_state"), results, SPLIT, (("c", chunks),), "tc", time)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def scan(options: Options, request: Request, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
     """Returns y [b, t, h, p] and the final state [b, h, p, n]."""
     arrays = grouped(SSD, "initial_state", arrays, narrow=("x", "dt", "z"))
-    results = Op(_FORWARD, _rule(arrays), options, request)(arrays)
-    return merge_groups(results["y"], 2), merge_groups(results["final_state"], 1)
+    results = Op(_FORWARD, _rule(arrays, options.time), options, request)(arrays)
+    final_state = options.time.summed(results["final_state"])
+    return merge_groups(results["y"], 2), merge_groups(final_state, 1)

@@ -9,7 +9,7 @@ import numpy as np
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.documents import RESTARTS, marks_of, replaced, without_padding
 from jax_fused._scan.options import Options
-from jax_fused._scan.plain import gated, scan_chunks, step_sizes
+from jax_fused._scan.plain import gated, scan_chunks, scan_shards, step_sizes
 from jax_fused._scan.ssd.tiles import chunk_size
 
 
@@ -39,16 +39,19 @@ def forward(
     initial_state: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
 ) -> Arrays:
-    marks = marks_of(segment_ids)
+    marks = marks_of(segment_ids, options.time)
     signal, B, C = (without_padding(array, marks) for array in (x.astype(A.dtype), B, C))
     step, exponent = steps_and_exponents(options, marks, dt, A, dt_bias)
     if initial_state is None:
         initial_state = jnp.zeros_like(A, shape=(x.shape[0], *x.shape[2:], B.shape[-1]))
-    out, final_state, checkpoints = scan_chunks(
+    scan = functools.partial(
+        scan_chunks,
         functools.partial(_advance, options),
-        initial_state,
         (exponent, step[..., None] * signal, B, C),
         chunk_size(x.dtype, B.shape[-1]),
+    )
+    out, final_state, checkpoints = scan_shards(
+        options.time, scan, initial_state, lambda: exponent.sum(1)
     )
     if D is not None:
         out += D * signal

@@ -6,7 +6,7 @@ Each input decays in one go to where it leaves the span, so the walk starts from
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.spans import bounds
+from jax_fused._scan.kernels.spans import summarised
 from jax_fused._scan.kernels.tokens import RESTARTS, load_marks, load_or_zero, load_real, silu
 from jax_fused._scan.selective.kernels.steps import step_size, unstack
 from jax_fused._triton.addressing import coordinates, load, loop_stages, store
@@ -33,7 +33,11 @@ def selective_scan_summary(
     """`signal` and `writer` are x and B, or y's gradient and C."""
     length: tl.constexpr = dt.layout.shape[1]
     batch, index, group, block = coordinates(grid, tl.program_id(0))
-    first, end = bounds(index + (1 if reverse else 0), tiles.span, length)
+    first, end = summarised(index, sums, tiles.span, length, reverse)
+    if not reverse and sums.layout.shape[1] * tiles.span > length:
+        end = (
+            first + tl.cdiv(end - first, tiles.steps) * tiles.steps
+        )  # Or a tile would start early.
     channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
     n = tl.arange(0, tiles.state)
     in_state = (group, channel, n[:, None])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.spans import bounds
+from jax_fused._scan.kernels.spans import summarised
 from jax_fused._scan.kernels.tokens import PADDING, load_marks
 from jax_fused._scan.ssd.kernels.chunk import across, steps_as_columns, write
 from jax_fused._triton.addressing import coordinates, load, store
@@ -26,7 +26,7 @@ def ssd_scan_summary(
 ) -> None:
     """`signal` and `writer` are x and B, or the ungated output's gradient and C."""
     batch, index, group, head, block = coordinates(grid, tl.program_id(0))
-    first, end = bounds(index + (1 if reverse else 0), span_chunks, decays.layout.shape[3])
+    first, end = summarised(index, sums, span_chunks, decays.layout.shape[3], reverse)
     column = block * tiles.columns + tl.arange(0, tiles.columns)
     n = tl.arange(0, tiles.state)[None, :]
     total = tl.zeros([tiles.columns, tiles.state], tl.float32)
