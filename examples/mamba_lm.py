@@ -1,57 +1,49 @@
 """Trains a small byte-level Mamba on packed paragraphs, and then generates from it step by step."""
 
 import argparse
-import dataclasses
 import functools
 import pathlib
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
-import mamba
 import training
+from jax_fused.flax import Mamba, Mamba2
 from text_data import batches, project_docs, read_text
 
 WIDTH, LAYERS, STATE, VOCABULARY = 64, 2, 16, 256
 BATCH, LENGTH = 8, 128
 START, PADDING = 0, -1  # No text holds a NUL, so it can open each document.
-BLOCKS = {
-    "mamba": (mamba.mamba, mamba.initial_mamba),
-    "mamba2": (mamba.mamba2, mamba.initial_mamba2),
-}
+BLOCKS = {"mamba": Mamba, "mamba2": functools.partial(Mamba2, head_size=32)}
 
 
-@dataclasses.dataclass(frozen=True)
-class Model:
-    block: Callable
-    implementation: str | None = None
+class Model(nnx.Module):
+    def __init__(self, block: str, implementation: str | None = None) -> None:
+        rngs = nnx.Rngs(0)
+        options = {"state_size": STATE, "implementation": implementation, "rngs": rngs}
+        self.embedding = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
+        self.norm = nnx.RMSNorm(WIDTH, use_scale=False, rngs=rngs)
+        self.blocks = nnx.List(BLOCKS[block](WIDTH, **options) for _ in range(LAYERS))
+        self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
 
-    def __call__(self, parameters: dict, tokens: jax.Array, states: Any = None) -> tuple:
-        """Returns the logits and each layer's state. Tokens are [batch, time], or one step's."""
-        ids = None
-        if tokens.ndim == 2:
-            ids = jnp.where(tokens == PADDING, -1, jnp.cumsum(tokens == START, axis=1))
-        block = functools.partial(self.block, segment_ids=ids, implementation=self.implementation)
-        stream, new_states = parameters["embedding"][tokens], []
-        for layer, state in zip(parameters["layers"], states or [None] * LAYERS, strict=True):
-            update, state = block(layer, mamba.rms_norm(stream), state)
+    def __call__(self, tokens: jax.Array, states: list | None = None) -> tuple[jax.Array, list]:
+        """Returns the logits and each block's state. With `states`, the tokens are one step's."""
+        ids = jnp.where(tokens == PADDING, -1, jnp.cumsum(tokens == START, axis=-1))
+        stream, new_states = self.embedding(tokens), []
+        for i, block in enumerate(self.blocks):
+            if states:
+                update, state = block.step(self.norm(stream), states[i])
+            else:
+                update, state = block(self.norm(stream), segment_ids=ids, return_state=True)
             stream += update
             new_states.append(state)
-        return mamba.rms_norm(stream) @ parameters["head"], new_states
-
-
-def initial_parameters(initial_block: Callable) -> dict:
-    generator = np.random.default_rng(0)
-    return {
-        "embedding": mamba.dense(generator, VOCABULARY, WIDTH) * VOCABULARY**0.5,
-        "layers": [initial_block(generator, WIDTH, STATE) for _ in range(LAYERS)],
-        "head": mamba.dense(generator, WIDTH, VOCABULARY),
-    }
+        return self.head(self.norm(stream)), new_states
 
 
 def packed(text: bytes) -> np.ndarray:
@@ -61,21 +53,21 @@ def packed(text: bytes) -> np.ndarray:
 
 
 def generate(
-    model: Model, parameters: dict, prompts: Sequence[bytes], count: int, temperature: float = 0.6
+    model: Model, prompts: Sequence[bytes], count: int, temperature: float = 0.6
 ) -> np.ndarray:
     """One call reads all the prompts. Then each token is a step, which updates the states."""
 
     @functools.partial(jax.jit, donate_argnums=(1, 2))
-    def step(parameters: dict, logits: jax.Array, states: Any, key: jax.Array) -> tuple:
+    def step(model: Model, logits: jax.Array, states: Any, key: jax.Array) -> tuple:
         tokens = jax.random.categorical(key, logits / temperature)
-        return tokens, *model(parameters, tokens, states)
+        return tokens, *model(tokens, states)
 
     longest = max(map(len, prompts))
     rows = [[PADDING] * (longest - len(prompt)) + [START, *prompt] for prompt in prompts]
-    logits, states = jax.jit(model)(parameters, jnp.array(rows))
+    logits, states = jax.jit(Model.__call__)(model, jnp.array(rows))
     logits, columns = logits[:, -1], []
     for key in jax.random.split(jax.random.key(0), count):
-        tokens, logits, states = step(parameters, logits, states, key)
+        tokens, logits, states = step(model, logits, states, key)
         columns.append(tokens)
     return np.stack(columns, 1).astype(np.uint8)
 
@@ -95,19 +87,17 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
 
-    block, initial_block = BLOCKS[args.block]
-    model = Model(block, args.implementation)
     prompts = [x.encode(errors="surrogateescape") for x in args.prompt or ["The kernel", "Each"]]
     with training.reporting_implementations():
-        parameters, losses = training.train(
-            lambda parameters, _, tokens: model(parameters, tokens)[0],
-            initial_parameters(initial_block),
+        model, losses = training.train(
+            lambda model, _, tokens: model(tokens)[0],
+            Model(args.block, args.implementation),
             None,
             data,
             steps=args.steps,
             learning_rate=1e-2,
         )
-        samples = generate(model, parameters, prompts, args.sample_tokens)
+        samples = generate(model, prompts, args.sample_tokens)
     print(training.describe_losses(losses))
     for prompt, tokens in zip(prompts, samples, strict=True):
         document = prompt + tokens.tobytes().partition(bytes([START]))[0]

@@ -1,6 +1,6 @@
 """Fused attention, matmuls with adapters and Mamba's scans for JAX, as Triton kernels."""
 
-from jax_fused import peft
+from jax_fused import flax, peft
 from jax_fused._abi.export import export
 from jax_fused._abi.handler import register
 from jax_fused._abi.settings import check_bounds, compile_for, use_launcher
@@ -27,6 +27,7 @@ __all__ = [
     "dora_norm",
     "dot_product_attention",
     "export",
+    "flax",
     "from_balanced_order",
     "loha_matmul",
     "lokr_matmul",

@@ -14,6 +14,7 @@ wheel=$(echo "$work"/*.whl)
 run_matrix() {  # (name, Python, ops to leave out of the tests that ops share, requirements...)
   env=$work/$1 && "$2" -m venv "$env" && left_out=$3 && shift 3
   "$env/bin/pip" install "$wheel[test]" "$@"
+  "$env/bin/pip" install --upgrade "$@"  # Past the limit that the flax extra sets.
   (cd "$work" && "$env/bin/python" -m jax_fused)
   "$env/bin/pytest" -q -n auto --dist worksteal -m "not gpu and not matrix" \
     -k "test_scan_spans or not ($left_out)" \
@@ -22,7 +23,7 @@ run_matrix() {  # (name, Python, ops to leave out of the tests that ops share, r
     tests/test_launchers.py tests/test_jax_triton.py tests/test_tracing.py tests/test_targets.py \
     tests/test_attention_layouts.py tests/test_attention_properties.py \
     tests/test_scan_spans.py tests/test_adapter_targets.py tests/test_adapter_layouts.py \
-    tests/test_serving_targets.py
+    tests/test_serving_targets.py tests/test_time_layouts.py
 }
 
 # To save time, one step stands for all three. The self-check runs every op under each Triton.

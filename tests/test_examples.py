@@ -71,14 +71,13 @@ def test_mamba_learns_packed_paragraphs_and_ends_one(block, tmp_path, capsys):
 @pytest.mark.parametrize("block", mamba_lm.BLOCKS)
 @pytest.mark.usefixtures("in_full_precision")
 def test_mamba_generates_what_it_predicts_for_packed_text(block):
-    block, initial_block = mamba_lm.BLOCKS[block]
-    model, parameters = mamba_lm.Model(block), mamba_lm.initial_parameters(initial_block)
+    model, run = mamba_lm.Model(block), jax.jit(mamba_lm.Model.__call__)
     prompts = [b"A fox", b""]
-    samples = mamba_lm.generate(model, parameters, prompts, 6, temperature=1e-6)
+    samples = mamba_lm.generate(model, prompts, 6, temperature=1e-6)
     documents = [[0, *prompt, *x.tolist()] for prompt, x in zip(prompts, samples, strict=True)]
-    logits, _ = jax.jit(model)(parameters, np.concatenate(documents)[None])
+    logits, _ = run(model, np.concatenate(documents)[None])
     np.testing.assert_array_equal(logits.argmax(-1)[0, np.r_[5:11, 12:18]], samples.ravel())
-    assert_close(logits[:, 12:], jax.jit(model)(parameters, np.array(documents[1:]))[0])
+    assert_close(logits[:, 12:], run(model, np.array(documents[1:]))[0])
 
 
 @pytest.mark.parametrize(("text", "message"), [(None, "No such file"), ("\n\n", "has 0 tokens")])

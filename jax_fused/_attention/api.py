@@ -35,6 +35,7 @@ class _Keywords(TypedDict, total=False):
     deterministic_backward: bool
     sequence_axis: AxisName | None
     balanced_order: bool
+    broadcast_dropout: bool
 
 
 @overload
@@ -80,6 +81,7 @@ def dot_product_attention(
     alibi_slopes: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    broadcast_dropout: bool = False,
     precision: jax.lax.Precision | str | None = None,
     deterministic_backward: bool = False,
     sequence_axis: AxisName | None = None,
@@ -121,6 +123,7 @@ def dot_product_attention(
       alibi_slopes: [N]. Adds `-slope * |p - s|` to the bias of key s.
       dropout_rate: the share of weights that become 0. The rest are divided by `1 - rate`.
       dropout_key: picks those weights, alike in every implementation and under any sharding.
+      broadcast_dropout: drops the same weights in every sequence and head, as Flax does by default.
       precision: for float32 dots. None follows `jax.default_matmul_precision`.
       deterministic_backward: gives query's gradient the same bits on every run, at some cost in
         speed on Hopper. All other results always have.
@@ -163,6 +166,7 @@ def dot_product_attention(
         checks.dot_precision(precision, arrays["query"].dtype),
         soft_cap=arguments.soft_cap(logits_soft_cap),
         dropout_rate=dropout.checked_rate(dropout_rate, dropout_key),
+        broadcasts_dropout=checks.flag("broadcast_dropout", broadcast_dropout),
         returns_residual=checks.flag("return_residual", return_residual),
         deterministic_backward=checks.flag("deterministic_backward", deterministic_backward),
         time=time,

@@ -13,6 +13,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused._attention import launch_backward, launch_forward, pages, reference, ring_passes
 from jax_fused._attention.options import Options
@@ -103,7 +104,7 @@ def attention(
 ) -> tuple[jax.Array, Any]:
     """Returns the output [B, T, N, V], and the log-sum-exp [B, T, N] or None."""
     if options.dropout_rate:
-        arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"], options.time)
+        arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"], options)
     arrays = _grouped(arrays)
     definition = _RING_FORWARD if options.time.count > 1 else _FORWARD
     definition = _PAGED_FORWARD if "page_table" in arrays else definition
@@ -112,15 +113,19 @@ def attention(
     return out, merge_groups(results["log_sum_exp"], 1).mT if options.returns_residual else None
 
 
-def _noise(dropout_key: Any, query: jax.Array, key: jax.Array, time: TimeShards) -> Arrays:
-    """Each shard of the caller's shard_map takes its own part of the whole sequence's words."""
-    batch_axes, _, head_axes, _ = axis_names(jax.typeof(query))
-    shapes = [(query.shape[0], query.shape[2], time.whole_length(x.shape[1])) for x in (query, key)]
+def _noise(dropout_key: Any, query: jax.Array, key: jax.Array, options: Options) -> Arrays:
+    time, (batch_axes, _, head_axes, _) = options.time, axis_names(jax.typeof(query))
+    leading, lengths = (query.shape[0], query.shape[2]), (query.shape[1], key.shape[1])
     sharding = sharding_like(query, [batch_axes, head_axes, time.explicit])
-    words = dropout.noise(dropout_key, shapes, [sharding, sharding])
-    if time.is_manual:
-        sizes = zip(words, (query.shape[1], key.shape[1]), strict=True)
-        words = [jax.lax.dynamic_slice_in_dim(x, time.index * size, size, 2) for x, size in sizes]
+    drawn, drawn_as = ((1, 1), None) if options.broadcasts_dropout else (leading, sharding)
+    shapes = [(*drawn, time.whole_length(length)) for length in lengths]
+
+    def own(words: jax.Array, length: int) -> jax.Array:
+        if time.is_manual:
+            words = jax.lax.dynamic_slice_in_dim(words, time.index * length, length, 2)
+        return jnp.broadcast_to(words, (*leading, length), out_sharding=sharding)
+
+    words = map(own, dropout.noise(dropout_key, shapes, [drawn_as, drawn_as]), lengths)
     return dict(zip(("query_noise", "key_noise"), words, strict=True))
 
 

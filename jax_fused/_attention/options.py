@@ -17,6 +17,7 @@ class Options:
     query_offset: int = 0  # Added to the operand of that name. Only ALiBi reads either.
     soft_cap: float | None = None
     dropout_rate: float = 0.0
+    broadcasts_dropout: bool = False
     returns_residual: bool = False
     deterministic_backward: bool = False
     time: TimeShards = WHOLE

@@ -1,0 +1,134 @@
+"""`add_adapters`."""
+
+import functools
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_fused import peft
+from jax_fused.flax._linear import AdaptedLinear, Adapter, Linear, feature_shapes
+
+_KINDS = ("lora", "dora", "loha")
+
+
+def add_adapters(
+    model: nnx.Module,
+    rank: int | None = None,
+    *,
+    targets: Sequence[str] | None = None,
+    kind: Literal["lora", "dora", "loha"] | None = None,
+    scale: float | None = None,
+    layers: Mapping[str, Adapter] | None = None,
+    dropout_rate: float = 0.0,
+    implementation: str | None = None,
+    rngs: nnx.Rngs | None = None,
+) -> dict[str, AdaptedLinear]:
+    """Replaces linear layers of a model, in place, with `AdaptedLinear`s. If it raises, none is.
+
+    A layer's name is its path, such as "layers.0.attention.query". New adapters are float32, and
+    leave the model's outputs as they were. `nnx.LoRAParam` selects their parameters.
+
+    Args:
+      model: its `nnx.Linear`s and `nnx.LinearGeneral`s may be shared, or stacked by `nnx.vmap`.
+      rank: of new adapters.
+      targets: names, or their last parts, such as "query". None takes every linear layer.
+      kind: of new adapters. None is "lora".
+      scale: of their updates: `alpha / rank` in PEFT's terms. None is 1.
+      layers: adapters that exist, by name, as `peft.load` gives them. Instead of the four above.
+      dropout_rate, implementation: as for `AdaptedLinear`.
+      rngs: for new adapters, and for dropout.
+
+    Returns:
+      The new layers, by name.
+    """
+    places = list(_linear_layers(model, "", ()))
+    bases = {name: base for name, _, _, base in places}
+    if layers is None:
+        new = functools.partial(_new_adapter, *_checked(rank, kind, scale, rngs))
+        names = _matching(list(bases), targets)
+    elif (rank, targets, kind, scale) != (None,) * 4:
+        raise ValueError("With layers, leave out rank, targets, kind and scale.")
+    elif strays := [name for name in layers if name not in bases]:
+        raise ValueError(f"The model has no linear layer {strays[0]!r}. It has {list(bases)}.")
+    else:
+        names = list(layers)
+
+    options: dict[str, Any] = {"dropout_rate": dropout_rate, "implementation": implementation}
+    added, by_base = {}, {}
+    for name in names:
+        if id(base := bases[name]) in by_base:
+            if layers is not None:
+                raise ValueError(f"{name} is a shared layer, and has a second adapter in layers.")
+            continue
+        try:
+            adapter = new(base) if layers is None else layers[name]
+            added[name] = by_base[id(base)] = AdaptedLinear(base, adapter, **options, rngs=rngs)
+            if any(isinstance(x, tuple) and own is base for _, x, _, own in places):
+                raise ValueError("It is held in a tuple. Use nnx.List.")
+        except ValueError as error:
+            raise ValueError(f"Cannot adapt {name}: {error}") from None
+    for _, holder, key, base in places:
+        if id(base) in by_base:
+            put = setattr if isinstance(holder, nnx.Module) else type(holder).__setitem__
+            put(holder, key, by_base[id(base)])
+    return added
+
+
+def _linear_layers(node: Any, prefix: str, ancestors: tuple) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Each place that holds one: its name, its holder, its key there, and the layer."""
+    if isinstance(node, nnx.Module | dict):
+        children = list((vars(node) if isinstance(node, nnx.Module) else node).items())
+    else:
+        children = list(enumerate(node)) if isinstance(node, list | tuple) else []
+    for key, child in children:
+        if isinstance(child, Linear):
+            yield f"{prefix}{key}", node, key, child
+        elif not any(child is x for x in ancestors):
+            yield from _linear_layers(child, f"{prefix}{key}.", (*ancestors, node))
+
+
+def _matching(names: list[str], targets: Sequence[str] | None) -> list[str]:
+    if not names:
+        raise ValueError("The model holds no nnx.Linear or nnx.LinearGeneral without an adapter.")
+    if targets is None:
+        return names
+    if isinstance(targets, str) or not targets:
+        raise ValueError(f"targets={targets!r} must be a list of names, or None for all.")
+    found = {x: [name for name in names if f".{name}".endswith(f".{x}")] for x in targets}
+    if strays := [target for target, matches in found.items() if not matches]:
+        raise ValueError(f"The target {strays[0]!r} matches none of {names}.")
+    return [name for name in names if any(name in matches for matches in found.values())]
+
+
+def _checked(rank: Any, kind: Any, scale: Any, rngs: Any) -> tuple[int, str, float, nnx.Rngs]:
+    if not isinstance(rank, numbers.Integral) or int(rank) < 1:
+        raise ValueError(f"rank={rank!r} must be an integer above 0, unless layers are given.")
+    if kind not in (None, *_KINDS):
+        raise ValueError(f"kind={kind!r} must be one of {_KINDS}. Pass a LoKr in layers.")
+    if rngs is None:
+        raise ValueError("New adapters need rngs, such as nnx.Rngs(0).")
+    return int(rank), kind or "lora", 1.0 if scale is None else float(scale), rngs
+
+
+def _new_adapter(rank: int, kind: str, scale: float, rngs: nnx.Rngs, base: Linear) -> Adapter:
+    """As PEFT starts them: the last factor is 0, and the others are uniform."""
+    in_shape, out_shape = feature_shapes(base)
+    stack = base.kernel.shape[: -len(in_shape + out_shape)]
+    inputs, outputs = math.prod(in_shape), math.prod(out_shape)
+
+    def uniform(rows: int, columns: int) -> jax.Array:
+        shape, bound = (*stack, rows, columns), rows**-0.5
+        return jax.random.uniform(rngs.params(), shape, jnp.float32, -bound, bound)
+
+    a, b = uniform(inputs, rank), jnp.zeros((*stack, rank, outputs), jnp.float32)
+    if kind == "lora":
+        return peft.LoRA(a, b, scale)
+    if kind == "loha":
+        return peft.LoHa(uniform(inputs, rank), uniform(rank, outputs), a, b, scale)
+    w = base.kernel[...].reshape(*stack, inputs, outputs).astype(base.dtype or base.param_dtype)
+    return peft.DoRA(a, b, jnp.linalg.norm(w.astype(jnp.float32), axis=-2), scale)

@@ -1,0 +1,273 @@
+"""The NNX modules. test_mamba_blocks.py checks the blocks' numbers against `transformers`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+import oracles
+from accuracy import assert_close, assert_same_bits, document_ids, normal
+from catalog import total
+from jax_fused import peft
+from jax_fused.flax import AdaptedLinear, Mamba, Mamba2, add_adapters, attention_fn
+from programs import collectives
+from split_time import shards
+
+pytestmark = pytest.mark.usefixtures("in_full_precision")
+
+WIDTH = 8
+X = normal(0, (2, 12, WIDTH))
+BLOCKS = [
+    functools.partial(Mamba, WIDTH, state_size=3),
+    functools.partial(Mamba2, WIDTH, state_size=3, head_size=4, groups=2, dt_limit=(0.01, 0.05)),
+]
+for_each_block = pytest.mark.parametrize("make", BLOCKS, ids=["mamba", "mamba2"])
+for_each_kind = pytest.mark.parametrize("kind", ["lora", "dora", "loha"])
+call = nnx.jit(lambda model, x: model(x))
+
+
+def make_model(seed=0):
+    rngs = nnx.Rngs(seed)
+    attention = nnx.MultiHeadAttention(2, WIDTH, decode=False, attention_fn=attention_fn, rngs=rngs)
+    return nnx.Sequential(attention, *(make(rngs=rngs) for make in BLOCKS))
+
+
+def randomised(model):
+    """No bias and no factor is left at 0."""
+    state = nnx.state(model, nnx.Param)
+    nnx.update(model, jax.tree.map(lambda x: x + normal(x.size, x.shape, scale=0.2), state))
+    return model
+
+
+def arrays_of(model, *filters):
+    return nnx.to_pure_dict(nnx.state(model, *filters))
+
+
+@for_each_kind
+def test_new_adapters_change_nothing_and_keep_the_bases_paths(kind):
+    model = randomised(make_model())
+    expected, parameters = call(model, X), arrays_of(model)
+    added = add_adapters(model, 2, kind=kind, rngs=nnx.Rngs(1))
+    assert len(added) == 4 + 4 + 2
+    assert model.layers[0].query is added["layers.0.query"]
+    assert_close(call(model, X), expected)
+    assert_same_bits(arrays_of(model, nnx.Not(nnx.LoRAParam)), parameters)
+
+
+@for_each_kind
+def test_a_layer_of_several_dimensions_is_its_formula(kind, implementation):
+    model = nnx.Sequential(nnx.LinearGeneral((2, 4), (3, 2), axis=(-2, -1), rngs=nnx.Rngs(0)))
+    options = {"kind": kind, "scale": 0.5, "implementation": implementation}
+    (layer,) = add_adapters(model, 2, **options, rngs=nnx.Rngs(1)).values()
+
+    def expected(layer, x):
+        arrays = {
+            name: getattr(layer, name)[...] for name in vars(layer.adapter) if name != "scale"
+        }
+        base = {"w": layer.kernel[...].reshape(8, 6), "bias": layer.bias[...].ravel()}
+        return getattr(oracles, kind)(x.reshape(2, 12, 8), **base, **arrays, scale=0.5).reshape(
+            2, 12, 3, 2
+        )
+
+    def results(function):
+        x = X.reshape(2, 12, 2, 4)
+        return function(layer, x), nnx.grad(lambda layer: total(function(layer, x)))(layer)
+
+    randomised(layer)
+    assert_close(results(AdaptedLinear.__call__), results(expected))
+
+
+def test_optax_trains_the_adapters_alone():
+    model = make_model()
+    add_adapters(model, 2, targets=["query", "layers.1.in_proj", "out_proj"], rngs=nnx.Rngs(1))
+    frozen, before = arrays_of(model, nnx.Not(nnx.LoRAParam)), arrays_of(model, nnx.LoRAParam)
+    optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.LoRAParam)
+
+    @nnx.jit
+    def step(model, optimizer):
+        differentiate = nnx.value_and_grad(
+            lambda model: total(model(X)), argnums=nnx.DiffState(0, nnx.LoRAParam)
+        )
+        loss, gradients = differentiate(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    losses = [step(model, optimizer) for _ in range(10)]
+    assert losses[-1] < 0.5 * losses[0]
+    assert_same_bits(arrays_of(model, nnx.Not(nnx.LoRAParam)), frozen)
+    moved = jax.tree.map(lambda a, b: bool((a != b).all()), arrays_of(model, nnx.LoRAParam), before)
+    assert jax.tree.leaves(moved) == [True] * 8
+
+
+@pytest.mark.parametrize("saved", [nnx.Param, nnx.LoRAParam], ids=["all", "adapters"])
+def test_an_orbax_round_trip(saved, tmp_path):
+    def make(seed):
+        model = make_model(seed if saved is nnx.Param else 0)
+        add_adapters(model, 2, kind="dora", rngs=nnx.Rngs(seed))
+        return model
+
+    model, restored = make(0), make(1)
+    nnx.update(model, jax.tree.map(lambda x: x + 0.1, nnx.state(model, saved)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", nnx.state(model, saved))
+        checkpointer.wait_until_finished()
+        nnx.update(restored, checkpointer.restore(tmp_path / "state", nnx.state(restored, saved)))
+    assert_same_bits(call(restored, X), call(model, X))
+
+
+def test_a_round_trip_through_a_peft_folder(tmp_path):
+    model, restored = make_model(), make_model()
+    added = add_adapters(model, 2, targets=["value", "out"], scale=3.0, rngs=nnx.Rngs(1))
+    nnx.update(model, jax.tree.map(lambda x: x + 0.1, nnx.state(model, nnx.LoRAParam)))
+    peft.save(tmp_path, {name: layer.adapter for name, layer in added.items()})
+    add_adapters(restored, layers=peft.load(tmp_path).layers)
+    assert_same_bits(call(restored, X), call(model, X))
+
+
+def test_a_lokr_with_a_factored_side():
+    base, pair = nnx.Linear(8, 6, rngs=nnx.Rngs(0)), (normal(1, (4, 1)), normal(2, (1, 3)))
+    layer = AdaptedLinear(base, peft.LoKr(w1 := normal(3, (2, 2)), pair))
+    assert set(arrays_of(layer, nnx.LoRAParam)) == {"w1", "w2_0", "w2_1"}
+    assert_close(call(layer, X), base(X) + X @ np.kron(w1, pair[0] @ pair[1]))
+
+
+@for_each_kind
+def test_stacked_layers_get_stacked_adapters(kind):
+    model = nnx.vmap(lambda rngs: nnx.Sequential(nnx.Linear(WIDTH, WIDTH, rngs=rngs)))(
+        nnx.Rngs(jax.random.split(jax.random.key(0), 3))
+    )
+    run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    expected = run(X, model)
+    add_adapters(model, 2, kind=kind, rngs=nnx.Rngs(1))
+    assert {len(x) for x in jax.tree.leaves(arrays_of(model, nnx.LoRAParam))} == {3}
+    assert_close(run(X, model), expected)
+
+
+class Holder(nnx.Module):
+    def __init__(self, **held):
+        for name, x in held.items():
+            setattr(self, name, nnx.data(x))
+
+
+def linear(kind=nnx.Linear, **options):
+    return kind(WIDTH, WIDTH, **options, rngs=nnx.Rngs(0))
+
+
+def test_a_shared_layer_stays_shared_in_any_container():
+    shared = linear()
+    model = Holder(first=shared, listed=[shared], named={"x": shared}, other=linear())
+    model.itself = model
+    added = add_adapters(model, 2, targets=["first"], rngs=nnx.Rngs(0))
+    assert added["first"] is model.first is model.listed[0] is model.named["x"]
+    assert type(model.other) is nnx.Linear
+
+
+def test_dropout_follows_train_and_eval():
+    model = nnx.Sequential(linear(dtype=jnp.bfloat16))
+    add_adapters(model, 2, dropout_rate=0.5, rngs=nnx.Rngs(0))
+    randomised(model)
+    assert call(model, X).dtype == jnp.bfloat16
+    assert (call(model, X) != call(model, X)).any()
+    viewed = call(nnx.view(model, deterministic=True), X)
+    model.eval()
+    assert_same_bits(call(model, X), viewed)
+
+
+class Doubling(nnx.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+LORA = peft.LoRA(np.ones((WIDTH, 1), "f"), np.ones((1, WIDTH), "f"))
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "message"),
+    [
+        (linear, {"targets": ["irst"]}, "'irst' matches none of"),
+        (linear, {"targets": "first"}, "must be a list"),
+        (linear, {"rank": 0}, "rank=0 must be"),
+        (linear, {"kind": "lokr"}, "Pass a LoKr in layers"),
+        (linear, {"rngs": None}, "need rngs"),
+        (linear, {"kind": "dora", "dropout_rate": 0.1}, "needs a LoRA"),
+        (linear, {"layers": {"first": LORA}}, "leave out rank"),
+        (linear, {"rank": None, "layers": {"third": LORA}}, "no linear layer 'third'"),
+        (linear, {"rank": None, "layers": {"first": (1, 2)}}, "adapter is tuple"),
+        (
+            lambda: nnx.Linear(WIDTH, 3, rngs=nnx.Rngs(0)),
+            {"rank": None, "layers": {"first": LORA, "second": LORA}},
+            r"second: b has shape \(1, 8\)",
+        ),
+        (lambda: (linear(),), {}, "second.0: It is held in a tuple"),
+        (lambda: linear(Doubling), {}, "second: Doubling is not called as"),
+        (lambda: linear(dot_general=lambda *x, **_: x), {}, "sets dot_general"),
+        (lambda: linear(preferred_element_type=jnp.float32), {}, "sets preferred_element_type"),
+        (lambda: linear(nnx.LinearGeneral, axis=0), {}, r"has axis=\(0,\)"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(second, options, message):
+    model = Holder(first=linear(), second=second())
+    with pytest.raises(ValueError, match=message):
+        add_adapters(model, **{"rank": 2, "rngs": nnx.Rngs(0)} | options)
+    assert type(model.first) is nnx.Linear
+
+
+@for_each_block
+def test_a_prefill_and_steps_equal_one_call(make, implementation):
+    block = randomised(make(implementation=implementation, rngs=nnx.Rngs(0)))
+    first, state = block(X[:, :4], return_state=True)
+    second, state = block(X[:, 4:10], state=state, return_state=True)
+    third, state = block.step(X[:, 10], state)
+    last = jnp.stack([third, block.step(X[:, 11], state)[0]], 1)
+    assert_close(jnp.concatenate([first, second, last], 1), block(X))
+
+
+@for_each_block
+def test_a_blocks_dtypes_and_shapes(make):
+    block = make(dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    assert call(block, X).dtype == jnp.bfloat16
+    assert {x.dtype.name for x in (block.A_log, block.D, block.dt_bias)} == {"float32"}
+    with pytest.raises(ValueError, match=r"must be \[batch, time, features\]"):
+        block(X[0])
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_an_adapted_model_takes_sharded_time_without_a_gather():
+    def make():
+        model = make_model()
+        add_adapters(model, 2, implementation="interpret", rngs=nnx.Rngs(1))
+        return randomised(model)
+
+    def loss(model, x):
+        return total(model.layers[2](model(x), segment_ids=document_ids(5, 7).repeat(2, 0)))
+
+    differentiate = jax.jit(jax.value_and_grad(loss))
+    expected = differentiate(make(), X)
+    with shards(2, 2):
+        arguments = make(), jax.device_put(X, P("model", "data"))
+        compiled = differentiate.lower(*arguments).compile()
+        actual = compiled(*arguments)
+    flat = (
+        np.concatenate(list(map(np.ravel, jax.tree.leaves(x)))) for x in (actual[1], expected[1])
+    )
+    assert_close((actual[0], next(flat)), (expected[0], next(flat)), 1e-4)
+    assert set(collectives(compiled)) == {"all-reduce", "collective-permute"}
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_heads_may_be_sharded():
+    with shards(2, 2):
+        model = nnx.Sequential(nnx.LinearGeneral(WIDTH, (2, 4), rngs=nnx.Rngs(0)))
+        base = model.layers[0]
+        base.kernel = nnx.Param(jax.device_put(base.kernel[...], P(None, "model")))
+        expected, spec = call(model, X), P("data", None, "model", None)
+        (layer,) = add_adapters(model, 2, kind="dora", rngs=nnx.Rngs(1)).values()
+        actual = layer(X, out_sharding=spec)
+    assert_close(actual, expected)
+    assert actual.sharding.spec == spec
