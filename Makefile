@@ -37,11 +37,15 @@ test-install:
 test-releases:
 	PYTHON=$(PYTHON) tests/releases.sh
 
-benchmark: $(VENV)/has-examples$(COMMA)jax-triton$(SUFFIX)
+benchmark: $(VENV)/has-benchmarks$(SUFFIX)
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/chart.py
+	$(BIN)/python benchmarks/elementwise.py
 	$(BIN)/python benchmarks/attention_memory.py
+	$(BIN)/python benchmarks/sharded_time.py
 	$(BIN)/python benchmarks/scan_scaling.py
 	$(BIN)/python benchmarks/scan_steps.py
 	$(BIN)/python benchmarks/lowering.py

@@ -71,18 +71,33 @@ def attention_case(
     )
 
 
-def _associative_scan(**arrays: jax.Array) -> jax.Array:
+def _scan_from(state: jax.Array | None, **arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, dt, A, B, C, D, z, dt_bias = (
         arrays[name].astype(jnp.float32) for name in ("x", "dt", "A", "B", "C", "D", "z", "dt_bias")
     )
     step = jax.nn.softplus(dt + dt_bias)
-    _, states = jax.lax.associative_scan(
+    decays, states = jax.lax.associative_scan(
         lambda early, late: (early[0] * late[0], early[1] * late[0] + late[1]),
         (jnp.exp(step[..., None] * A), (step * x)[..., None] * B[:, :, None]),
         axis=1,
     )
+    if state is not None:
+        states += decays * state[:, None]
     y = ((states * C[:, :, None]).sum(-1) + D * x) * jax.nn.silu(z)
-    return y.astype(arrays["x"].dtype)
+    return states[:, -1], y.astype(arrays["x"].dtype)
+
+
+def associative_scan(**arrays: jax.Array) -> jax.Array:
+    return _scan_from(None, **arrays)[1]
+
+
+def chunked_scan(chunk: int, **arrays: jax.Array) -> jax.Array:
+    """A loop over associative scans, each of which the backward pass recomputes."""
+    x, timed = arrays["x"], {name: a for name, a in arrays.items() if a.ndim == 3}
+    chunks = {k: a.reshape(len(a), -1, chunk, a.shape[2]).swapaxes(0, 1) for k, a in timed.items()}
+    advance = jax.checkpoint(lambda state, own: _scan_from(state, **arrays | own))
+    _, y = jax.lax.scan(advance, jnp.zeros((len(x), *arrays["A"].shape)), chunks)
+    return y.swapaxes(0, 1).reshape(x.shape)
 
 
 def scan_case(name: str, batch: int, length: int, channels: int, state: int = 16) -> Case:
@@ -99,10 +114,10 @@ def scan_case(name: str, batch: int, length: int, channels: int, state: int = 16
             "z": normal(6, batch, length, channels),
             "dt_bias": normal(7, channels, dtype="float32") - 3,
         },
-        reference=_associative_scan,
+        reference=associative_scan,
         ours=functools.partial(jax_fused.selective_scan, dt_softplus=True),
         peer_name="XLA associative scan",
-        peer=_associative_scan,
+        peer=associative_scan,
         trained=("x", "dt", "A", "B", "C", "D", "z", "dt_bias"),
     )
 
@@ -155,7 +170,7 @@ def ssd_case(batch: int, length: int, heads: int, head_size: int, state: int) ->
     )
 
 
-def _shifted_sums(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+def shifted_sums(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
     padded = jnp.pad(x, [(0, 0), (len(weight) - 1, 0), (0, 0)]).astype(jnp.float32)
     total = sum(padded[:, i : i + x.shape[1]] * row for i, row in enumerate(weight))
     return jax.nn.silu(total + bias).astype(x.dtype)
@@ -170,10 +185,10 @@ def convolution_case(batch: int, length: int, channels: int) -> Case:
             "weight": normal(1, 4, channels),
             "bias": normal(2, channels),
         },
-        reference=_shifted_sums,
+        reference=shifted_sums,
         ours=functools.partial(jax_fused.causal_conv1d, activation="silu"),
         peer_name="XLA",
-        peer=_shifted_sums,
+        peer=shifted_sums,
         trained=("x", "weight", "bias"),
     )
 

@@ -1,5 +1,6 @@
 """Checks compiled functions against a reference, and times them side by side."""
 
+import collections
 import itertools
 import statistics
 import time
@@ -33,7 +34,9 @@ def checked_error(name: str, actual: Any, expected: Any) -> float:
 
 
 def median_milliseconds(
-    calls: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS
+    calls: Mapping[str, Callable[[], Any]],
+    rounds: int = ROUNDS,
+    calls_per_round: int = CALLS_PER_ROUND,
 ) -> dict[str, float]:
     """Contenders take turns, so that all meet the same clocks and temperature."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -41,10 +44,10 @@ def median_milliseconds(
         for name, call in calls.items():
             jax.block_until_ready(call())
             start = time.perf_counter()
-            for _ in range(CALLS_PER_ROUND):
+            for _ in range(calls_per_round):
                 result = call()
             jax.block_until_ready(result)
-            samples[name].append((time.perf_counter() - start) / CALLS_PER_ROUND * 1e3)
+            samples[name].append((time.perf_counter() - start) / calls_per_round * 1e3)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -70,12 +73,33 @@ def device_milliseconds(
         [inputs, *(jax.device_put(inputs, may_alias=False) for _ in range(count))]
     )
     calls = {name: _Rotating(program, copies) for name, program in programs.items()}
-    if "NVIDIA" not in jax.devices()[0].device_kind:
+    if (profiler := _profiler()) is None:
         return median_milliseconds(calls, rounds)
-    from jax.experimental.mosaic.gpu.profiler import Cupti
-
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            samples[name] += Cupti(finalize=False).measure(call, iterations=3)()[1]
+            samples[name] += profiler.measure(call, iterations=3)()[1]
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def kernel_milliseconds(compiled: Any, inputs: tuple) -> dict[str, float]:
+    """One call's time in each kernel, the longest first. Empty without NVIDIA's profiler."""
+    totals: collections.Counter = collections.Counter()
+    if profiler := _profiler():
+        for name, milliseconds in profiler.measure(compiled, aggregate=False)(*inputs)[1]:
+            totals[name] += milliseconds
+    return dict(totals.most_common())
+
+
+def _profiler() -> Any:
+    if "NVIDIA" not in jax.devices()[0].device_kind:
+        return None
+    from jax.experimental.mosaic.gpu.profiler import Cupti
+
+    return Cupti(finalize=False)
+
+
+def bytes_on_a_device(compiled: Any) -> int:
+    """XLA's own account of the arguments, the results and the scratch."""
+    memory = compiled.memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes

@@ -40,7 +40,7 @@ class Llama:
 
     def logits(self, weights: dict, stream: jax.Array) -> jax.Array:
         head = weights.get("head", weights["embedding"])
-        stream = self._norm(stream, weights["norm"])
+        stream = self.norm(stream, weights["norm"])
         return jnp.einsum("btd,vd->btv", stream, head, preferred_element_type=jnp.float32)
 
     def project(self, weights: dict, adapters: dict, name: str, x: jax.Array) -> jax.Array:
@@ -63,17 +63,17 @@ class Llama:
     def layer(
         self, stream: jax.Array, weights: dict, project: Callable, attend: Callable | None = None
     ) -> jax.Array:
-        x = self._norm(stream, weights["input_layernorm.weight"])
+        x = self.norm(stream, weights["input_layernorm.weight"])
         heads = (*x.shape[:2], -1, 2 * len(self.rope_frequencies))
         query, key, value = (project(f"self_attn.{name}_proj", x).reshape(heads) for name in "qkv")
         attended = (attend or self.attend)(query, key, value)
         stream += project("self_attn.o_proj", jax.lax.collapse(attended, 2))
 
-        x = self._norm(stream, weights["post_attention_layernorm.weight"])
+        x = self.norm(stream, weights["post_attention_layernorm.weight"])
         gated = jax.nn.silu(project("mlp.gate_proj", x)) * project("mlp.up_proj", x)
         return stream + project("mlp.down_proj", gated)
 
-    def _norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+    def norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.norm_epsilon)
         return wide.astype(x.dtype) * weight

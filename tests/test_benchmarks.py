@@ -7,13 +7,17 @@ import pytest
 import adapter_cases
 import adapters
 import attention_memory
+import chart
+import elementwise
 import launch_cost
 import lowering
 import measure
+import models
 import run
 import scan_scaling
 import scan_steps
 import serving
+import sharded_time
 import tune
 
 
@@ -79,6 +83,51 @@ def test_the_serving_benchmark_checks_and_times_each_way(only, ways, tmp_path):
     assert (
         f"| {row['best']} | {row['us'][row['best']]:.1f} |" in (tmp_path / "serving.md").read_text()
     )
+
+
+@pytest.mark.parametrize("model", ["llama", "mamba"])
+def test_each_way_to_train_a_model_has_the_same_gradient(model, tmp_path):
+    models.main(["--small", f"--only={model}", f"--output={tmp_path}"])
+    rows = json.loads((tmp_path / "models.json").read_text())["rows"]
+    assert len({row["peak_mib"] for row in rows}) == 3
+    assert all(0 < row["error"] < 0.03 for row in rows)
+
+
+@pytest.mark.parametrize("errors", [(0.03, 0.01), (np.nan, 0.01), (0.01, 0.5), (0.01, np.nan)])
+def test_a_wrong_model_is_not_timed(errors):
+    with pytest.raises(RuntimeError, match="Mamba is wrong"):
+        models.check_errors("Mamba", dict(zip(["ours", "peer"], errors, strict=True)))
+
+
+def test_the_elementwise_benchmark_times_both_passes(tmp_path):
+    elementwise.main(["--small", f"--output={tmp_path}"])
+    rows = json.loads((tmp_path / "elementwise.json").read_text())["rows"]
+    assert [row["pass"] for row in rows] == ["forward", "backward"] * 3
+
+
+def test_the_benchmark_of_sharded_time_splits_it(tmp_path):
+    sharded_time.main(["--small", "--only=convolution", f"--output={tmp_path}"])
+    (row,) = json.loads((tmp_path / "sharded_time.json").read_text())["rows"]
+    assert row["mib"][-1] < row["mib"][0] / 4
+
+
+def test_the_chart_shows_losses_and_takes_one_run_only(tmp_path, capsys):
+    def write(name, rows, device="A"):
+        run = {"environment": {"device": device}, "rows": rows}
+        (tmp_path / f"{name}.json").write_text(json.dumps(run))
+
+    peer = {"ms": 3, "name": "cuDNN"}
+    write("results", [{"case": "wide", "pass": "both", "ours": {"ms": 4}, "peer": peer}])
+    write("serving", [{"case": "pages", "best": "XLA", "us": {"ours": 2, "XLA": 3}}])
+    ways = {"ours": 1, "fast": 2, "slow": 5}
+    write("models", [{"case": "M", "way": k, "ms": x, "speed_up": x} for k, x in ways.items()])
+    chart.main([f"--output={tmp_path}"])
+    drawn = (tmp_path / "chart.svg").read_text()
+    assert all(x in drawn for x in ["wide, both (cuDNN)", "0.75x", "1.50x", "(fast)", "2.00x"])
+    write("serving", [], "B")
+    with pytest.raises(SystemExit, match="1"):
+        chart.main([f"--output={tmp_path}"])
+    assert "serving.json is from another device" in capsys.readouterr().err
 
 
 def test_a_candidate_changes_the_program_and_nothing_after_it():

@@ -14,6 +14,7 @@ import jax_fused
 import meshes
 from accuracy import assert_close
 from catalog import ATTENTION, CONV, SCAN, SSD, Layout, expected_from, for_each, with_gradients
+from measure import bytes_on_a_device
 from meshes import AUTO, EXPLICIT, make_mesh, placed
 from planned import HARDWARE, assert_plan_fits_binary
 from programs import collectives, moved_shapes
@@ -139,12 +140,7 @@ def test_a_recurrence_sends_only_its_state(op, sent, summed):
 
 @for_each_op
 def test_memory_falls_with_the_number_of_devices(op):
-    def per_device(count):
-        memory = _programs(op, count, 2**14)[1].memory_analysis()
-        kinds = ("argument", "output", "temp")
-        return sum(getattr(memory, f"{kind}_size_in_bytes") for kind in kinds)
-
-    two, eight = per_device(2), per_device(8)
+    two, eight = (bytes_on_a_device(_programs(op, count, 2**14)[1]) for count in (2, 8))
     assert eight < 0.3 * two
 
 

@@ -1,0 +1,63 @@
+"""How near XLA's own RMSNorm, RoPE and SwiGLU come to a copy's bandwidth, at Llama-8B's sizes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from case import normal
+from measure import device_milliseconds
+from model_cases import llama_architecture
+from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
+
+HEADER = """\
+| Op | Pass | Time, µs | Share of a copy's bandwidth |
+|---|---|--:|--:|"""
+
+
+def _ops(tokens: int) -> dict[str, tuple[Callable, list[tuple[int, ...]], bool]]:
+    """Each with its inputs' shapes, and whether its backward pass must read them."""
+    model = llama_architecture(128)
+    return {
+        "RMSNorm": (lambda x: model.norm(x, jnp.ones((), x.dtype)), [(1, tokens, 4096)], True),
+        "RoPE": (lambda x: model.rotate(x, jnp.arange(tokens)), [(1, tokens, 32, 128)], False),
+        "SwiGLU": (lambda gate, up: jax.nn.silu(gate) * up, [(1, tokens, 14336)] * 2, True),
+    }
+
+
+def _backward(function: Callable, inputs: list, d_out: jax.Array) -> Any:
+    return jax.vjp(function, *inputs)[1](d_out)
+
+
+def measure(name: str, function: Callable, shapes: list, reads_inputs: bool) -> list[Row]:
+    inputs, d_out = [normal(i, *shape) for i, shape in enumerate(shapes)], normal(9, *shapes[0])
+    programs = {
+        "forward": lambda inputs, _: function(*inputs),
+        "backward": functools.partial(_backward, function),
+        "copy": lambda _, d_out: -d_out,
+    }
+    times = device_milliseconds({k: jax.jit(f) for k, f in programs.items()}, (inputs, d_out), 5)
+    moved = {"forward": len(inputs) + 1, "backward": len(inputs) * (1 + reads_inputs) + 1}
+    return [
+        {"case": name, "pass": x, "us": 1e3 * times[x], "share": n / 2 * times["copy"] / times[x]}
+        for x, n in moved.items()
+    ]
+
+
+def cells(row: Row) -> list[Any]:
+    return [row["case"], row["pass"], f"{row['us']:.1f}", f"{row['share']:.0%}"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argument_parser(__doc__)
+    args = parsed_for_gpu(parser, argv)
+    known = _ops(4 if args.small else 8192)
+    names = chosen_names(parser, args.only, known)
+    rows = (row for name in names for row in measure(name, *known[name]))
+    write_table(args.output / "elementwise", HEADER, rows, cells)
+
+
+if __name__ == "__main__":
+    main()

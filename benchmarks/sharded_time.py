@@ -1,0 +1,64 @@
+"""One device's memory for both passes, as time is split over more. It compiles for CPU devices."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import cases
+from measure import bytes_on_a_device
+from run import both, widened
+from tables import Row, argument_parser, chosen_names, write_table
+
+COUNTS = (1, 2, 4, 8)
+HEADER = f"| Case | Shape | {' | '.join(f'{x}, MiB' for x in COUNTS)} |\n|---|---|{'--:|' * 4}"
+
+
+def _bytes(case: cases.Case, count: int) -> int:
+    """In float32, since the interpreter would keep a wide copy of each bfloat16 array."""
+    mesh = jax.make_mesh((count,), ("time",), devices=jax.devices("cpu")[:count])
+
+    def sharded(x: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(mesh, P(None, "time") if x.ndim > 2 and count > 1 else P())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    arrays = jax.tree.map(sharded, jax.eval_shape(lambda: widened(case.make_inputs())))
+    ours = functools.partial(case.ours, implementation="interpret")
+    run = jax.jit(functools.partial(both, case.trained, ours))
+    return bytes_on_a_device(run.lower(arrays, arrays[case.trained[0]]).compile())
+
+
+def measure(case: cases.Case) -> Row:
+    return {
+        "case": case.name,
+        "shape": case.shape,
+        "mib": [_bytes(case, x) / 2**20 for x in COUNTS],
+    }
+
+
+def cells(row: Row) -> list[Any]:
+    return [row["case"], row["shape"], *(f"{x:.0f}" for x in row["mib"])]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argument_parser(__doc__)
+    args = parser.parse_args(argv)
+    length = 2048 if args.small else 65536
+    every = [
+        cases.attention_case("causal", (1, length, length, 32, 8, 128)),
+        cases.scan_case("long", 1, length, 2048),
+        cases.ssd_case(1, length, 64, 64, 128),
+        cases.convolution_case(1, length, 4096),
+    ]
+    known = {case.name: case for case in every}
+    rows = (measure(known[name]) for name in chosen_names(parser, args.only, known))
+    write_table(args.output / "sharded_time", HEADER, rows, cells)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", max(COUNTS))
+    main()
