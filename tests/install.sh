@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs the committed tree from a git URL, as a wheel built from an sdist, and with no compiler.
-# It uses each outside the checkout.
+# Installs the committed tree from a git URL, as a wheel, as an sdist, and with no compiler. It
+# uses each outside the checkout.
 set -eu
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -34,6 +34,10 @@ git clone --quiet "$checkout" source
 python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
 pip install dist/*.whl
 use "a wheel"
+
+pip uninstall --yes jax_fused
+pip install --no-cache-dir dist/*.tar.gz
+use "an sdist"
 
 pip uninstall --yes jax_fused
 CXX=/bin/false pip install --no-cache-dir "./source[jax-triton]"
