@@ -168,3 +168,24 @@ def test_auto_axes_cannot_hide_the_balanced_order():
     arrays = placed(inputs(), make_mesh((2, 1), AUTO), {"query": P(None, "data")})
     with pytest.raises(ValueError, match="needs to know the shards"):
         dot_product_attention(**arrays, balanced_order=True)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_bands(seed):
+    """Which hops are made, and which blocks are skipped, for unequal T and S."""
+    draw = functools.partial(np.random.default_rng(seed).integers, endpoint=True)
+    count, is_balanced = int(draw(2, 6)), bool(seed % 2)
+    queries, keys = (draw(1, 3, 2) * count * (1 + is_balanced)).tolist()
+    options = {
+        "local_window_size": tuple(draw(-1, keys // 2, 2).tolist()),
+        "query_offset": int(draw(-queries // 2, keys // 2)),
+        "is_causal": bool(draw(0, 1)),
+        "return_residual": True,
+    }
+    arrays = attention_inputs(1, queries, keys, 1, 1, 4)
+    expected, _ = oracles.attention(**arrays, **options)
+    ring = functools.partial(split(dot_product_attention, "explicit"), **options)
+    with shards(count):
+        assert_close(
+            jax.jit(functools.partial(ring, balanced_order=is_balanced))(**arrays)[0], expected
+        )
