@@ -2,15 +2,32 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
+
+from jax.typing import ArrayLike
 
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation, Request, make_request
 from jax_fused._op.rule import Arrays
+from jax_fused._op.time_shards import AxisName
 
 MAX_STATE_SIZE = 256
 
 Legends = Mapping[str, str]  # The names of each array's dimensions.
+
+
+class SequenceKeywords(TypedDict, total=False):
+    """For overloads, which differ only in `return_final_state`."""
+
+    initial_state: ArrayLike | None
+    segment_ids: ArrayLike | None
+    sequence_axis: AxisName | None
+    implementation: Implementation | None
+
+
+class ScanKeywords(SequenceKeywords, total=False):
+    dt_bias: ArrayLike | None
+    dt_softplus: bool
 
 
 def checked(

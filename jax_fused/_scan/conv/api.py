@@ -1,6 +1,6 @@
 """`causal_conv1d` and its step: check their arguments and bring them into the ops' form."""
 
-from typing import Literal, overload
+from typing import Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -17,18 +17,18 @@ from jax_fused._scan.conv.options import MAX_WIDTH, Options
 Activation = Literal["silu", "swish"]
 
 
+class _Keywords(arguments.SequenceKeywords, total=False):
+    activation: Activation | None
+
+
 @overload
 def causal_conv1d(
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = ...,
     *,
-    activation: Activation | None = ...,
-    initial_state: ArrayLike | None = ...,
-    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[False] = ...,
-    sequence_axis: AxisName | None = ...,
-    implementation: Implementation | None = ...,
+    **keywords: Unpack[_Keywords],
 ) -> jax.Array: ...
 @overload
 def causal_conv1d(
@@ -36,12 +36,8 @@ def causal_conv1d(
     weight: ArrayLike,
     bias: ArrayLike | None = ...,
     *,
-    activation: Activation | None = ...,
-    initial_state: ArrayLike | None = ...,
-    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[True],
-    sequence_axis: AxisName | None = ...,
-    implementation: Implementation | None = ...,
+    **keywords: Unpack[_Keywords],
 ) -> tuple[jax.Array, jax.Array]: ...
 def causal_conv1d(
     x: ArrayLike,

@@ -1,6 +1,6 @@
 """`selective_scan`: checks its arguments and brings them into the op's form."""
 
-from typing import Literal, overload
+from typing import Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -24,13 +24,8 @@ def selective_scan(
     D: ArrayLike | None = ...,
     z: ArrayLike | None = ...,
     *,
-    dt_bias: ArrayLike | None = ...,
-    dt_softplus: bool = ...,
-    initial_state: ArrayLike | None = ...,
-    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[False] = ...,
-    sequence_axis: AxisName | None = ...,
-    implementation: Implementation | None = ...,
+    **keywords: Unpack[arguments.ScanKeywords],
 ) -> jax.Array: ...
 @overload
 def selective_scan(
@@ -42,13 +37,8 @@ def selective_scan(
     D: ArrayLike | None = ...,
     z: ArrayLike | None = ...,
     *,
-    dt_bias: ArrayLike | None = ...,
-    dt_softplus: bool = ...,
-    initial_state: ArrayLike | None = ...,
-    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[True],
-    sequence_axis: AxisName | None = ...,
-    implementation: Implementation | None = ...,
+    **keywords: Unpack[arguments.ScanKeywords],
 ) -> tuple[jax.Array, jax.Array]: ...
 def selective_scan(
     x: ArrayLike,

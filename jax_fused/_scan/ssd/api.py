@@ -1,6 +1,6 @@
 """`ssd_scan`: checks its arguments and brings them into the op's form."""
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -14,6 +14,11 @@ from jax_fused._scan.options import Options
 from jax_fused._scan.ssd.op import scan
 
 
+class _Keywords(arguments.ScanKeywords, total=False):
+    dt_limit: tuple[float, float] | None
+    precision: Any
+
+
 @overload
 def ssd_scan(
     x: ArrayLike,
@@ -24,15 +29,8 @@ def ssd_scan(
     D: ArrayLike | None = ...,
     z: ArrayLike | None = ...,
     *,
-    dt_bias: ArrayLike | None = ...,
-    dt_softplus: bool = ...,
-    dt_limit: tuple[float, float] | None = ...,
-    initial_state: ArrayLike | None = ...,
-    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[False] = ...,
-    precision: Any = ...,
-    sequence_axis: AxisName | None = ...,
-    implementation: Implementation | None = ...,
+    **keywords: Unpack[_Keywords],
 ) -> jax.Array: ...
 @overload
 def ssd_scan(
@@ -44,15 +42,8 @@ def ssd_scan(
     D: ArrayLike | None = ...,
     z: ArrayLike | None = ...,
     *,
-    dt_bias: ArrayLike | None = ...,
-    dt_softplus: bool = ...,
-    dt_limit: tuple[float, float] | None = ...,
-    initial_state: ArrayLike | None = ...,
-    segment_ids: ArrayLike | None = ...,
     return_final_state: Literal[True],
-    precision: Any = ...,
-    sequence_axis: AxisName | None = ...,
-    implementation: Implementation | None = ...,
+    **keywords: Unpack[_Keywords],
 ) -> tuple[jax.Array, jax.Array]: ...
 def ssd_scan(
     x: ArrayLike,
