@@ -27,52 +27,48 @@ def shards(count, others=1):
 
 
 def _time_axes(name, x):
-    is_array = hasattr(x, "shape") and x.ndim > 1
-    return [a for a in _TIME.get(name, ()) if is_array and a < x.ndim and x.shape[a] != 1]
+    return [axis for axis in _TIME.get(name, ()) if axis < x.ndim and x.shape[axis] != 1]
 
 
-def spec_of(name, x, axes="data"):
-    return (
-        P(*[None] * _TIME[name][0], axes) if _TIME.get(name, [0])[0] in _time_axes(name, x) else P()
-    )
+def _spec(name, x):
+    first = _TIME.get(name, [0])[0]
+    return P(*[None] * first, "data") if first in _time_axes(name, x) else P()
 
 
-def split(function, way, axes="data", *, timed_outputs=(True, True)):
+def _each(function, arrays):
+    return {name: jax.tree.map(functools.partial(function, name), x) for name, x in arrays.items()}
+
+
+def _is_array(argument):
+    """Or a pair of them."""
+    return any(hasattr(x, "shape") for x in jax.tree.leaves(argument))
+
+
+def split(function, way, *, timed_outputs=(True, True)):
     """`function` returns a pair. Array arguments go in sharded, and its results come out whole."""
 
     def whole(**arguments):
-        mesh = jax.sharding.get_abstract_mesh()
-        count = 1
-        for axis in jax.tree.leaves(axes):
-            count *= mesh.shape[axis]
+        count = jax.sharding.get_abstract_mesh().shape["data"]
         is_balanced = arguments.get("balanced_order", False)
 
         def reordered(name, x):
-            for axis in _time_axes(name, x) * is_balanced:
+            for axis in _time_axes(name, x) if is_balanced else ():
                 x = to_balanced_order(x, count, axis=axis)
             return x
 
-        def each(function, arrays):
-            return {k: jax.tree.map(functools.partial(function, k), x) for k, x in arrays.items()}
+        def call(arrays, **more):
+            return function(**arguments | arrays, **more)
 
-        arrays = {
-            k: x for k, x in arguments.items() if hasattr(jax.tree.leaves([x, 0])[0], "shape")
-        }
-        arrays = each(reordered, arrays)
-        specs = each(functools.partial(spec_of, axes=axes), arrays)
-        call = lambda arrays, **more: function(**arguments | arrays, **more)  # noqa: E731
+        arrays = _each(reordered, {name: x for name, x in arguments.items() if _is_array(x)})
+        specs = _each(_spec, arrays)
         if way != "explicit":
             call = jax.shard_map(
-                functools.partial(call, sequence_axis=axes),
+                functools.partial(call, sequence_axis="data"),
                 in_specs=(specs,),
-                out_specs=tuple(P(None, axes) if x else P() for x in timed_outputs),
+                out_specs=tuple(P(None, "data") if x else P() for x in timed_outputs),
                 check_vma=way == "shard_map",
             )
         results = jax.reshard(call(jax.reshard(arrays, specs)), P())
-        return (
-            jax.tree.map(lambda x: from_balanced_order(x, count), results)
-            if is_balanced
-            else results
-        )
+        return tuple(from_balanced_order(x, count) if is_balanced else x for x in results)
 
     return whole
