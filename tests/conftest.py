@@ -1,5 +1,6 @@
 import collections
 import os
+import pathlib
 
 # Several test processes share one GPU, and XLA's autotuning would take most of their time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -28,6 +29,13 @@ KERNELS = [
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+def pytest_runtest_teardown():
+    """Each cached CPU program holds memory maps, and XLA crashes at Linux's limit of 65530."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30000:
+        jax.clear_caches()
 
 
 def _poisoned(name):
