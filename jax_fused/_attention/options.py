@@ -23,6 +23,11 @@ class Options:
     time: TimeShards = WHOLE
     is_balanced: bool = False
 
+    @property
+    def parts(self) -> int:
+        """The stretches of time that one shard holds."""
+        return 2 if self.is_balanced else 1
+
     def unit(self, is_biased: bool) -> float:
         """A logit is this times a score. A last factor waits until the maximum is subtracted."""
         return self.soft_cap or (1.0 if is_biased else self.scale)

@@ -24,10 +24,10 @@ def forward(options: Options, **arrays: jax.Array) -> Arrays:
     row_max = jax.lax.stop_gradient(row_max)
     weights = jnp.exp((scores - row_max[..., None]) * unit)
     total = weights.sum(-1) + jnp.exp((sinks - row_max) * unit)
-    divisor = jnp.where(total == 0, 1, total)
+    divisor, log2_sum = divisor_and_log2(total)
     weights = _dropped(options, arrays, weights / divisor[..., None])
     out = _dot(options, "bkgts,bskv->btkgv", weights, arrays["value"])
-    rows = {"row_max": row_max, "log2_sum": jnp.where(total == 0, -jnp.inf, jnp.log2(divisor))}
+    rows = {"row_max": row_max, "log2_sum": log2_sum}
     return {
         "out": out.astype(arrays["value"].dtype),
         "log_sum_exp": log_sum_exp(unit, **rows),
@@ -37,6 +37,12 @@ def forward(options: Options, **arrays: jax.Array) -> Arrays:
 
 def is_biased(arrays: Arrays) -> bool:
     return "bias" in arrays or "alibi_slopes" in arrays
+
+
+def divisor_and_log2(total: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each row's sum of weights. A row that sees nothing gets 1 and -inf."""
+    divisor = jnp.where(total == 0, 1, total)
+    return divisor, jnp.where(total == 0, -jnp.inf, jnp.log2(divisor))
 
 
 def log_sum_exp(unit: float, row_max: jax.Array, log2_sum: jax.Array) -> jax.Array:

@@ -37,7 +37,7 @@ Visit = Callable[[Block, Any, Any], tuple[Any, Any]]
 
 def parts(options: Options, arrays: Arrays) -> tuple[list[Arrays], list[Arrays]]:
     """The parts of the arrays that stay, and of those that travel."""
-    count = 1 + options.is_balanced
+    count = options.parts
 
     def split(name: str, array: jax.Array) -> Any:
         axis = (_STAYING | _TRAVELLING).get(name)
@@ -94,13 +94,13 @@ def _start(options: Options, shard: Any, part: int, size: int) -> Any:
 
 def _hops(options: Options, arrays: Arrays) -> range:
     """How far keys travel. A static window needs only an arc of the ring."""
-    count, halves = options.time.count, 1 + options.is_balanced
-    queries, keys = (arrays[name].shape[1] // halves for name in ("query", "key"))
+    count = options.time.count
+    queries, keys = (arrays[name].shape[1] // options.parts for name in ("query", "key"))
     lowest = -np.inf if options.lowest is None else options.lowest
     highest = np.inf if options.highest is None else options.highest
     shard, source = np.indices((count, count))
     is_met = np.zeros((count, count), bool)
-    for i, j in itertools.product(range(halves), repeat=2):
+    for i, j in itertools.product(range(options.parts), repeat=2):
         ahead = _start(options, source, j, keys) - _start(options, shard, i, queries)
         is_met |= (ahead + keys > lowest) & (ahead - queries < highest)
     needed = np.unique((shard - source)[is_met] % count).tolist() or [0]
@@ -120,7 +120,7 @@ def _block(options: Options, arrays: Arrays, part: int, source: Any, key_part: i
     for name, first, size in (("query", first_query, queries), ("key", first_key, keys)):
         if f"{name}_lengths" in arrays:
             own[f"{name}_lengths"] = jnp.clip(arrays[f"{name}_lengths"] - first, 0, size)
-    first_column = (source * (1 + options.is_balanced) + key_part) * keys
+    first_column = (source * options.parts + key_part) * keys
     for name in ("bias", "mask"):
         if name in arrays and arrays[name].shape[-1] > 1:
             own[name] = jax.lax.dynamic_slice_in_dim(arrays[name], first_column, keys, -1)

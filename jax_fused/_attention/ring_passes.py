@@ -64,8 +64,7 @@ def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) ->
     firsts = [_before_any_key(unit, arrays | part) for part in staying]
     lasts, _ = ring.circulate(options, arrays, visit, firsts, [None] * len(firsts))
     row_max, total, values = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *lasts)
-    divisor = jnp.where(total == 0, 1, total)
-    log2_sum = jnp.where(total == 0, -jnp.inf, jnp.log2(divisor))
+    divisor, log2_sum = reference.divisor_and_log2(total)
     rows = {"row_max": _as_rows(row_max), "log2_sum": _as_rows(log2_sum)}
     out = (values / divisor).astype(dtype)
     return rows | {"out": out, "log_sum_exp": reference.log_sum_exp(unit, **rows)}
