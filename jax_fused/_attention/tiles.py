@@ -57,9 +57,8 @@ def portable_tiles(which: Pass, call: Call) -> Tiles:
         table = _LARGE_MEMORY if target.takes_large_tiles else _SMALL_MEMORY
     head, value_head = (padded_tile(size, at_least=16) for size in call.head_sizes)
     widest = max(head, value_head, 64)
-    queries, keys, warps, stages = table["backward_query" if which == "backward_bias" else which][
-        widest
-    ]
+    by_head_size = table["backward_query" if which == "backward_bias" else which]
+    queries, keys, warps, stages = by_head_size[widest]
     fills_memory = table is _HOPPER and widest == 256
     if which == "backward_bias":  # All four of its tiles change at each step.
         stages = 1

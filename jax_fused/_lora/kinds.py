@@ -49,10 +49,10 @@ def _without_pairs(arrays: Arrays) -> Callable[..., Arrays] | None:
     (inputs, outputs), rows = arrays["w"].shape, math.prod(arrays["x"].shape[:-1])
     second_rank = arrays["a2"].shape[1]
     rank = arrays["a1"].shape[1] * second_rank
-    if checks.exceeds(rank, FEW_ROWS_RANK) and checks.exceeds(second_rank + 1 - rows, 0):
+    if checks.exceeds(rank, FEW_ROWS_RANK) and checks.exceeds(second_rank + 1, rows):
         return _add_factored_loha
     paired = rank * (inputs + outputs) * (rows + _PAIRING_ROWS)
-    is_costlier = checks.exceeds(paired - inputs * outputs * (rows + _FORMING_ROWS), 0)
+    is_costlier = checks.exceeds(paired, inputs * outputs * (rows + _FORMING_ROWS))
     return _add_dense_loha if is_costlier and checks.exceeds(rank, _CHEAP_RANK) else None
 
 
@@ -99,7 +99,8 @@ def _add_kronecker(
     w1 = w1.astype(wide_dtype(x.dtype)) * options.scale
     times = functools.partial(product, options, x.dtype)
     x = x.reshape(*x.shape[:-1], blocks, block)
-    if checks.exceeds(blocks * inner * (block + outer) - block * outer * (blocks + inner), 0):
+    w2_first, w1_first = blocks * inner * (block + outer), block * outer * (blocks + inner)
+    if checks.exceeds(w2_first, w1_first):  # In multiplications.
         update = times("...oj,jp->...op", times("...ij,io->...oj", x, w1), w2)
     else:
         update = times("...ip,io->...op", times("...ij,jp->...ip", x, w2), w1)

@@ -63,7 +63,7 @@ def size_of(options: Options, arrays: Arrays) -> Size:
 
 def for_rows(options: Options, x: jax.Array) -> Options:
     """XLA does not round a single row's float32 to TF32, and a few rows gain nothing by it."""
-    is_few = checks.exceeds(EXACT_ROWS + 1 - math.prod(x.shape[:-1]), 0)
+    is_few = checks.exceeds(EXACT_ROWS + 1, math.prod(x.shape[:-1]))
     if is_few and x.dtype == jnp.float32:
         return dataclasses.replace(options, precision=jax.lax.Precision.HIGHEST)
     return options

@@ -106,9 +106,8 @@ def _quantized(
 ) -> QuantizedWeight:
     w, input_scales = w.astype(jnp.float32), None
     if activation_max is not None:
-        growth = smoothing * _log_range(activation_max) - (1 - smoothing) * _log_range(
-            abs(w).max(-1)
-        )
+        of_inputs, of_weights = _log_range(activation_max), _log_range(abs(w).max(-1))
+        growth = smoothing * of_inputs - (1 - smoothing) * of_weights
         # A typical input keeps its size, so float16 holds w under either set of scales alone.
         input_scales = jnp.exp(growth.mean(-1, keepdims=True) - growth)
         w /= input_scales[..., None]

@@ -7,9 +7,11 @@ Knows no Triton and no particular op.
     primitive          registers the JAX primitive, with its types
     batching           each vmap adds a factor to the rule
     derivative         a forward op that saves residuals, and a backward op derived from the rule
-    lowering           has dispatch pick a kernel or XLA, and runs a kernel on each shard
+    dispatch           picks a kernel or XLA
+    lowering           lowers that choice, and runs a kernel on each shard
     explicit, auto     the two ways in which a mesh says what the shards are
     proposed           reads the shardings that XLA proposes under Auto axes
     time_shards        a time axis that devices share, and the exchanges between them
     dropout            a mask that every pass, tile and shard computes alike
+    checks, dtypes, gather, groups    what the ops need to check and prepare their arguments
 """

@@ -111,9 +111,9 @@ def static_scalar(name: str, value: Any) -> float:
     return number
 
 
-def exceeds(size: Any, limit: int) -> bool:
-    """A symbolic size does not: a kernel refuses it when it is lowered."""
-    return not jax.export.is_symbolic_dim(size) and size > limit
+def exceeds(size: Any, limit: Any) -> bool:
+    """False if either is symbolic: a kernel refuses such sizes when it is lowered."""
+    return not any(map(jax.export.is_symbolic_dim, (size, limit))) and size > limit
 
 
 def dtype_limit(arrays: Mapping[str, jax.Array]) -> str | None:

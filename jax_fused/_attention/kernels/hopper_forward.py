@@ -94,9 +94,7 @@ def _load(
     tiles: gl.constexpr,
 ) -> None:
     """Tiles are asked for in the order in which they are needed."""
-    ahead: gl.constexpr = (
-        1 if tiles.groups == 2 else 0
-    )  # Overlapped steps want the next keys first.
+    keys_first: gl.constexpr = tiles.groups == 2  # Overlapped steps need the next keys sooner.
     work, round_, turn = gl.program_id(0), 0, 0
     while work < grid.total:
         batch, head, first, _, blocks = _item(grid, work, arrays.query, sight, problem, tiles)
@@ -109,12 +107,12 @@ def _load(
             fill(shared.query_ring, round_ * tiles.groups + group, arrays.query, at, work)
         for block in range(blocks.stop - 1, blocks.start - 1, -1):
             row = block * tiles.columns
-            if not ahead:
+            if not keys_first:
                 fill(shared.value_ring, turn, arrays.value, (batch, key_head, row, 0), work)
             if block > blocks.start:
                 before = (batch, key_head, row - tiles.columns, 0)
                 fill(shared.key_ring, turn + 1, arrays.key, before, work)
-            if ahead:
+            if keys_first:
                 fill(shared.value_ring, turn, arrays.value, (batch, key_head, row, 0), work)
             turn += 1
         work = draw_work(shared.tickets, arrays.counter, round_, work)

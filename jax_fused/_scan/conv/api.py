@@ -126,11 +126,10 @@ def _check(arrays: Arrays, state: str) -> None:
 
 
 def _has_silu(activation: object) -> bool:
-    if not (
-        activation is None or (isinstance(activation, str) and activation in ("silu", "swish"))
-    ):
+    is_silu = isinstance(activation, str) and activation in ("silu", "swish")
+    if not is_silu and activation is not None:
         raise ValueError(f'activation={activation!r} is not known. Use "silu" or None.')
-    return activation is not None
+    return is_silu
 
 
 def _request(name: str, implementation: Implementation | None, arrays: Arrays) -> Request:

@@ -35,9 +35,8 @@ def selective_scan_summary(
     batch, index, group, block = coordinates(grid, tl.program_id(0))
     first, end = summarised(index, sums, tiles.span, length, reverse)
     if not reverse and sums.layout.shape[1] * tiles.span > length:
-        end = (
-            first + tl.cdiv(end - first, tiles.steps) * tiles.steps
-        )  # Or a tile would start early.
+        # Whole tiles, or one would start early.
+        end = first + tl.cdiv(end - first, tiles.steps) * tiles.steps
     channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
     n = tl.arange(0, tiles.state)
     in_state = (group, channel, n[:, None])
