@@ -196,6 +196,9 @@ LORA = peft.LoRA(np.ones((WIDTH, 1), "f"), np.ones((1, WIDTH), "f"))
         (linear, {"kind": "lokr"}, "Pass a LoKr in layers"),
         (linear, {"rngs": None}, "need rngs"),
         (linear, {"kind": "dora", "dropout_rate": 0.1}, "needs a LoRA"),
+        (linear, {"dropout_rate": 1.0}, "at least 0 and below 1"),
+        (linear, {"implementation": "cudnn"}, "'cudnn' is not known"),
+        (linear, {"scale": float("nan")}, "scale=nan must be one finite"),
         (linear, {"layers": {"first": LORA}}, "leave out rank"),
         (linear, {"rank": None, "layers": {"third": LORA}}, "no linear layer 'third'"),
         (linear, {"rank": None, "layers": {"first": (1, 2)}}, "adapter is tuple"),
@@ -235,6 +238,12 @@ def test_a_blocks_dtypes_and_shapes(make):
     assert {x.dtype.name for x in (block.A_log, block.D, block.dt_bias)} == {"float32"}
     with pytest.raises(ValueError, match=r"must be \[batch, time, features\]"):
         block(X[0])
+
+
+@for_each_block
+def test_a_block_refuses_an_unknown_implementation_when_it_is_made(make):
+    with pytest.raises(ValueError, match="'cudnn' is not known"):
+        make(implementation="cudnn", rngs=nnx.Rngs(0))
 
 
 @pytest.mark.usefixtures("on_the_cpu")

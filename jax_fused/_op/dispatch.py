@@ -28,13 +28,17 @@ class Request:
     settings: Settings
 
 
-def make_request(name: str, implementation: Implementation | None, limit: str | None) -> Request:
-    """`limit` says which stated limit of the kernels this call is past, if any."""
+def check_implementation(implementation: Any) -> None:
     if implementation is not None and implementation not in get_args(Implementation):
         raise ValueError(
             f"implementation={implementation!r} is not known. "
             'Use None, "triton", "xla" or "interpret".'
         )
+
+
+def make_request(name: str, implementation: Implementation | None, limit: str | None) -> Request:
+    """`limit` says which stated limit of the kernels this call is past, if any."""
+    check_implementation(implementation)
     if limit and implementation in ("triton", "interpret"):
         raise ValueError(f'{limit}. Use implementation=None or "xla", not {implementation!r}.')
     if limit or implementation == "xla":

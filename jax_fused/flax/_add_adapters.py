@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_fused import peft
-from jax_fused.flax._linear import AdaptedLinear, Adapter, Linear, feature_shapes
+from jax_fused.flax._linear import AdaptedLinear, Linear, feature_shapes
+from jax_fused.peft._layers import Layer
 
 _KINDS = ("lora", "dora", "loha")
 
@@ -23,7 +24,7 @@ def add_adapters(
     targets: Sequence[str] | None = None,
     kind: Literal["lora", "dora", "loha"] | None = None,
     scale: float | None = None,
-    layers: Mapping[str, Adapter] | None = None,
+    layers: Mapping[str, Layer] | None = None,
     dropout_rate: float = 0.0,
     implementation: str | None = None,
     rngs: nnx.Rngs | None = None,
@@ -115,7 +116,7 @@ def _checked(rank: Any, kind: Any, scale: Any, rngs: Any) -> tuple[int, str, flo
     return int(rank), kind or "lora", 1.0 if scale is None else float(scale), rngs
 
 
-def _new_adapter(rank: int, kind: str, scale: float, rngs: nnx.Rngs, base: Linear) -> Adapter:
+def _new_adapter(rank: int, kind: str, scale: float, rngs: nnx.Rngs, base: Linear) -> Layer:
     """As PEFT starts them: the last factor is 0, and the others are uniform."""
     in_shape, out_shape = feature_shapes(base)
     stack = base.kernel.shape[: -len(in_shape + out_shape)]

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_fused import peft
+from jax_fused._op.dispatch import check_implementation
+from jax_fused._op.dropout import rate_in_range
+from jax_fused.peft._layers import Layer
 
 Linear = nnx.Linear | nnx.LinearGeneral
-Adapter = peft.LoRA | peft.DoRA | peft.LoHa | peft.LoKr
 
 
 class AdaptedLinear(nnx.Module):
@@ -30,15 +32,17 @@ class AdaptedLinear(nnx.Module):
     def __init__(
         self,
         base: Linear,
-        adapter: Adapter,
+        adapter: Layer,
         *,
         dropout_rate: float = 0.0,
         implementation: str | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.in_shape, self.out_shape = feature_shapes(base)
-        if not isinstance(adapter, Adapter):
+        if not isinstance(adapter, Layer):
             raise ValueError(f"adapter is {type(adapter).__name__}. Pass one of jax_fused.peft.")
+        check_implementation(implementation)
+        dropout_rate = rate_in_range(dropout_rate)
         if dropout_rate and (rngs is None or not isinstance(adapter, peft.LoRA)):
             raise ValueError(f"dropout_rate={dropout_rate!r} needs a LoRA, and rngs.")
         if base.kernel.ndim == len(self.in_shape + self.out_shape):  # Or it is a stack of layers.
@@ -55,7 +59,7 @@ class AdaptedLinear(nnx.Module):
             setattr(self, name, nnx.LoRAParam(jnp.asarray(array)))
 
     @property
-    def adapter(self) -> Adapter:
+    def adapter(self) -> Layer:
         """Its present values, as `peft.save` takes them."""
         return jax.tree.unflatten(self.structure, [getattr(self, name)[...] for name in self.names])
 

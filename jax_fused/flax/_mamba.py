@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jax_fused
+from jax_fused._op.dispatch import check_implementation
 
 State = tuple[jax.Array, jax.Array]  # The convolution's and the scan's.
 # (op, its step, state, *arrays, **options) -> (y, state)
@@ -39,6 +40,7 @@ class _Block(nnx.Module):
         implementation: str | None,
         rngs: nnx.Rngs,
     ) -> None:
+        check_implementation(implementation)
         self.implementation = implementation
         self.in_proj = linear(sizes.features, sizes.projected)
         self.out_proj = linear(sizes.channels, sizes.features)
