@@ -13,7 +13,7 @@ import workers
 from adapter_cases import KINDS, adapter_case
 from case import Arrays, Case, normal
 from measure import checked_error, device_milliseconds
-from run import both, compiled_reference, forward, widened
+from passes import both, compiled_reference, forward, widened
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 HEADER = """\
@@ -46,11 +46,8 @@ class Point(NamedTuple):
     def inputs(self) -> tuple[Arrays, jax.Array, jax.Array]:
         """The case's arrays, a cotangent, and the base in bfloat16."""
         arrays = self.case.make_inputs()
-        w = (
-            arrays["w"]
-            if isinstance(arrays["w"], jax.Array)
-            else arrays["w"].dequantize("bfloat16")
-        )
+        w = arrays["w"]
+        w = w if isinstance(w, jax.Array) else w.dequantize("bfloat16")
         return arrays, normal(99, len(arrays["x"]), w.shape[1]), w
 
     def run(self, function: Callable, arrays: Arrays, d_out: jax.Array, _: Any = None) -> Any:

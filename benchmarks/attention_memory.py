@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import cases
 import jax_fused
+from attention_cases import attention_case
+from case import Arrays
 from measure import checked_error, median_milliseconds
-from run import both
+from passes import both
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 HEADER = """\
@@ -20,7 +21,7 @@ _CHECKED_QUERIES = 16
 
 
 def measure(name: str, length: int, heads: tuple[int, int, int]) -> Row:
-    case = cases.attention_case(name, (1, length, length, *heads), is_packed=name == "packed")
+    case = attention_case(name, (1, length, length, *heads), is_packed=name == "packed")
     arrays = case.make_inputs()
     d_out = jax.random.normal(jax.random.key(99), arrays["query"].shape, "bfloat16")
     run = jax.jit(functools.partial(both, case.trained, case.ours)).lower(arrays, d_out).compile()
@@ -38,7 +39,7 @@ def measure(name: str, length: int, heads: tuple[int, int, int]) -> Row:
 
 
 @jax.jit
-def _last_queries(arrays: cases.Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _last_queries(arrays: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Their output and gradient by plain JAX, for which all the scores would be too many."""
     query, key, value = (arrays[name].astype(jnp.float32) for name in ("query", "key", "value"))
     ids, first = arrays.get("segment_ids"), query.shape[1] - _CHECKED_QUERIES

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 Arrays = dict[str, jax.Array]
 
@@ -25,3 +26,9 @@ class Case:
 
 def normal(seed: int, *shape: int, scale: float = 1.0, dtype: str = "bfloat16") -> jax.Array:
     return (jax.random.normal(jax.random.key(seed), shape) * scale).astype(dtype)
+
+
+def packed_ids(length: int) -> np.ndarray:
+    """[1, length]: documents of 100 to 2000 tokens."""
+    sizes = np.random.default_rng(0).integers(100, 2001, length // 100 + 1)
+    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[None, :length]

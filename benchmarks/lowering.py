@@ -13,6 +13,7 @@ import jax
 
 import cases
 import jax_fused
+from case import Arrays, Case
 from tables import Row, argument_parser, chosen_names, write_table
 
 LAYERS = 32
@@ -22,15 +23,15 @@ HEADER = """\
 |---|--:|--:|--:|--:|"""
 
 
-def _one_of_each(small: bool) -> dict[str, cases.Case]:
+def _one_of_each(small: bool) -> dict[str, Case]:
     found = cases.small() if small else cases.full_size()
     return {case.name.split(",")[0]: case for case in reversed(list(found)) if case.trained}
 
 
-def _model(chosen: list[cases.Case], layers: int) -> tuple[Callable, Any]:
+def _model(chosen: list[Case], layers: int) -> tuple[Callable, Any]:
     """Unrolled, with arrays of its own for each layer."""
 
-    def loss(stack: list[list[cases.Arrays]]) -> jax.Array:
+    def loss(stack: list[list[Arrays]]) -> jax.Array:
         outputs = (case.ours(**x) for layer in stack for case, x in zip(chosen, layer, strict=True))
         return sum(out.astype("float32").sum() for out in outputs)
 

@@ -14,10 +14,10 @@ import numpy as np
 import optax
 from flax import nnx
 
-import cases
 import jax_fused
+import scan_cases
 from adapter_cases import KINDS
-from case import normal
+from case import normal, packed_ids
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import llama
@@ -79,7 +79,7 @@ def llama_layers(small: bool) -> Model:
     layers, tokens, heads, head_size, wide = (
         (2, 256, 4, 8, 48) if small else (4, 8192, 32, 128, 14336)
     )
-    width, rank, ids = heads * head_size, 16, cases.packed_ids(tokens)
+    width, rank, ids = heads * head_size, 16, packed_ids(tokens)
     model = llama_architecture(head_size)
     outputs = (width, width // 4, width // 4, width, wide, wide, width)
     shapes = dict(
@@ -132,12 +132,12 @@ def _plain_scan(chunk: int | None, *arrays: jax.Array, dt_bias: jax.Array, **_: 
     """It is recomputed in the backward pass, since every layer's states would not fit."""
     named = dict(zip(("x", "dt", "A", "B", "C", "D", "z"), arrays, strict=True), dt_bias=dt_bias)
     if chunk is None:
-        return jax.checkpoint(cases.associative_scan)(**named), None
-    return cases.chunked_scan(chunk, **named), None
+        return jax.checkpoint(scan_cases.associative_scan)(**named), None
+    return scan_cases.chunked_scan(chunk, **named), None
 
 
 def _plain_convolution(*arrays: jax.Array, **_: Any) -> tuple:
-    return jax.checkpoint(cases.shifted_sums)(*arrays), None
+    return jax.checkpoint(scan_cases.shifted_sums)(*arrays), None
 
 
 def mamba(small: bool) -> Model:

@@ -10,7 +10,7 @@ import optax
 
 import model_cases
 from measure import bytes_on_a_device, kernel_milliseconds, median_milliseconds
-from run import widened
+from passes import widened
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 HEADER = """\

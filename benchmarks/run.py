@@ -5,48 +5,26 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 import cases
+from case import Case
 from measure import checked_error, median_milliseconds
+from passes import both, compiled_reference, forward, widened
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 
-def forward(function: Callable, arrays: cases.Arrays) -> jax.Array:
-    return function(**arrays)
-
-
-def both(trained: Sequence[str], function: Callable, arrays: cases.Arrays, d_out: jax.Array) -> Any:
-    out, pull_back = jax.vjp(lambda x: function(**arrays | x), {n: arrays[n] for n in trained})
-    return out, pull_back(d_out)
-
-
-def measure_case(case: cases.Case) -> Iterator[Row]:
+def measure_case(case: Case) -> Iterator[Row]:
     arrays = case.make_inputs()
     yield measure_pass(case, "forward", case.variants, forward, arrays)
     if case.trained:
         out = jax.eval_shape(case.ours, **arrays)
         d_out = jax.random.normal(jax.random.key(99), out.shape, out.dtype)
-        variants, run = (
-            case.variants | case.training_variants,
-            functools.partial(both, case.trained),
-        )
+        variants = case.variants | case.training_variants
+        run = functools.partial(both, case.trained)
         yield measure_pass(case, "both", variants, run, arrays, d_out)
 
 
-def widened(inputs: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, inputs)
-
-
-def compiled_reference(case: cases.Case, run: Callable, *inputs: Any) -> Callable:
-    """It takes the `widened` inputs."""
-    with jax.default_matmul_precision("highest"):
-        wide = jax.eval_shape(widened, inputs)
-        reference = jax.jit(functools.partial(run, case.reference)).lower(*wide)
-    return reference.compile({"xla_gpu_autotune_level": 0})  # It is not timed.
-
-
-def measure_pass(case: cases.Case, name: str, variants: dict, run: Callable, *inputs: Any) -> Row:
+def measure_pass(case: Case, name: str, variants: dict, run: Callable, *inputs: Any) -> Row:
     expected = compiled_reference(case, run, *inputs)(*widened(inputs))
     row: Row = {"case": case.name, "shape": case.shape, "pass": name, "variants": list(variants)}
     calls = {}
@@ -58,10 +36,7 @@ def measure_pass(case: cases.Case, name: str, variants: dict, run: Callable, *in
             "scratch_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20,
             "ran_kernels": "jax_fused_launch" in compiled.as_text(),
         }
-    for sides in (
-        ("ours", "peer"),
-        variants,
-    ):  # Apart, so that no third warms the chip for the two.
+    for sides in (("ours", "peer"), variants):  # Apart, so no third warms the chip for the two.
         for side, milliseconds in median_milliseconds({x: calls[x] for x in sides}).items():
             row[side]["ms"] = milliseconds
     row["peer"]["name"] = case.peer_name

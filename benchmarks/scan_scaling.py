@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import cases
+import scan_cases
+from case import Case, packed_ids
 from measure import checked_error, median_milliseconds
-from run import both, forward
+from passes import both, forward
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 HEADER = """\
@@ -17,10 +18,10 @@ HEADER = """\
 |---|---|---|--:|--:|--:|--:|"""
 
 
-def measure(case: cases.Case) -> Iterator[Row]:
+def measure(case: Case) -> Iterator[Row]:
     arrays = case.make_inputs()
     batch, length = arrays["x"].shape[:2]
-    ids = jnp.asarray(cases.packed_ids(batch * length).reshape(batch, length))
+    ids = jnp.asarray(packed_ids(batch * length).reshape(batch, length))
     inputs = {"whole": arrays, "packed": arrays | {"segment_ids": ids}}
     d_out = jax.random.normal(jax.random.key(99), arrays["x"].shape, "bfloat16")
     train, plain = functools.partial(both, case.trained), {"implementation": "xla"}
@@ -52,7 +53,7 @@ def cells(row: Row) -> list[Any]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     args = parsed_for_gpu(parser, argv)
-    scans = cases.small_scans if args.small else cases.scans
+    scans = scan_cases.small_scans if args.small else scan_cases.scans
     names = chosen_names(parser, args.only, (case.name for case in scans()))
     chosen = (x for pair in zip(scans(), scans(10), strict=True) for x in pair if x.name in names)
     write_table(

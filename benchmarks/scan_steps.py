@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-import cases
+import scan_cases
+from case import Arrays, Case
 from measure import checked_error, median_milliseconds
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
@@ -17,7 +18,7 @@ _ALL_STATES = 2**30  # Bytes. A call steps through this many layers' states, so 
 _MOST_LAYERS = 64
 
 
-def measure(case: cases.Case, small: bool) -> Row:
+def measure(case: Case, small: bool) -> Row:
     step, arrays = case.ours, case.make_inputs()
     state = arrays.pop("state")
     checked_error(case.name, step(state, **arrays), case.reference(state, **arrays))
@@ -25,7 +26,7 @@ def measure(case: cases.Case, small: bool) -> Row:
 
     def through_layers(function: Callable) -> Callable[[], Any]:
         @functools.partial(jax.jit, donate_argnums=0)
-        def run(states: list[jax.Array], arrays: cases.Arrays) -> tuple:
+        def run(states: list[jax.Array], arrays: Arrays) -> tuple:
             """Each layer feeds the next. To return every output would time the host's allocator."""
             x, new_states = arrays["x"], []
             for state in states:
@@ -63,7 +64,7 @@ def cells(row: Row) -> list[Any]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     args = parsed_for_gpu(parser, argv)
-    known = {case.name: case for case in cases.steps(args.small)}
+    known = {case.name: case for case in scan_cases.steps(args.small)}
     rows = (measure(known[name], args.small) for name in chosen_names(parser, args.only, known))
     write_table(args.output / "scan_steps", HEADER, rows, cells)
 

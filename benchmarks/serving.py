@@ -9,7 +9,7 @@ import jax
 import serving_cases
 from case import Arrays, Case
 from measure import checked_error, device_milliseconds
-from run import compiled_reference, forward, widened
+from passes import compiled_reference, forward, widened
 from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
 
 HEADER = """\

@@ -8,16 +8,18 @@ import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import cases
+import scan_cases
+from attention_cases import attention_case
+from case import Case
 from measure import bytes_on_a_device
-from run import both, widened
+from passes import both, widened
 from tables import Row, argument_parser, chosen_names, write_table
 
 COUNTS = (1, 2, 4, 8)
 HEADER = f"| Case | Shape | {' | '.join(f'{x}, MiB' for x in COUNTS)} |\n|---|---|{'--:|' * 4}"
 
 
-def _bytes(case: cases.Case, count: int) -> int:
+def _bytes(case: Case, count: int) -> int:
     """In float32, since the interpreter would keep a wide copy of each bfloat16 array."""
     mesh = jax.make_mesh((count,), ("time",), devices=jax.devices("cpu")[:count])
 
@@ -31,7 +33,7 @@ def _bytes(case: cases.Case, count: int) -> int:
     return bytes_on_a_device(run.lower(arrays, arrays[case.trained[0]]).compile())
 
 
-def measure(case: cases.Case) -> Row:
+def measure(case: Case) -> Row:
     return {
         "case": case.name,
         "shape": case.shape,
@@ -48,10 +50,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     length = 2048 if args.small else 65536
     every = [
-        cases.attention_case("causal", (1, length, length, 32, 8, 128)),
-        cases.scan_case("long", 1, length, 2048),
-        cases.ssd_case(1, length, 64, 64, 128),
-        cases.convolution_case(1, length, 4096),
+        attention_case("causal", (1, length, length, 32, 8, 128)),
+        scan_cases.scan_case("long", 1, length, 2048),
+        scan_cases.ssd_case(1, length, 64, 64, 128),
+        scan_cases.convolution_case(1, length, 4096),
     ]
     known = {case.name: case for case in every}
     rows = (measure(known[name]) for name in chosen_names(parser, args.only, known))

@@ -10,9 +10,11 @@ from unittest import mock
 
 import jax
 
-import cases
+import scan_cases
 import serving_cases
 from adapter_cases import adapter_case
+from attention_cases import attention_case
+from case import Case
 from jax_fused._abi.settings import override_settings
 
 # A name in capitals is a private constant beside the table. Any other is a field of its tiles.
@@ -22,7 +24,7 @@ Changes = dict[str, int]
 @dataclasses.dataclass(frozen=True)
 class Study:
     name: str
-    case: cases.Case
+    case: Case
     trained: tuple[str, ...]  # The gradients that need the kernel. A time includes the forward.
     table: str  # The function that chooses tiles, as module:name within jax_fused.
     candidates: list[Changes]
@@ -51,7 +53,7 @@ def _each(**choices: Sequence[int]) -> list[Changes]:
 
 
 def _attention(head_size: int, length: int) -> Iterator[Study]:
-    case = cases.attention_case("", (2, length, length, 32, 8, head_size))
+    case = attention_case("", (2, length, length, 32, 8, head_size))
     groups = (2, 3) if head_size < 256 else (2,)  # Three would have too few registers.
     forward = _each(groups=groups, columns=(64, 128), stages=(2, 3))
     portable = _each(queries=(64,), keys=(32, 64), warps=(4,), stages=(2, 3))
@@ -69,7 +71,7 @@ def _attention(head_size: int, length: int) -> Iterator[Study]:
         yield Study(name, case, trained, f"_attention.{table}", candidates)
 
 
-def _selective_scan(case: cases.Case) -> Iterator[Study]:
+def _selective_scan(case: Case) -> Iterator[Study]:
     tables = "_scan.selective.tiles"
     splits = _each(FILLING_WARPS=(528, 2112, 4224))
     forward = _each(steps=(4, 8, 16), channels=(16, 32), stages=(2, 4))
@@ -82,7 +84,7 @@ def _selective_scan(case: cases.Case) -> Iterator[Study]:
     )
 
 
-def _ssd_scan(case: cases.Case) -> Iterator[Study]:
+def _ssd_scan(case: Case) -> Iterator[Study]:
     tables = "_scan.ssd.tiles"
     walks = _each(columns=(32, 64), warps=(4, 8), stages=(1, 2, 3))
     walks += _each(columns=(32,), warps=(2,))  # Too few for wgmma, so it also checks the others.
@@ -95,14 +97,14 @@ def _ssd_scan(case: cases.Case) -> Iterator[Study]:
     yield Study(f"{case.name}, states", case, case.trained, f"{tables}:state_tiles", states)
 
 
-def _convolution(case: cases.Case) -> Iterator[Study]:
+def _convolution(case: Case) -> Iterator[Study]:
     table, forward = "_scan.conv.launch:_tiles", _each(MAPPED_AT_ONCE=(2048, 8192), WARPS=(2, 4))
     backward = _each(SUMMED_AT_ONCE=(256, 512, 1024), SPAN=(64, 256))
     yield Study(f"{case.name}, forward", case, (), table, forward)
     yield Study(f"{case.name}, both", case, case.trained, table, backward)
 
 
-def _step(case: cases.Case) -> Study:
+def _step(case: Case) -> Study:
     """The state is not donated here, so each time includes one copy of it."""
     candidates = _each(STATE_PER_PROGRAM=(1024, 2048, 8192), STATE_PER_THREAD=(8, 16, 32))
     return Study(case.name, case, (), "_scan.step.launch:_tiles", candidates)
@@ -146,10 +148,10 @@ def _serving(small: bool) -> Iterator[Study]:
 
 def all_studies(small: bool) -> dict[str, Study]:
     studies = [x for size in (64, 128, 256) for x in _attention(size, 256 if small else 4096)]
-    *selective, ssd = cases.small_scans() if small else cases.scans()
+    *selective, ssd = scan_cases.small_scans() if small else scan_cases.scans()
     studies += [x for case in selective for x in _selective_scan(case)]
-    convolution = cases.convolution_case(8, 32 if small else 2048, 4096)
+    convolution = scan_cases.convolution_case(8, 32 if small else 2048, 4096)
     studies += [*_ssd_scan(ssd), *_convolution(convolution)]
-    studies += [_step(case) for case in cases.steps(small) if "conv" not in case.name]
+    studies += [_step(case) for case in scan_cases.steps(small) if "conv" not in case.name]
     studies += [*_adapters(small, 4096, 16), *_adapters(small, 14336, 64), *_serving(small)]
     return {study.name: study for study in studies}

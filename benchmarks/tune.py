@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 
-import cases
 import jax_fused
 import workers
+from case import normal
 from measure import checked_error, device_milliseconds
-from run import both, forward
+from passes import both, forward
 from studies import Changes, Study, all_studies
 from tables import Row, argument_parser, chosen_names, write_table
 
@@ -26,7 +26,7 @@ def _inputs(study: Study) -> tuple[Any, ...]:
     arrays = study.case.make_inputs()
     if not study.trained:
         return (arrays,)
-    return arrays, cases.normal(99, *jax.eval_shape(study.case.ours, **arrays).shape)
+    return arrays, normal(99, *jax.eval_shape(study.case.ours, **arrays).shape)
 
 
 def exported(name: str, small: bool, target: str, changes: Changes) -> bytearray | None:
