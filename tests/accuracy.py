@@ -183,6 +183,7 @@ def assert_accurate(function, oracle, arrays, **options):
         from_products = "gradients" in name or oracle.func is oracles.ssd  # Its state does too.
         own_unit = unit if from_products else rounding(actual.dtype)
         allowed = 2 * plain_error + own_unit * np.abs(exact).max(initial=1)
+        assert np.isfinite(allowed), f"The oracle's own {name} is not finite"
         assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
 
     jax.tree.map_with_path(compare, actual, plain, exact)
@@ -194,13 +195,22 @@ def check_attention(implementation, arrays, **options):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
+    """Relative to each array's largest finite number. Infinities must match, and NaN fails."""
+
     def compare(a, e):
         a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
-        limit = tolerance * np.abs(e).max(initial=0)
+        limit = tolerance * np.abs(e[np.isfinite(e)]).max(initial=0)
         np.testing.assert_allclose(a, e, rtol=0, atol=limit, equal_nan=False, strict=True)
 
     jax.tree.map(compare, actual, expected)
 
 
 def assert_same_bits(actual, expected):
-    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    """NaN fails, or two poisoned outputs that no kernel wrote would be equal."""
+
+    def compare(a, e):
+        a, e = np.asarray(a), np.asarray(e)
+        assert not np.isnan(a.astype(float)).any()
+        np.testing.assert_array_equal(a, e, strict=True)
+
+    jax.tree.map(compare, actual, expected)

@@ -162,7 +162,7 @@ def test_past_a_limit_only_xla_runs(op, arrays, limit):
         with pytest.raises(ValueError, match=limit):
             op.using("triton")(**arrays)
         default, plain = (op.using(x)(**arrays) for x in (None, "xla"))
-    jax.tree.map(np.testing.assert_array_equal, default, plain)
+    accuracy.assert_same_bits(default, plain)
 
 
 @pytest.mark.parametrize("name", ["logits_soft_cap", "dropout_rate"])

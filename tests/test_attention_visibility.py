@@ -12,6 +12,8 @@ from accuracy import attention_inputs, check_attention, document_ids, normal
 from catalog import with_gradients
 from jax_fused import dot_product_attention
 
+assert_alike = functools.partial(np.testing.assert_allclose, atol=1e-6, equal_nan=False)
+
 _SCATTERED = np.random.default_rng(0).integers(-1, 3, (2, 300), dtype=np.int32)
 _PACKED = np.concatenate([document_ids(270, 1, -9, 20), document_ids(-70, 100, 130)])
 
@@ -69,14 +71,14 @@ def test_ids_of_any_width(implementation, ids):
     attend = functools.partial(dot_product_attention, **arrays, implementation=implementation)
     expected = attend(segment_ids=document_ids(4, 4, -4 if ids[2] < 0 else 4))
     with jax.enable_x64():
-        np.testing.assert_allclose(attend(segment_ids=ids.repeat(4)[None]), expected, atol=1e-6)
+        assert_alike(attend(segment_ids=ids.repeat(4)[None]), expected)
 
 
 def test_a_window_may_be_traced(implementation):
     arrays = attention_inputs(1, 20, 30, 1, 1, 8)
     attend = functools.partial(dot_product_attention, **arrays, implementation=implementation)
     traced = jax.jit(lambda *sides: attend(local_window_size=sides, is_causal=True))(4, 2)
-    np.testing.assert_allclose(traced, attend(local_window_size=(4, 0)), atol=1e-6)
+    assert_alike(traced, attend(local_window_size=(4, 0)))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_a_window_may_be_traced(implementation):
 def test_huge_bounds_hide_nothing(implementation, options, queries):
     arrays = attention_inputs(1, queries, 11, 1, 1, 8)
     attend = functools.partial(dot_product_attention, **arrays, implementation=implementation)
-    np.testing.assert_allclose(attend(**options), attend(), atol=1e-6)
+    assert_alike(attend(**options), attend())
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_fused
-from accuracy import assert_accurate, conv_inputs, document_ids
+from accuracy import assert_accurate, assert_same_bits, conv_inputs, document_ids
 from recurrences import CONV, SELECTIVE, for_each_recurrence, for_each_scan, required
 from split_time import shards, split
 
@@ -81,7 +81,7 @@ def test_padding_may_hold_nan(op, path):
     with shards(4):
         expected = function(**arrays)
         actual = function(**arrays | {"x": np.where(padded, np.nan, arrays["x"])})
-    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    assert_same_bits(actual, expected)
 
 
 def test_a_width_past_the_kernels_limit():

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from accuracy import normal, scan_inputs
+from accuracy import assert_same_bits, normal, scan_inputs
 from jax_fused import selective_scan
 from recurrences import SELECTIVE, required
 
@@ -52,7 +52,7 @@ def test_a_later_nan_does_not_reach_earlier_steps(implementation):
     expected = scan(**arrays)
     arrays["dt"] = np.where(np.arange(12)[:, None] == 5, np.nan, normal(2, (1, 12, 4)))
     y = scan(**arrays)
-    np.testing.assert_array_equal(y[:, :5], expected[:, :5])
+    assert_same_bits(y[:, :5], expected[:, :5])
     assert np.isnan(y[:, 5:]).all()
 
 

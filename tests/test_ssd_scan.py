@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oracles
-from accuracy import assert_accurate, at_first_step, document_ids, normal, ssd_inputs
+from accuracy import assert_accurate, assert_same_bits, at_first_step, document_ids, normal, ssd_inputs
 from jax_fused import ssd_scan
 from recurrences import SSD, required
 
@@ -77,7 +77,7 @@ def test_a_step_at_its_limit_has_its_whole_gradient(implementation):
         scan = SSD.using(implementation, dt_softplus=False, **options)
         return jax.grad(lambda dt: scan(**arrays | {"dt": dt})[0].sum())(jnp.zeros((1, 5, 2)))
 
-    np.testing.assert_array_equal(gradient(dt_limit=(0, math.inf)), gradient())
+    assert_same_bits(gradient(dt_limit=(0, math.inf)), gradient())
 
 
 @pytest.mark.parametrize(("setting", "argument"), [("highest", None), ("default", "highest")])
