@@ -15,6 +15,7 @@ from jax_fused._abi.releases import jax_triton_takes_gluon
 from jax_fused._abi.settings import override_settings
 from pretended_gpus import record_jax_triton
 from programs import LIBRARY, install, lowered_for, python
+from transformed import stacked
 
 pytestmark = pytest.mark.usefixtures("jax_triton")
 
@@ -25,6 +26,10 @@ MANY_TILES = {
     SSD: functools.partial(accuracy.ssd_inputs, 4, 300, 6, 64, 128, None),
     CONV: functools.partial(accuracy.conv_inputs, 4, 300, 520, 4),
 }
+
+
+def two_of(op, dtype):
+    return stacked(op.inputs(dtype), list(op.dimensions), copies=2)
 
 
 def same_kernels():
@@ -42,7 +47,7 @@ def test_jaxlib_is_handed_our_plan(op, kernels_planned, monkeypatch):
     theirs = record_jax_triton(functools.partial(monkeypatch.setattr, raising=False))
     for launcher in ("native", "jax-triton"):
         with same_kernels(), jax_fused.use_launcher(launcher):
-            lowered_for("sm_90", jax.vmap(op.using("triton")), **stacked(op.inputs("bfloat16")))
+            lowered_for("sm_90", jax.vmap(op.using("triton")), **two_of(op, "bfloat16"))
     assert len(theirs) == op.forward_launches
     plan, launch = kernels_planned[-1].plan, theirs[-1]
     assert (launch.name, launch.warps * 32) == (plan.kernel_name, plan.threads)
@@ -72,10 +77,6 @@ def test_it_compiles_a_hopper_kernel_to_the_same_code(kernels_planned, monkeypat
         )
 
 
-def stacked(arrays):
-    return {name: np.stack([x, np.roll(x, 1)]) for name, x in arrays.items()}
-
-
 def test_export_is_refused():
     with jax_fused.use_launcher("jax-triton"), pytest.raises(ValueError, match="native handler"):
         jax_fused.export(jax.jit(LORA.function), target="sm_90")(**LORA.inputs("float32"))
@@ -103,7 +104,7 @@ def test_both_launchers_give_the_same_bits(op, dtype, poisons):
 @pytest.mark.gpu
 @for_each(OPS)
 def test_vmap_and_shard_map(op):
-    arrays, mesh = stacked(op.inputs("float16")), jax.make_mesh((1,), ("data",))
+    arrays, mesh = two_of(op, "float16"), jax.make_mesh((1,), ("data",))
     function = jax.vmap(with_gradients(op.using("triton")))
     specs = dict.fromkeys(["in_specs", "out_specs"], jax.P())
     with jax_fused.use_launcher("jax-triton"):

@@ -87,26 +87,8 @@ def test_the_golden_call_computes_on_its_gpu_and_is_refused_on_another():
                 np.asarray(launch(x, w, x @ a, b, bias, **golden(target)))
 
 
-EDGES = [
-    0,
-    1,
-    2,
-    3,
-    5,
-    6,
-    16,
-    17,
-    255,
-    256,
-    257,
-    1024,
-    1025,
-    2**31,
-    2**32 - 1,
-    2**32,
-    2**63,
-    2**64 - 1,
-]
+EDGES = [0, 1, 2, 3, 5, 6, 16, 17, 255, 256, 257, 1024, 1025]
+EDGES += [2**31, 2**32 - 1, 2**32, 2**63, 2**64 - 1]
 
 
 def mutated(plan, generator):

@@ -2,7 +2,6 @@
 
 import logging
 
-import jax
 import numpy as np
 import pytest
 
@@ -10,28 +9,18 @@ import jax_fused
 from accuracy import document_ids, scan_inputs, ssd_inputs
 from jax_fused._abi.targets import TARGETS
 from jax_fused._scan.selective import tiles
-from recurrences import SELECTIVE, SSD, for_each_scan, required
+from recurrences import SELECTIVE, SSD, for_each_scan, required, shorten_spans, span_of
 
 
 @pytest.fixture
 def check_split(caplog, monkeypatch):
-    """With spans of one or two chunks, since the interpreter is slow."""
-
     def check(op, *arguments, **options):
-        for scan in ("selective", "ssd"):
-            monkeypatch.setattr(
-                f"jax_fused._scan.{scan}.tiles.span_length", lambda *_, **__: span_of(op)
-            )
-        jax.clear_caches()
+        shorten_spans(op, monkeypatch)
         with caplog.at_level(logging.DEBUG, "jax_fused"):
             op.check(*arguments, **options)
         assert [getattr(x, "kernel", None) for x in caplog.records].count("scan_chain_spans") == 2
 
     return check
-
-
-def span_of(op):
-    return 32 if op is SELECTIVE else 64
 
 
 @for_each_scan

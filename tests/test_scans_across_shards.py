@@ -8,7 +8,14 @@ import pytest
 
 import jax_fused
 from accuracy import assert_accurate, assert_same_bits, conv_inputs, document_ids
-from recurrences import CONV, SELECTIVE, for_each_recurrence, for_each_scan, required
+from recurrences import (
+    CONV,
+    for_each_recurrence,
+    for_each_scan,
+    required,
+    shorten_spans,
+    span_of,
+)
 from split_time import shards, split
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu", "in_full_precision")
@@ -63,11 +70,8 @@ def test_without_options_in_float16(op, path):
 
 @for_each_scan
 def test_shards_that_split_time_again_into_ragged_spans(op, monkeypatch):
-    span = 32 if op is SELECTIVE else 64
-    for scan in ("selective", "ssd"):
-        monkeypatch.setattr(f"jax_fused._scan.{scan}.tiles.span_length", lambda *_, **__: span)
-    jax.clear_caches()
-    arrays = op.inputs(1, 2 * (span + 3), groups=2)
+    shorten_spans(op, monkeypatch)
+    arrays = op.inputs(1, 2 * (span_of(op) + 3), groups=2)
     with jax_fused.check_bounds():
         check(op, "interpret", "explicit", arrays | {"A": arrays["A"] / 30}, 2)
 

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 import oracles
-from accuracy import assert_accurate, assert_same_bits, at_first_step, document_ids, normal, ssd_inputs
+from accuracy import (
+    assert_accurate,
+    assert_same_bits,
+    at_first_step,
+    document_ids,
+    normal,
+    ssd_inputs,
+)
 from jax_fused import ssd_scan
 from recurrences import SSD, required
 

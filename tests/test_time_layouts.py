@@ -22,9 +22,9 @@ from split_time import for_each_path, shards
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
-# (batch, length) -> arrays
+# (batch, length, dtype=...) -> arrays
 INPUTS = {
-    ATTENTION: lambda b, t: accuracy.attention_inputs(b, t, t, 4, 2, 8),
+    ATTENTION: lambda b, t, dtype: accuracy.attention_inputs(b, t, t, 4, 2, 8, dtype),
     SCAN: functools.partial(accuracy.scan_inputs, channels=8, state=2),
     SSD: functools.partial(accuracy.ssd_inputs, heads=2, head_size=6, state=4),
     CONV: functools.partial(accuracy.conv_inputs, channels=8, width=3),
@@ -33,7 +33,7 @@ INPUTS = {
 
 def _with_time(op):
     def inputs(dtype, batch=2, length=16):
-        return INPUTS[op](batch, length)
+        return INPUTS[op](batch, length, dtype=dtype)
 
     return dataclasses.replace(op, inputs=inputs)
 
