@@ -11,6 +11,8 @@ import oracles
 from accuracy import attention_inputs, check_attention, document_ids, normal
 from catalog import with_gradients
 from jax_fused import dot_product_attention
+from jax_fused._attention import segments
+from jax_fused._attention.visibility import Band
 
 assert_alike = functools.partial(np.testing.assert_allclose, atol=1e-6, equal_nan=False)
 
@@ -149,3 +151,22 @@ def test_hidden_blocks_are_skipped(kernel, options):
     assert np.isfinite(gradients["query"][:, :256]).all()
     _, gradients = both(arrays | {"query": np.where(late[::-1], np.nan, arrays["query"])})
     assert np.isfinite(gradients["key"][:, 512:]).all()
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"key_value_seq_lengths": [1100, 600]}])
+def test_more_packed_keys_than_processors(gpu_kernel, options):
+    """Hopper's backward kernel then takes their blocks in another order."""
+    ids = np.concatenate([document_ids(70, 130, -200, 700), document_ids(600, 30, 470)])
+    arrays = attention_inputs(2, 1100, 1100, 16, 8, 32, "float16")
+    check_attention(gpu_kernel, arrays, segment_ids=ids, **options)
+
+
+def test_tiles_that_see_most_come_first():
+    ids = np.concatenate([document_ids(7, 13, -20, 70), document_ids(60, 3, 47)])
+    band = Band(110, np.int32([110, 90]), 0, 110)
+    order = segments.slowest_first(segments.document_spans(ids, ids, 4), band, rows=4, groups=3)
+    sees = np.triu(ids[:, :, None] == ids[:, None]) & (ids[:, None] >= 0)
+    sees[1, :, 90:] = False
+    counts = np.add.reduceat(sees, np.arange(0, 110, 12), axis=1).astype(bool).sum(2)
+    np.testing.assert_array_equal(np.sort(order), [range(10)] * 2)
+    np.testing.assert_array_equal(np.take_along_axis(counts, order, 1), -np.sort(-counts))

@@ -12,7 +12,7 @@ from jax_fused._triton.arguments import cdiv, padded_tile
 
 GROUP_ROWS = 64  # Of one math warp group.
 _L2_BUDGET = 16 * KIB * KIB  # For keys and values. Hopper's L2 is two halves of 25 MiB or more.
-_FEWEST_PROCESSORS = 114  # Of any Hopper GPU.
+FEWEST_PROCESSORS = 114  # Of any Hopper GPU.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,4 +69,4 @@ def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
 
 def counter(grid: tuple[int, ...]) -> jax.ShapeDtypeStruct | None:
     """For the work queue, unless each item gets a processor to itself."""
-    return jax.ShapeDtypeStruct((1,), jnp.int32) if math.prod(grid) > _FEWEST_PROCESSORS else None
+    return jax.ShapeDtypeStruct((1,), jnp.int32) if math.prod(grid) > FEWEST_PROCESSORS else None

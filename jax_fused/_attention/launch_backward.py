@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
-from jax_fused._attention import hopper_tiles, reference, visibility
+from jax_fused._attention import hopper_tiles, reference, segments, visibility
 from jax_fused._attention.hopper_tiles import GROUP_ROWS
 from jax_fused._attention.options import Options
 from jax_fused._attention.problem import KERNELS, Call
@@ -158,11 +158,15 @@ def _hopper(call: Call, tiles: hopper_tiles.Tiles, sums_query: bool) -> Arrays:
     }
     leading = call.arrays["query"].shape[:3]
     sums = jax.ShapeDtypeStruct((*leading, cdiv(head_size, 32) * 32), jnp.float32)
+    inputs = _inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"], "order": None}
+    if inputs["spans"] is not None and math.prod(grid) > hopper_tiles.FEWEST_PROCESSORS:
+        band = visibility.band_of(call.options, call.arrays).mirrored()
+        inputs["order"] = segments.slowest_first(inputs["spans"], band, GROUP_ROWS, tiles.groups)
     results = launch(
         f"{KERNELS}.hopper_backward:attention_backward_hopper",
         call.backend,
         grid=grid,
-        inputs=_inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"]},
+        inputs=inputs,
         outputs={
             **parts,
             "d_query": sums if sums_query else None,
@@ -182,6 +186,7 @@ def _hopper(call: Call, tiles: hopper_tiles.Tiles, sums_query: bool) -> Arrays:
         },
         persistent=True,
         zeroed=["d_query", "counter"],
+        zeroed_after="rows",
     )
     shape = (batch, keys, key_heads, teams // key_heads, -1)
     gradients = {name: results[name].reshape(shape).sum(3) for name in parts}

@@ -119,12 +119,10 @@ class Buffer:
         mapped = tuple(elements for _, elements, _ in self.layout.mapping)
         return jax.ShapeDtypeStruct((*mapped, *(self.own_shape or self.layout.shape)), self.dtype)
 
-    def first_contents(self, poisons: bool) -> jax.Array | None:
+    def first_value(self, poisons: bool) -> float | None:
         """What an output holds before the launch, if that matters."""
         is_poisoned = poisons and not self.overwrites and jnp.issubdtype(self.dtype, jnp.floating)
-        if self.is_zeroed or is_poisoned:
-            return jnp.full(self.array_type.shape, 0 if self.is_zeroed else jnp.nan, self.dtype)
-        return None
+        return 0 if self.is_zeroed else math.nan if is_poisoned else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +139,7 @@ class KernelCall:
     registers: int | None
     persistent: bool
     traced: bool
+    filled_after: str | None = None  # An input. See `barriers.first_contents`.
 
     @property
     def name(self) -> str:

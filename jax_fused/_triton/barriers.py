@@ -11,14 +11,36 @@ Barriers prevent all three, at the price of a copy into the stack. Inputs are re
 from collections.abc import Collection, Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
-from jax_fused._triton.arguments import KernelCall
+from jax_fused._triton.arguments import Buffer, KernelCall
 
 
-def apart(first_contents: Iterable[jax.Array]) -> list[jax.Array]:
+def first_contents(
+    call: KernelCall, inputs: Sequence[jax.Array], poisons: bool
+) -> dict[Buffer, jax.Array]:
+    """Of the outputs that have any.
+
+    XLA would make equal ones once, for all launches, and copy them into each. It cannot if they
+    wait for an input that is this launch's own.
+    """
+    awaited = [
+        x for own, x in zip(call.inputs, inputs, strict=True) if own.name == call.filled_after
+    ]
+
+    def filled(buffer: Buffer, value: float) -> jax.Array:
+        entry = jnp.asarray(value, buffer.dtype)
+        entry = jax.lax.optimization_barrier([entry, *awaited])[0] if awaited else entry
+        return jnp.broadcast_to(entry, buffer.array_type.shape)
+
+    values = {buffer: buffer.first_value(poisons) for buffer in call.outputs}
+    return {buffer: filled(buffer, x) for buffer, x in values.items() if x is not None}
+
+
+def apart(contents: Iterable[jax.Array]) -> list[jax.Array]:
     """XLA would merge equal ones."""
-    return jax.lax.optimization_barrier(list(first_contents))
+    return jax.lax.optimization_barrier(list(contents))
 
 
 def unstacked(

@@ -46,6 +46,7 @@ def launch(
     boxes: Mapping[str, Box] | None = None,
     persistent: bool = False,
     zeroed: Collection[str] = (),
+    zeroed_after: str | None = None,
     in_place: Mapping[str, str] | None = None,
     seen_as: Mapping[str, tuple[int, ...]] | None = None,
     only_kept: Collection[str] = (),
@@ -55,7 +56,8 @@ def launch(
     Arguments are matched by name. The kernel takes `grid` and the `constants` as constexprs, and
     each array as a `View`, or as None where it is None here. A parameter annotated with another
     named tuple gets the arrays that its fields name. A persistent kernel gets at most one program
-    for each processor, and loops over the grid itself. The `zeroed` outputs start as 0.
+    for each processor, and loops over the grid itself. The `zeroed` outputs start as 0. Where
+    one is large, `zeroed_after` saves a copy of it: it names an input that no other launch has.
     `registers` lets NVIDIA's assembler give a thread that many, where it would save them to fit
     more programs on a processor.
 
@@ -97,6 +99,7 @@ def launch(
             registers,
             persistent,
             backend.settings.traces,
+            zeroed_after,
         )
         _check_limits(call, backend)
         facts = {"kernel": call.name, "items": call.grid.total, "launcher": backend.launcher}
@@ -172,8 +175,7 @@ def _custom_call(
     call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
     types = [buffer.array_type for buffer in call.results]
-    poisons = backend.settings.poison_outputs
-    fills = {x: fill for x in call.outputs if (fill := x.first_contents(poisons)) is not None}
+    fills = barriers.first_contents(call, arrays, backend.settings.poison_outputs)
     prefilled = tuple(fills)
 
     def compile_now() -> dict[str, bytes]:

@@ -73,9 +73,9 @@ def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Ar
         compiler = {"enable_fp_fusion": True, "ptx_version": _PTX_VERSION}
         options = {"out_type": types, "backend_options": compiler}
         # Only an operand can be a descriptor. jaxlib misplaces results unless all are aliased.
-        poisons = backend.settings.poison_outputs
-        if poisons or any(x.box or x.is_zeroed for x in results):
-            blanks = barriers.apart(_blank(buffer, poisons) for buffer in results)
+        fills = barriers.first_contents(call, arrays, backend.settings.poison_outputs)
+        if fills or any(x.box for x in results):
+            blanks = barriers.apart(fills[x] if x in fills else _blank(x) for x in results)
             given |= {buffer.name: x for buffer, x in zip(results, blanks, strict=True)}
             options["input_output_aliases"] = {len(arrays) + i: i for i in range(len(results))}
     outputs = triton_lib.triton_call(
@@ -93,9 +93,8 @@ def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Ar
     return [found[buffer.name] for buffer in call.results]
 
 
-def _blank(buffer: Buffer, poisons: bool) -> jax.Array:
-    contents = buffer.first_contents(poisons)
-    return jax.lax.empty(buffer.array_type.shape, buffer.dtype) if contents is None else contents
+def _blank(buffer: Buffer) -> jax.Array:
+    return jax.lax.empty(buffer.array_type.shape, buffer.dtype)
 
 
 def _operand(buffer: Buffer, array: jax.Array) -> Any:

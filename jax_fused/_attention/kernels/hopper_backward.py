@@ -48,6 +48,7 @@ class Arrays(NamedTuple):
     d_out: Any
     rows: Any
     has_maximum: Any  # [B, N]. If False, `rows` has 0 for every maximum.
+    order: Any  # [B, blocks of keys], slowest first. None is their own order.
     d_key: Any
     d_value: Any
     d_query: Any  # None if another kernel makes it.
@@ -77,7 +78,8 @@ def _item(
     tiles: gl.constexpr,
 ) -> gl.tuple:
     batch, team, rank = head_and_rank(grid, work, arrays.d_key.layout.shape[2], run)
-    first = rank * tiles.groups * GROUP_ROWS
+    block = rank if arrays.order is None else load(arrays.order, (batch, rank), work)
+    first = block * tiles.groups * GROUP_ROWS
     band = band_of(sight, batch, problem, work)
     blocks = blocks_seen(sight, band, batch, first, GROUP_ROWS, tiles.columns, tiles.groups, work)
     return batch, team, first, band, blocks
