@@ -63,3 +63,16 @@ def test_the_gradient_through_softplus_keeps_its_digits_at_every_size(kernel):
     scan = functools.partial(selective_scan, dt_softplus=True, implementation=kernel)
     slope = jax.grad(lambda dt: scan(x, dt, A, B, B).sum())(dt)
     np.testing.assert_allclose(slope, 1 / (1 + np.exp(-dt.astype(float))), rtol=2e-6)
+
+
+def test_a_loop_over_layers_keeps_x_once_for_the_scan_and_another_use():
+    arrays = required(scan_inputs(2, 20, 15, 4))
+
+    def kept_copies(other_use):
+        def layer(x, _):
+            return selective_scan(**arrays | {"x": x}) + other_use(x), None
+
+        pull_back = jax.vjp(lambda x: jax.lax.scan(layer, x, length=7)[0], arrays["x"])[1]
+        return sum(x.size == 7 * arrays["x"].size for x in jax.tree.leaves(pull_back))
+
+    assert kept_copies(lambda x: x * x) == kept_copies(lambda x: x) == 1

@@ -1,25 +1,18 @@
-"""Mamba-2's scan as an op: its forward and backward definitions."""
+"""Mamba-2's scan as an op."""
 
 import functools
 
 import jax
 
-from jax_fused._op.derivative import by_op, pulling_back
 from jax_fused._op.dispatch import Request
-from jax_fused._op.op import Definition
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.operands import SSD
 from jax_fused._scan.options import Options
-from jax_fused._scan.scan_op import Checkpoints, run_scan
+from jax_fused._scan.scan_op import Checkpoints, define_scan, run_scan
 from jax_fused._scan.ssd import launch, reference
 from jax_fused._scan.ssd.tiles import chunk_size
 
-_BACKWARD = Definition(
-    "fused_ssd_scan_backward",
-    pulling_back(reference.forward, "checkpoints", "ungated"),
-    launch.backward,
-)
-_FORWARD = Definition("fused_ssd_scan", reference.forward, launch.forward, by_op(_BACKWARD))
+_SCAN = define_scan("fused_ssd_scan", reference.forward, launch.forward, launch.backward)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -28,4 +21,4 @@ def scan(options: Options, request: Request, arrays: Arrays) -> tuple[jax.Array,
     chunk = chunk_size(arrays["x"].dtype, arrays["B"].shape[-1])
     # Only products read a checkpoint, and they would round it to x's dtype anyway.
     checkpoints = Checkpoints("bcgepn", chunk, is_wide=False)
-    return run_scan(_FORWARD, SSD, checkpoints, options, request, arrays)
+    return run_scan(_SCAN, SSD, checkpoints, options, request, arrays)
