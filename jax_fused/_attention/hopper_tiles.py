@@ -12,7 +12,8 @@ from jax_fused._triton.arguments import cdiv, padded_tile
 
 GROUP_ROWS = 64  # Of one math warp group.
 _L2_BUDGET = 16 * KIB * KIB  # For keys and values. Hopper's L2 is two halves of 25 MiB or more.
-FEWEST_PROCESSORS = 114  # Of any Hopper GPU.
+_FEWEST_PROCESSORS = 114  # Of any Hopper GPU.
+_MOST_SORTED_BLOCKS = 64  # Sorting 64 saves 13% of both passes. Sorting 640 adds 27%.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,11 @@ def backward_run(call: Call, blocks: int) -> int:
     return cdiv(blocks, 4) if call.bounds("lowest") != call.bounds("highest") else blocks
 
 
+def sorts_packed_blocks(grid: tuple[int, ...]) -> bool:
+    """Sorting evens out the last wave, but parts the neighbours that share queries in L2."""
+    return math.prod(grid) > _FEWEST_PROCESSORS and grid[-1] <= _MOST_SORTED_BLOCKS
+
+
 def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
     """The most query heads, dividing `heads`, whose keys and values stay in L2 together."""
     fitting = max(_L2_BUDGET // bytes_per_key_head, 1) * group
@@ -69,4 +75,4 @@ def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
 
 def counter(grid: tuple[int, ...]) -> jax.ShapeDtypeStruct | None:
     """For the work queue, unless each item gets a processor to itself."""
-    return jax.ShapeDtypeStruct((1,), jnp.int32) if math.prod(grid) > FEWEST_PROCESSORS else None
+    return jax.ShapeDtypeStruct((1,), jnp.int32) if math.prod(grid) > _FEWEST_PROCESSORS else None

@@ -159,7 +159,7 @@ def _hopper(call: Call, tiles: hopper_tiles.Tiles, sums_query: bool) -> Arrays:
     leading = call.arrays["query"].shape[:3]
     sums = jax.ShapeDtypeStruct((*leading, cdiv(head_size, 32) * 32), jnp.float32)
     inputs = _inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"], "order": None}
-    if inputs["spans"] is not None and math.prod(grid) > hopper_tiles.FEWEST_PROCESSORS:
+    if inputs["spans"] is not None and hopper_tiles.sorts_packed_blocks(grid):
         band = visibility.band_of(call.options, call.arrays).mirrored()
         inputs["order"] = segments.slowest_first(inputs["spans"], band, GROUP_ROWS, tiles.groups)
     results = launch(
