@@ -139,7 +139,7 @@ class KernelCall:
     registers: int | None
     persistent: bool
     traced: bool
-    filled_after: str | None = None  # An input. See `barriers.first_contents`.
+    zeroed_after: str | None = None  # An input. See `barriers.first_contents`.
 
     @property
     def name(self) -> str:

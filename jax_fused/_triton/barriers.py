@@ -26,7 +26,7 @@ def first_contents(
     wait for an input that is this launch's own.
     """
     awaited = [
-        x for own, x in zip(call.inputs, inputs, strict=True) if own.name == call.filled_after
+        x for own, x in zip(call.inputs, inputs, strict=True) if own.name == call.zeroed_after
     ]
 
     def filled(buffer: Buffer, value: float) -> jax.Array:
