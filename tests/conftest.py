@@ -98,6 +98,24 @@ def kernels_planned(monkeypatch):
 
 
 @pytest.fixture
+def calls_lowered(monkeypatch):
+    """Each call that is lowered for the handler from now on. None is compiled, so none can run."""
+    from jax_fused._triton import launch
+
+    lower, calls = launch._LAUNCHERS["native"], []
+
+    def recording(call, *others):
+        calls.append(call)
+        return lower(call, *others)
+
+    monkeypatch.setitem(launch._LAUNCHERS, "native", recording)
+    monkeypatch.setattr(cache, "read_or_make", lambda *_: {})
+    jax.clear_caches()
+    yield calls
+    jax.clear_caches()
+
+
+@pytest.fixture
 def products(monkeypatch):
     """How many tiles each interpreted program has multiplied, by its number."""
     from jax_fused._triton import compat

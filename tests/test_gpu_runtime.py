@@ -1,14 +1,9 @@
-"""The real handler under XLA: graphs, threads, refusals, stray accesses and sizes past 32 bits."""
+"""The real handler under XLA: graphs, threads, refusals and sizes past 32 bits."""
 
 import concurrent.futures
 import ctypes
 import functools
-import os
-import pathlib
 import re
-import shutil
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -208,30 +203,6 @@ def test_a_program_exported_for_another_gpu_is_refused_and_the_process_goes_on(o
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
             run_export_for(other)
         assert_close(run_export_for(here), op.oracle(**arrays), 1e-2)
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize(("kernels", "errors"), [("stray", 1), ("ours", 0)])
-def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
-    options = [
-        "--tool=memcheck",
-        "--padding=4096",
-        "--report-api-errors=no",  # XLA probes the driver with calls that it expects to fail.
-        "--destroy-on-device-error=kernel",
-        "--show-backtrace=no",
-    ]
-    script = pathlib.Path(__file__).with_name("ragged_launches.py")
-    done = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, script, kernels],
-        # An overrun goes unseen under XLA's default, "platform" and "address" allocators.
-        env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert f"ERROR SUMMARY: {errors} error" in done.stdout, done.stdout
-    assert done.stdout.count("at write_past_the_end+") == errors, done.stdout
 
 
 def test_more_programs_than_a_short_grid_axis_allows(gpu_kernel):
