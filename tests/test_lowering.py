@@ -6,11 +6,13 @@ import re
 
 import jax
 import pytest
+from jax.extend.mlir import ir
 
 import jax_fused
-from catalog import CONV, LORA, LORA_INT8, SCAN, SSD, for_each, for_each_op
+from accuracy import attention_inputs
+from catalog import CONV, LORA, LORA_INT8, SCAN, SSD, for_each, for_each_op, with_gradients
 from jax_fused._abi.interpreter import INTERPRETER_TARGET
-from programs import interpreted_launches, python
+from programs import interpreted_launches, lowered_for, python
 
 
 @for_each([LORA, LORA_INT8, SCAN, SSD, CONV])
@@ -31,6 +33,23 @@ def test_precision_reaches_both_passes(op, precision, uses_tf32, launches_for):
     function = functools.partial(op.using("triton"), precision=precision)
     launches = launches_for("sm_80", function, op.inputs("float32"))
     assert [".tf32" in x.stages["ptx"] for x in launches] == [uses_tf32] * op.launches(False)
+
+
+@pytest.mark.usefixtures("calls_lowered")
+def test_the_zeros_that_dq_is_summed_into_are_no_constant():
+    """XLA would make a constant once for all layers, and copy it into each."""
+
+    def is_constant(value):
+        return isinstance(value.owner, ir.OpView) and all(map(is_constant, value.owner.operands))
+
+    arrays = attention_inputs(1, 128, 128, 2, 2, 64, "bfloat16")
+    module = lowered_for("sm_90", with_gradients(jax_fused.dot_product_attention), arrays)
+    functions = module.compiler_ir().body.operations
+    steps = [x for function in functions for x in function.body.blocks[0].operations]
+    _, backward = (x for x in steps if x.operation.name == "stablehlo.custom_call")
+    zeros = backward.operands[-1]
+    assert str(zeros.type) == "tensor<1x128x2x64xf32>"
+    assert not is_constant(zeros)
 
 
 @for_each_op
