@@ -195,6 +195,7 @@ LORA = peft.LoRA(np.ones((WIDTH, 1), "f"), np.ones((1, WIDTH), "f"))
         (linear, {"rank": 0}, "rank=0 must be"),
         (linear, {"kind": "lokr"}, "Pass a LoKr in layers"),
         (linear, {"rngs": None}, "need rngs"),
+        (linear, {"rngs": 0}, "need rngs with a params stream"),
         (linear, {"kind": "dora", "dropout_rate": 0.1}, "needs a LoRA"),
         (linear, {"dropout_rate": 1.0}, "at least 0 and below 1"),
         (linear, {"implementation": "cudnn"}, "'cudnn' is not known"),
@@ -241,9 +242,34 @@ def test_a_blocks_dtypes_and_shapes(make):
 
 
 @for_each_block
-def test_a_block_refuses_an_unknown_implementation_when_it_is_made(make):
-    with pytest.raises(ValueError, match="'cudnn' is not known"):
-        make(implementation="cudnn", rngs=nnx.Rngs(0))
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"implementation": "cudnn"}, "'cudnn' is not known"),
+        ({"expand": 1.5}, "expand=1.5 must be an integer"),
+        ({"state_size": -1}, "state_size=-1 must be an integer, and not negative"),
+        ({"rngs": 0}, "needs rngs with a params stream"),
+    ],
+)
+def test_a_block_names_a_mistake_when_it_is_made(make, options, message):
+    with pytest.raises(ValueError, match=message):
+        make(**{"rngs": nnx.Rngs(0)} | options)
+
+
+def test_the_automatic_rank_of_mamba_ssm_is_refused_by_name():
+    with pytest.raises(ValueError, match="dt_rank='auto' must be an integer"):
+        Mamba(WIDTH, dt_rank="auto", rngs=nnx.Rngs(0))
+
+
+@for_each_block
+def test_a_step_says_where_its_state_comes_from(make):
+    with pytest.raises(ValueError, match=r"state is NoneType.*return_state=True"):
+        make(rngs=nnx.Rngs(0)).step(X[:, 0], None)
+
+
+def test_dropout_names_the_stream_that_it_lacks():
+    with pytest.raises(ValueError, match=r"first: .* rngs with a dropout stream"):
+        add_adapters(Holder(first=linear()), 2, dropout_rate=0.1, rngs=nnx.Rngs(params=0))
 
 
 @pytest.mark.usefixtures("on_the_cpu")

@@ -111,8 +111,8 @@ def _checked(rank: Any, kind: Any, scale: Any, rngs: Any) -> tuple[int, str, flo
         raise ValueError(f"rank={rank!r} must be an integer above 0, unless layers are given.")
     if kind not in (None, *_KINDS):
         raise ValueError(f"kind={kind!r} must be one of {_KINDS}. Pass a LoKr in layers.")
-    if rngs is None:
-        raise ValueError("New adapters need rngs, such as nnx.Rngs(0).")
+    if not hasattr(rngs, "params"):
+        raise ValueError("New adapters need rngs with a params stream, such as nnx.Rngs(0).")
     return int(rank), kind or "lora", 1.0 if scale is None else float(scale), rngs
 
 

@@ -43,8 +43,10 @@ class AdaptedLinear(nnx.Module):
             raise ValueError(f"adapter is {type(adapter).__name__}. Pass one of jax_fused.peft.")
         check_implementation(implementation)
         dropout_rate = rate_in_range(dropout_rate)
-        if dropout_rate and (rngs is None or not isinstance(adapter, peft.LoRA)):
-            raise ValueError(f"dropout_rate={dropout_rate!r} needs a LoRA, and rngs.")
+        if dropout_rate and not (hasattr(rngs, "dropout") and isinstance(adapter, peft.LoRA)):
+            raise ValueError(
+                f"dropout_rate={dropout_rate!r} needs a LoRA, and rngs with a dropout stream."
+            )
         if base.kernel.ndim == len(self.in_shape + self.out_shape):  # Or it is a stack of layers.
             w = jax.ShapeDtypeStruct((math.prod(self.in_shape), math.prod(self.out_shape)), "f")
             jax.eval_shape(lambda w: adapter(w.T, w), w)  # It names a shape that does not fit.

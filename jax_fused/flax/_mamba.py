@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -75,13 +76,17 @@ class _Block(nnx.Module):
         def run(op: Callable, _: Callable, state: Any, *arrays: Any, **options: Any) -> Any:
             return op(*arrays, **options, **shared, initial_state=state, return_final_state=True)
 
-        y, state = self._mix(run, x, *(state or (None, None)))
+        y, state = self._mix(run, x, *_parts(state or (None, None)))
         return (y, state) if return_state else y
 
     def step(self, x: jax.Array, state: State) -> tuple[jax.Array, State]:
         """Takes one token [batch, features]. A donated state is updated in place."""
         self._check(x, "[batch, features]", 2)
-        return self._mix(lambda _, step, *arrays, **options: step(*arrays, **options), x, *state)
+
+        def run(_: Callable, step: Callable, *arrays: Any, **options: Any) -> Any:
+            return step(*arrays, **options)
+
+        return self._mix(run, x, *_parts(state))
 
     def _check(self, x: jax.Array, legend: str, dimensions: int) -> None:
         if x.ndim != dimensions:
@@ -137,7 +142,9 @@ class Mamba(_Block):
         implementation: str | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        _check_sizes(features=features, state_size=state_size, conv_width=conv_width, expand=expand)
         rank, channels = math.ceil(features / 16) if dt_rank is None else dt_rank, expand * features
+        _check_sizes(dt_rank=rank)
         linear = _linear(dtype, param_dtype, rngs)
         sizes = _Sizes(features, 2 * channels, channels, conv_width, channels, steps=channels)
         super().__init__(sizes, linear, implementation, rngs)
@@ -181,6 +188,8 @@ class Mamba2(_Block):
         implementation: str | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        _check_sizes(features=features, state_size=state_size, conv_width=conv_width, expand=expand)
+        _check_sizes(head_size=head_size, groups=groups)
         channels = expand * features
         if min(head_size, groups) < 1 or channels % (head_size * groups):
             raise ValueError(
@@ -216,6 +225,29 @@ class Mamba2(_Block):
         return self.out_proj(y), (window, memory)
 
 
+def _check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        try:
+            is_size = operator.index(size) >= 0
+        except TypeError:
+            is_size = False
+        if not is_size:
+            raise ValueError(f"{name}={size!r} must be an integer, and not negative.")
+
+
+def _parts(state: Any) -> tuple:
+    try:
+        window, memory = state
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"state is {type(state).__name__}. Pass the pair that a step returned, or a call with "
+            "return_state=True."
+        ) from None
+    return window, memory
+
+
 def _linear(dtype: Any, param_dtype: Any, rngs: nnx.Rngs) -> Callable[[int, int], nnx.Linear]:
+    if not hasattr(rngs, "params"):
+        raise ValueError("A block needs rngs with a params stream, such as nnx.Rngs(0).")
     options = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
     return functools.partial(nnx.Linear, use_bias=False, kernel_init=_UNIFORM, **options)
