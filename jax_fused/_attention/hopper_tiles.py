@@ -64,7 +64,7 @@ def backward_run(call: Call, blocks: int) -> int:
 
 def sorts_packed_blocks(grid: tuple[int, ...]) -> bool:
     """Sorting evens out the last wave, but parts the neighbours that share queries in L2."""
-    return math.prod(grid) > _FEWEST_PROCESSORS and grid[-1] <= _MOST_SORTED_BLOCKS
+    return _may_take_several_waves(grid) and grid[-1] <= _MOST_SORTED_BLOCKS
 
 
 def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
@@ -75,4 +75,8 @@ def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
 
 def counter(grid: tuple[int, ...]) -> jax.ShapeDtypeStruct | None:
     """For the work queue, unless each item gets a processor to itself."""
-    return jax.ShapeDtypeStruct((1,), jnp.int32) if math.prod(grid) > _FEWEST_PROCESSORS else None
+    return jax.ShapeDtypeStruct((1,), jnp.int32) if _may_take_several_waves(grid) else None
+
+
+def _may_take_several_waves(grid: tuple[int, ...]) -> bool:
+    return math.prod(grid) > _FEWEST_PROCESSORS
