@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pathlib
 import re
 import shutil
 import subprocess
@@ -25,7 +24,7 @@ def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
         "--destroy-on-device-error=kernel",
         "--show-backtrace=no",
     ]
-    script = pathlib.Path(__file__).with_name("ragged_launches.py")
+    script = TESTS / "ragged_launches.py"
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, script, kernels],
         # An overrun goes unseen under XLA's default, "platform" and "address" allocators.
