@@ -41,3 +41,14 @@ def tanh(x: tl.tensor, is_rough: tl.constexpr) -> tl.tensor:
         square = x * x  # Near 0 the difference above cancels, and the series takes over.
         series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
         return tl.where(square < 1 / 16, x + x * square * series, far)
+
+
+@triton.jit
+def split_columns(columns: tl.tensor, width: tl.constexpr) -> tl.tuple:
+    """Two terms whose sum is `columns`, the positions across a product's tile of that `width`.
+
+    On NVIDIA's GPUs a thread has one value of the first, and the second is known when compiling.
+    So a mask should compare the second. Whole positions would each hold a register across a loop.
+    """
+    known = columns & ((width - 1) & ~6)  # Bits 1 and 2 come from the thread's number.
+    return columns ^ known, known

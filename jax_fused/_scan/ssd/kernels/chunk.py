@@ -13,7 +13,7 @@ import triton.language as tl
 
 from jax_fused._triton.addressing import load
 from jax_fused._triton.arguments import View
-from jax_fused._triton.numerics import dot
+from jax_fused._triton.numerics import dot, split_columns
 
 
 class Steps(NamedTuple):
@@ -66,10 +66,12 @@ def across(decays: View, at: tl.tuple) -> tl.tensor:
 def between(rows: Steps, columns: Steps, reverse: tl.constexpr) -> tl.tensor:
     """The decay from each column's step to each row's, and 0 against the direction of time."""
     time = tl.arange(0, rows.size.shape[0])
+    origin, column_at = split_columns(time[None, :], time.shape[0])
+    row_at = time[:, None] - origin
     if reverse:
-        late, early, is_in_order = columns, rows, time[:, None] <= time[None, :]
+        late, early, is_in_order = columns, rows, row_at <= column_at
     else:
-        late, early, is_in_order = rows, columns, time[:, None] >= time[None, :]
+        late, early, is_in_order = rows, columns, row_at >= column_at
     exponent = (late.coarse - early.coarse) + (late.fine - early.fine)
     return tl.exp2(tl.where(is_in_order, exponent, float("-inf")))
 

@@ -51,7 +51,8 @@ def ssd_scan_walk(
     if entering is not None:
         state = load(entering, (batch, span) + in_state)
 
-    for done in tl.range(end - first, num_stages=loop_stages(signal.layout, tiles.stages)):
+    stages: tl.constexpr = loop_stages(signal.layout, tiles.stages)
+    for done in tl.range(end - first, num_stages=stages, disable_licm=True):  # Hoisting spills.
         chunk = end - 1 - done if reverse else first + done
         if checkpoints is not None:
             store(checkpoints, (batch, chunk) + in_state, state)
