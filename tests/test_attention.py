@@ -41,6 +41,15 @@ def test_more_blocks_than_processors(gpu_kernel, head_size, is_causal):
     check(gpu_kernel, arrays, is_causal=is_causal)
 
 
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "query_offset": 254}])
+@pytest.mark.parametrize(("queries", "head_size"), [(130, 64), (100, 128), (381, 128), (70, 256)])
+def test_whole_blocks_of_keys(gpu_kernel, queries, head_size, options):
+    """Hopper's kernel then has no mask, unless it must hide the last key from the first query."""
+    arrays = attention_inputs(2, queries, 256, 2, 1, head_size, "float16")
+    arrays["key"][:, -1] = arrays["query"][:, 0, :1]  # So that this pair would weigh the most.
+    check(gpu_kernel, arrays, **options)
+
+
 @pytest.mark.parametrize("head_size", [24, 128, 256])
 def test_highest_precision(kernel, head_size):
     with jax.default_matmul_precision("highest"):

@@ -36,9 +36,10 @@ def forward_tiles(call: Call) -> Tiles:
     if widest == 256:
         return Tiles(2, 64, head, value_head, 2, stages_output=head != value_head)
     # Three groups have registers for the plain softmax only. At head size 128 they gain little, and
-    # lose it where one waits for the others: at a band's edge, or in a ragged tile.
-    queries = call.arrays["query"].shape[1]
-    has_edges = call.bounds("lowest") or call.bounds("highest")
+    # lose it at a band's edge, whose mask spills, or in a ragged tile, where one has to wait.
+    queries, keys = call.arrays["query"].shape[1], call.arrays["key"].shape[1]
+    ends_early = keys % 128 or "query_lengths" in call.arrays or "key_lengths" in call.arrays
+    has_edges = call.bounds("lowest") or call.bounds("highest") or ends_early
     never_waits = not has_edges and -queries % (3 * GROUP_ROWS) < queries / 50
     is_plain = not call.has_term_arrays and call.options.soft_cap is None
     takes_three = is_plain and (widest == 64 or never_waits)

@@ -14,6 +14,7 @@ from jax_fused._attention.visibility import Band
 from jax_fused._triton.addressing import load
 from jax_fused._triton.arguments import View
 from jax_fused._triton.compat import shared_with_jax
+from jax_fused._triton.numerics import split_columns
 
 _reach = shared_with_jax(visibility.reach)
 joint_reach = shared_with_jax(visibility.joint_reach)
@@ -120,14 +121,23 @@ def is_partial(blocks: Blocks, block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def masked(
-    scores: tl.tensor, sight: Sight, band: Band, at: tl.tuple, problem: tl.constexpr
+    scores: tl.tensor,
+    sight: Sight,
+    band: Band,
+    at: tl.tuple,
+    problem: tl.constexpr,
+    saves_registers: tl.constexpr = False,
 ) -> tl.tensor:
     """Sets to -inf what the band or the documents hide. `at` is the scores' `Place`."""
     row_at, column_at = (at.key, at.query) if problem.rows_are_keys else (at.query, at.key)
     start, stop = _reach(band, row_at)
-    is_seen = column_at < stop
+    compared = column_at
+    if saves_registers:
+        origin, compared = split_columns(column_at, scores.shape[1])
+        start, stop = start - origin, stop - origin
+    is_seen = compared < stop
     if problem.has_lowest:
-        is_seen &= column_at >= start
+        is_seen &= compared >= start
     if sight.row_ids is not None:
         row_ids = load(sight.row_ids, (at.batch, row_at), at.work)
         is_seen &= _same_document(row_ids, load(sight.column_ids, (at.batch, column_at), at.work))

@@ -46,6 +46,15 @@ def _release_queries(rows: Rows, shared: gl.tuple, tiles: gl.constexpr, when: gl
         release(shared.query_ring, rows.query_turn, when)
 
 
+@gluon.constexpr_function
+def _band_hides_keys(problem: Any, width: int) -> bool:
+    """Whether it may, in blocks of `width`. Even a mask that never runs slows three groups down."""
+    if problem.has_lowest.value or len(problem.band) == 0:
+        return True
+    _, keys, _, highest = (bound.value for bound in problem.band)
+    return highest < keys or keys % width != 0
+
+
 @gluon.jit
 def _weigh(
     products: gl.tensor,
@@ -60,8 +69,9 @@ def _weigh(
     key_at = block * width + gl.arange(0, width, gl.SliceLayout(0, products.type.layout))
     at = Place(rows.batch, rows.head, rows.query_at[:, None], key_at[None, :], rows.work)
     scores, _ = scores_of(products, terms, at, problem)
-    if is_partial(rows.blocks, block):
-        scores = masked(scores, sight, rows.band, at, problem)
+    if sight.row_ids is not None or _band_hides_keys(problem, width):
+        if is_partial(rows.blocks, block):
+            scores = masked(scores, sight, rows.band, at, problem, saves_registers=True)
     weights, rescale, row_max, row_sum = softmax_step(scores, *state, problem, is_lazy=True)
     return dropped(weights, terms, at, problem), rescale, (row_max, row_sum)
 
