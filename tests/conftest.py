@@ -2,10 +2,9 @@ import collections
 import os
 import pathlib
 
-# Several test processes share one GPU. Most of their time would go to XLA's tuning of the
-# references, and to compiling its own matmuls for them.
+# Several test processes share one GPU, and XLA's autotuning would take most of their time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import jax
 import pytest
