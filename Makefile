@@ -22,8 +22,11 @@ CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/native/*)
 demo: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python examples/demo.py
 
+# compute-sanitizer 13.0 crashes at times beside other test processes, so its tests run alone.
 test: $(VENV)/has-test$(SUFFIX)
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not checkpoint and not matrix"
+	$(BIN)/pytest -q tests/test_memcheck.py
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not checkpoint and not matrix" \
+		--ignore tests/test_memcheck.py
 
 test-targets: $(VENV)/has-test$(SUFFIX)
 	$(BIN)/pytest -q -n auto --dist worksteal -m matrix
