@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.targets import KIB
+from jax_fused._attention import visibility
 from jax_fused._attention.problem import Call
 from jax_fused._triton.arguments import cdiv, padded_tile
 
@@ -37,9 +38,9 @@ def forward_tiles(call: Call) -> Tiles:
         return Tiles(2, 64, head, value_head, 2, stages_output=head != value_head)
     # Three groups have registers for the plain softmax only. At head size 128 they gain little, and
     # lose it at a band's edge, whose mask spills, or in a ragged tile, where one has to wait.
-    queries, keys = call.arrays["query"].shape[1], call.arrays["key"].shape[1]
-    ends_early = keys % 128 or "query_lengths" in call.arrays or "key_lengths" in call.arrays
-    has_edges = call.bounds("lowest") or call.bounds("highest") or ends_early
+    queries, band = call.arrays["query"].shape[1], visibility.band_of(call.options, call.arrays)
+    is_whole_blocks = band.is_static() and band.columns % 128 == 0
+    has_edges = call.bounds("lowest") or call.bounds("highest") or not is_whole_blocks
     never_waits = not has_edges and -queries % (3 * GROUP_ROWS) < queries / 50
     is_plain = not call.has_term_arrays and call.options.soft_cap is None
     takes_three = is_plain and (widest == 64 or never_waits)
