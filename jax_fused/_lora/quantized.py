@@ -95,7 +95,7 @@ def _checked_statistics(activation_max: Any, w: jax.Array) -> jax.Array:
     array = checks.float_array("activation_max", activation_max)
     checks.check_shape("activation_max", array, "[..., K]", *w.shape[:-1])
     is_known = not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
-    if is_known and not ((np.asarray(array) >= 0) & np.isfinite(array)).all():
+    if is_known and not (np.isfinite(values := np.asarray(array)) & (values >= 0)).all():
         raise ValueError("activation_max must be finite and at least 0. Use abs(x).max(0).")
     return array
 
