@@ -21,6 +21,7 @@ from jax_fused._op.rule import Arrays, Operand, Result, Rule
 
 _CHEAP_RANK = 64  # One step of the matmul.
 _PAIRING_ROWS, _FORMING_ROWS = 700, 1200  # To make a matrix takes as long as so many rows by it.
+_FACTORED_ROWS = 32  # More take longer through the factors than it takes to pair or form them.
 _LOHA_FACTORS = (weight("a1", "kr"), weight("b1", "rn"), weight("a2", "kS"), weight("b2", "Sn"))
 _LOKR_FACTORS = (weight("w1", "IJ"), weight("w2", "KL"))
 
@@ -49,7 +50,8 @@ def _without_pairs(arrays: Arrays) -> Callable[..., Arrays] | None:
     (inputs, outputs), rows = arrays["w"].shape, math.prod(arrays["x"].shape[:-1])
     second_rank = arrays["a2"].shape[1]
     rank = arrays["a1"].shape[1] * second_rank
-    if checks.exceeds(rank, FEW_ROWS_RANK) and checks.exceeds(second_rank + 1, rows):
+    has_few_rows = all(checks.exceeds(most + 1, rows) for most in (second_rank, _FACTORED_ROWS))
+    if has_few_rows and checks.exceeds(rank, FEW_ROWS_RANK):
         return _add_factored_loha
     paired = rank * (inputs + outputs) * (rows + _PAIRING_ROWS)
     is_costlier = checks.exceeds(paired, inputs * outputs * (rows + _FORMING_ROWS))
