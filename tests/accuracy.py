@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import contract
 import oracles
+from contract import rounding
 from jax_fused import dot_product_attention, lora_matmul
-
-
-def rounding(dtype):
-    """A few units. Float32 gets more, since its sums have no wider accumulator."""
-    return float(jnp.finfo(dtype).eps) * (8 if dtype == jnp.float32 else 2)
 
 
 def normal(seed, shape, dtype="float32", scale=1.0):
@@ -78,6 +75,22 @@ def dropout_factors(shape, dropout_rate, dropout_key):
     arrays = np.ones(shape, "float32"), 0 * identity, identity, identity
     dropout = {"dropout_rate": dropout_rate, "dropout_key": dropout_key}
     return np.asarray(lora_matmul(*arrays, **dropout, precision="highest", implementation="xla"))
+
+
+def attention_dropout_factors(shape, rate, key, implementation="xla", **options):
+    """Reads them off the output: the weights are equal, and each key has its own feature."""
+    batch, heads, queries, keys = shape
+    out = dot_product_attention(
+        jnp.zeros((batch, queries, heads, 8)),
+        jnp.zeros((batch, keys, 1, 8)),
+        jnp.broadcast_to(jnp.eye(keys)[:, None], (batch, keys, 1, keys)),
+        dropout_rate=rate,
+        dropout_key=key,
+        precision="highest",
+        implementation=implementation,
+        **options,
+    )
+    return np.asarray(out).transpose(0, 2, 1, 3) * keys
 
 
 def dora_inputs(leading, inputs, outputs, rank, dtype="float32", adapter_dtype=None):
@@ -159,7 +172,8 @@ def outputs_and_gradients(function, arrays, cotangents):
 
 
 def assert_accurate(function, oracle, arrays, **options):
-    """Every output and gradient is within twice the oracle's own error, plus a few roundings."""
+    """Each head of every output and gradient is within twice the oracle's own error, plus a few
+    roundings of its own size."""
     function, oracle = (functools.partial(f, **options) for f in (function, oracle))
     types, structure = jax.tree.flatten(jax.eval_shape(oracle, **arrays))
     cotangents = structure.unflatten(normal(100 + i, t.shape, t.dtype) for i, t in enumerate(types))
@@ -170,23 +184,27 @@ def assert_accurate(function, oracle, arrays, **options):
         exact = jax.device_get(run(oracle, *wide))
     # A float32 gradient still comes from products in the activations' dtype.
     unit = max(rounding(t.dtype) for t in types)
+    floors = contract.cancellation_floors(wide[0], exact["gradients"], unit)
 
-    def compare(path, actual, plain, exact):
-        name = jax.tree_util.keystr(path)
-        assert (actual.shape, actual.dtype) == (plain.shape, plain.dtype), name
-        is_empty = np.isneginf(exact)  # The log-sum-exp of a row that sees nothing.
-        np.testing.assert_array_equal(np.isneginf(actual.astype(float)), is_empty, name)
-        actual, plain, exact = (x[~is_empty] for x in (actual, plain, exact))
-        error, plain_error = (
-            np.abs(x.astype(float) - exact).max(initial=0) for x in (actual, plain)
+    def by_name(results):
+        outputs = enumerate(jax.tree.leaves(results["outputs"]))
+        return {f"output {i}": x for i, x in outputs} | results["gradients"]
+
+    actual, plain, exact = map(by_name, (actual, plain, exact))
+    for name, x in actual.items():
+        assert (x.shape, x.dtype) == (plain[name].shape, plain[name].dtype), name
+        from_products = name in floors or oracle.func is oracles.ssd  # Its state does too.
+        with np.errstate(invalid="ignore"):
+            plain_error = plain[name] - exact[name]
+        found = contract.violation(
+            x,
+            exact[name],
+            plain_error,
+            unit if from_products else rounding(x.dtype),
+            heads=contract.head_axis(name, x),
+            floor=floors.get(name, 0),
         )
-        from_products = "gradients" in name or oracle.func is oracles.ssd  # Its state does too.
-        own_unit = unit if from_products else rounding(actual.dtype)
-        allowed = 2 * plain_error + own_unit * np.abs(exact).max(initial=1)
-        assert np.isfinite(allowed), f"The oracle's own {name} is not finite"
-        assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
-
-    jax.tree.map_with_path(compare, actual, plain, exact)
+        assert not found, f"{'The gradient of ' * (name in floors)}{name} {found}"
 
 
 def check_attention(implementation, arrays, **options):

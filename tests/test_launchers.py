@@ -202,6 +202,11 @@ def place_assemblers(tmp_path, monkeypatch):
     return place
 
 
+def chosen_assembler(own, architecture, driver):
+    target = replace(TARGETS[architecture], cuda_driver=driver)
+    return assemblers.choose(Assembler("own", own), target).release
+
+
 @pytest.mark.parametrize(
     ("found", "driver", "expected"),
     [
@@ -216,20 +221,38 @@ def place_assemblers(tmp_path, monkeypatch):
 )
 def test_an_assembler_too_new_for_the_driver_gives_way(found, driver, expected, place_assemblers):
     place_assemblers(**found)
-    assert assemblers.choose(Assembler("own", (13, 4)), driver).release == expected
+    assert chosen_assembler((13, 4), "sm_80", driver) == expected
 
 
-def test_no_fitting_assembler_names_the_fix(place_assemblers):
-    place_assemblers(triton="13.4", path="12.4")
-    with pytest.raises(KernelsUnavailableError, match=r"for CUDA 12, but no ptxas .* pip install"):
-        assemblers.choose(Assembler("own", (13, 4)), 12)
+@pytest.mark.parametrize(
+    ("found", "driver", "expected"),
+    [
+        ({"triton": "12.9"}, 13, (12, 9)),
+        ({"triton": "13.1", "pip": "12.8", "home": "12.9"}, 12, (12, 9)),
+        ({"triton": "13.1", "path": "12.9"}, None, (13, 1)),
+    ],
+)
+def test_hopper_never_gets_ptxas_12_8(found, driver, expected, place_assemblers):
+    place_assemblers(**found)
+    assert chosen_assembler((12, 8), "sm_90", driver) == expected
+    assert chosen_assembler((12, 8), "sm_89", driver) == (12, 8)
+
+
+@pytest.mark.parametrize(
+    ("driver", "message"),
+    [(12, r"for CUDA 12, but no ptxas from 12.9 .* pip install"), (None, "needs 12.9 or later")],
+)
+def test_no_fitting_assembler_names_the_fix(place_assemblers, driver, message):
+    place_assemblers(triton="12.8", path="13.4")
+    with pytest.raises(KernelsUnavailableError, match=message):
+        chosen_assembler((12, 8), "sm_90", driver)
 
 
 def test_each_driver_gets_a_cubin_that_it_loads_and_the_stamp_tells_its_toolkit(launches_for):
     call = launches_for("sm_90", LORA.using("triton"), LORA.inputs("float32"))[0].call
     for_driver = functools.partial(replace, TARGETS["sm_90"])
     try:
-        assemblers.for_driver(12)
+        assemblers.for_driver(for_driver(cuda_driver=12))
     except KernelsUnavailableError as error:
         pytest.skip(str(error))
     for driver in (13, 12, 14):

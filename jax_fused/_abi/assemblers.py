@@ -1,4 +1,7 @@
-"""Finds a `ptxas` whose cubins a driver will load. A CUDA 12 driver refuses those of CUDA 13."""
+"""Finds a `ptxas` that is sound for a target, and whose cubins a driver will load.
+
+A CUDA 12 driver refuses those of CUDA 13.
+"""
 
 import functools
 import itertools
@@ -12,9 +15,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_fused._abi.releases import Release, dotted, major_minor, triton_folder
-from jax_fused._abi.targets import KernelsUnavailableError
+from jax_fused._abi.targets import KernelsUnavailableError, Target
 
 _OLDEST = (12, 8)  # The first that knows all our targets, and the oldest that Triton ships.
+_OLDEST_FOR_WGMMA = (12, 9)  # 12.8 may build a matrix descriptor from a register that it never set.
 _OLDEST_DRIVER = 12
 
 
@@ -23,33 +27,54 @@ class Assembler(NamedTuple):
     release: Release
 
 
-def choose(own: Assembler, driver_major: int | None) -> Assembler:
-    """Triton's `own` choice, unless it is too new for the driver.
+def choose(own: Assembler, target: Target) -> Assembler:
+    """Triton's `own` choice, unless it is too old for the target or too new for its driver.
 
-    With None the driver is another host's, so the oldest is assumed. Only Triton's wheel is
-    searched then, so that every host exports the same bytes.
+    For another host the oldest driver is assumed. Only Triton's wheel is searched then, so that
+    every host exports the same bytes.
     """
-    if own.release[0] <= (driver_major or _OLDEST_DRIVER):
+    if _fits(own, target):
         return own
-    if driver_major is None:
-        return next(_fitting(_in_triton(), _OLDEST_DRIVER), own)
-    return for_driver(driver_major)
+    if target.cuda_driver is not None:
+        return for_driver(target)
+    sound = [x for x in _assemblers(_in_triton()) if x.release >= _oldest_for(target)]
+    return require_sound(min(sound, key=lambda x: x.release, default=own), target)
 
 
 @functools.cache
-def for_driver(driver_major: int) -> Assembler:
-    if found := next(_fitting(itertools.chain(_in_triton(), _elsewhere()), driver_major), None):
+def for_driver(target: Target) -> Assembler:
+    everywhere = _assemblers(itertools.chain(_in_triton(), _elsewhere()))
+    if found := next((x for x in everywhere if _fits(x, target)), None):
         return found
     raise KernelsUnavailableError(
-        f"this driver is for CUDA {driver_major}, but no ptxas from {dotted(_OLDEST)} to "
-        f"{driver_major}.x was found. Update the driver, or run: pip install nvidia-cuda-nvcc-cu12"
+        f"this driver is for CUDA {target.cuda_driver}, but no ptxas from "
+        f"{dotted(_oldest_for(target))} to {target.cuda_driver}.x was found. Update the driver, or "
+        "run: pip install --upgrade nvidia-cuda-nvcc-cu12"
     )
 
 
-def _fitting(paths: Iterator[pathlib.Path], driver_major: int) -> Iterator[Assembler]:
+def require_sound(assembler: Assembler, target: Target) -> Assembler:
+    if assembler.release < _oldest_for(target):
+        raise KernelsUnavailableError(
+            f"{assembler.path} is ptxas {dotted(assembler.release)}, but right code for "
+            f"{target.architecture} needs {dotted(_oldest_for(target))} or later. Name a later one "
+            "in TRITON_PTXAS_PATH, or unset that."
+        )
+    return assembler
+
+
+def _oldest_for(target: Target) -> Release:
+    return _OLDEST_FOR_WGMMA if target.architecture == "sm_90" else _OLDEST
+
+
+def _fits(assembler: Assembler, target: Target) -> bool:
+    is_loadable = assembler.release[0] <= (target.cuda_driver or _OLDEST_DRIVER)
+    return is_loadable and assembler.release >= _oldest_for(target)
+
+
+def _assemblers(paths: Iterator[pathlib.Path]) -> Iterator[Assembler]:
     for path in map(str, paths):
-        release = _release_of(path)
-        if release is not None and release >= _OLDEST and release[0] <= driver_major:
+        if (release := _release_of(path)) is not None:
             yield Assembler(path, release)
 
 

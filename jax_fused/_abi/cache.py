@@ -3,7 +3,6 @@
 Triton caches the binaries too, but a process needs a second to import it and take its cache key.
 """
 
-import contextlib
 import hashlib
 import os
 import pathlib
@@ -36,12 +35,22 @@ def read_or_make(key: str, make: Callable[[], Attributes]) -> Attributes:
     return attributes
 
 
+def warn_of_unwritable(error: OSError) -> None:
+    releases.warn_once(
+        f"jax_fused cannot write to the kernel cache in {_root()} ({error.strerror}), so each "
+        "process compiles its kernels again. Set TRITON_CACHE_DIR to a folder that has room."
+    )
+
+
+def _root() -> str:
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    return os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
+
+
 def _folder() -> pathlib.Path | None:
     if releases.compiler_variables():  # They may ask for a dump or an override: leave it to Triton.
         return None
-    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
-    root = os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
-    return pathlib.Path(root, "jax_fused", releases.compiler_digest())
+    return pathlib.Path(_root(), "jax_fused", releases.compiler_digest())
 
 
 def _read(path: pathlib.Path) -> Attributes | None:
@@ -59,9 +68,11 @@ def _read(path: pathlib.Path) -> Attributes | None:
 def _write(path: pathlib.Path, attributes: Attributes) -> None:
     plan, image = attributes["plan"], attributes["image"]
     body = len(plan).to_bytes(_LENGTH, "little") + plan + image
-    with contextlib.suppress(OSError):  # A read-only or full disk only costs time.
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = pathlib.Path(folder, path.name)
             draft.write_bytes(hashlib.sha256(body).digest() + body)
             draft.replace(path)
+    except OSError as error:
+        warn_of_unwritable(error)

@@ -50,8 +50,9 @@ def require_native(target: Target) -> Target:
             raise KernelsUnavailableError(f"the handler would refuse a kernel: {reason}")
     if target.platform != "cuda":
         return target
-    assemblers.for_driver(verdict.driver_major)
-    return dataclasses.replace(target, cuda_driver=verdict.driver_major)
+    target = dataclasses.replace(target, cuda_driver=verdict.driver_major)
+    assemblers.for_driver(target)
+    return target
 
 
 def require_jax_triton(target: Target) -> None:

@@ -26,6 +26,7 @@ from triton.runtime import interpreter
 from jax_fused._abi import assemblers
 from jax_fused._abi.releases import Release, major_minor
 from jax_fused._abi.targets import Target
+from jax_fused._triton.checked_cache import with_checked_cache
 
 # 3.9 renamed these, and the old names raise there.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -137,7 +138,8 @@ def compile_kernel(
         gpu = GPUTarget("hip", target.architecture, target.warp_size)
     with compiling(target):
         source = source_type(kernel, signature, constants, promises)
-        compiled = triton.compile(source, target=gpu, options={"enable_fp_fusion": True, **options})
+        options = {"enable_fp_fusion": True, **options}
+        compiled = with_checked_cache(lambda: triton.compile(source, target=gpu, options=options))
         image = compiled.asm["cubin" if is_cuda else "hsaco"]
         # Byte 8 of an AMD ELF file is its code object version, less 2.
         toolchain = _assembler(target).release if is_cuda else (image[8] + 2, 0)
@@ -173,9 +175,10 @@ def compiling(target: Target) -> Iterator[None]:
         if target.platform == "rocm" and major_minor(triton.__version__) < (3, 9):
             knobs.amd.use_in_thread_transpose = False  # 3.6 fails in it on some ragged tiles.
         named_by_user = {os.environ.get(f"TRITON_{x}_PATH") for x in ("PTXAS", "PTXAS_BLACKWELL")}
-        if target.platform == "cuda" and (own := _assembler(target)).path not in named_by_user:
-            chosen = assemblers.choose(own, target.cuda_driver)
-            knobs.nvidia.ptxas = knobs.nvidia.ptxas_blackwell = chosen.path
+        if target.platform == "cuda":
+            own = _assembler(target)
+            choose = assemblers.require_sound if own.path in named_by_user else assemblers.choose
+            knobs.nvidia.ptxas = knobs.nvidia.ptxas_blackwell = choose(own, target).path
         _forget_assembler()
         try:
             yield
@@ -267,6 +270,11 @@ def interpreting(kernel: Any, programs: int) -> Iterator[Callable[..., None]]:
             scope.set_attr(triton.JITFunction, "__call__", _call_helper)
             scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
             scope.set_attr(builder, "create_dot", _dot_rounded_once)
+            # Triton would compute on the raw bits of bfloat16, and truncate to it.
+            scope.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
+            scope.set_attr(interpreter, "_interpreter", _MEMORY)
+            scope.set_attr(builder, "cast_impl", _cast)
+            scope.set_attr(builder, "get_bf16", lambda x: _cast(builder.get_fp32(x), tl.bfloat16))
             # Debug mode keeps our asserts. Its overflow checks would take a sixth of the time.
             scope.set_attr(
                 builder,
@@ -277,6 +285,29 @@ def interpreting(kernel: Any, programs: int) -> Iterator[Callable[..., None]]:
             yield run_program
         finally:
             scope.restore()
+
+
+def _numpy_dtype(dtype: Any, usual: Callable = interpreter._get_np_dtype) -> np.dtype:
+    return np.dtype("bfloat16") if dtype.scalar.is_bf16() else usual(dtype)
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    return array.view(np.uint16) if array.dtype == "bfloat16" else array
+
+
+def _load(pointers: np.ndarray, mask: np.ndarray, other: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return _NATIVE.load(pointers, mask, _bits(other), _bits(other).dtype).view(dtype)
+
+
+# Its C++ part takes only NumPy's own dtypes.
+_NATIVE = interpreter._interpreter
+_MEMORY = types.SimpleNamespace(**vars(_NATIVE))
+_MEMORY.load = _load
+_MEMORY.store = lambda pointers, values, mask: _NATIVE.store(pointers, _bits(values), mask)
+
+
+def _cast(source: Any, dtype: Any) -> Any:
+    return interpreter.TensorHandle(source.data.astype(_numpy_dtype(dtype)), dtype.scalar)
 
 
 def _dot_rounded_once(a: Any, b: Any, total: Any, *options: Any) -> Any:

@@ -39,11 +39,7 @@ def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
         guards = np.concatenate([array[:_GUARD], array[-_GUARD:]])
         if guards.tobytes() != _poison(2 * _GUARD, array.dtype).tobytes():
             raise RuntimeError(f"{call.name} wrote outside {name}.")
-    with np.errstate(over="ignore"):
-        outputs = [
-            contents[buffer.name].reshape(buffer.array_type.shape).astype(buffer.dtype)
-            for buffer in call.outputs
-        ]
+    outputs = [contents[x.name].reshape(x.array_type.shape) for x in call.outputs]
     return [*outputs, timeline.view(np.int32)] if call.traced else outputs
 
 
@@ -60,8 +56,7 @@ def interpret_in_place(description: bytes, memory: Sequence[np.ndarray]) -> None
 
 
 def _guarded(buffer: Buffer) -> np.ndarray:
-    # Triton's interpreter computes on the raw bits of bfloat16, so that type runs as float32.
-    dtype = {"bfloat16": "float32", "bool": "uint8"}.get(buffer.dtype.name, buffer.dtype)
+    dtype = "uint8" if buffer.dtype == bool else buffer.dtype
     array = _poison(buffer.copies * buffer.layout.size + 2 * _GUARD, np.dtype(dtype))
     if buffer.is_zeroed:
         array[_GUARD:-_GUARD] = 0
@@ -69,4 +64,4 @@ def _guarded(buffer: Buffer) -> np.ndarray:
 
 
 def _poison(size: int, dtype: np.dtype) -> np.ndarray:
-    return np.full(size, np.nan if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
+    return np.full(size, np.iinfo(dtype).max if dtype.kind in "iu" else np.nan, dtype)
