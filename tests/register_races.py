@@ -7,6 +7,7 @@ import re
 
 from binaries import cuobjdump
 
+_INSTRUCTION = re.compile(r"(@\S+ +)?(\S+) *(.*)")
 _WRITES_NO_REGISTER = re.compile(r"ST|RED|LDGSTS|BAR|BR|WARPSYNC|NANOSLEEP|RET|CALL|R2|U|.*SETP")
 
 
@@ -36,7 +37,7 @@ def races(program, limit=10):
         if state in seen or address not in program:
             continue
         seen.add(state)
-        guard, opcode, operands = re.match(r"(@\S+ +)?(\S+) *(.*)", program[address]).groups()
+        _, opcode, operands = _INSTRUCTION.match(program[address]).groups()
         if opcode.startswith("HGMMA"):
             groups = (*groups[:-1], groups[-1] | _held_by(opcode, operands))
             groups = (*groups[-8:], frozenset()) if "gsb0" in operands else groups
@@ -44,7 +45,7 @@ def races(program, limit=10):
             groups = groups[-1 - int(operands.split()[-1], 16) :]
         elif not _touched_by(opcode, operands).isdisjoint(frozenset().union(*groups)):
             found.add(f"{address:x}: {program[address]}")
-        for target in _successors(address, guard, opcode, operands, program):
+        for target in successors(address, program):
             todo.append((target, groups))
     return sorted(found)
 
@@ -70,7 +71,8 @@ def _registers(operand, count):
     return [int(match[1]) + i for i in range(count)] if match else []
 
 
-def _successors(address, guard, opcode, operands, program):
+def successors(address, program):
+    guard, opcode, operands = _INSTRUCTION.match(program[address]).groups()
     if opcode.startswith("BRX"):  # Specialised warps take their own code through a table.
         ends = (x for x, text in program.items() if re.match("BR|EXIT", text))
         return [x + 16 for x in ends]

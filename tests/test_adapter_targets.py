@@ -12,6 +12,7 @@ import accuracy
 import jax_fused
 from catalog import with_gradients
 from jax_fused._abi.settings import override_settings
+from miscompiles import assert_no_known_fault
 from planned import (
     assert_plan_fits_binary,
     for_each_target_and_case,
@@ -19,7 +20,7 @@ from planned import (
     machine_code,
 )
 from programs import lowered_for
-from register_races import assert_no_race, assert_products_overlap
+from register_races import assert_products_overlap
 
 FP8 = "float8_e4m3fn"
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
@@ -114,8 +115,7 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
         code = machine_code(launch)
         if case.dtype != "float32":
             assert re.search("mma|mfma", code)
-        if "wgmma" in code:
-            assert_no_race(launch.plan.image)
+        assert_no_known_fault(launch)
         if launch.call.name == "lora_matmul_hopper" and not case.checks_bounds:
             assert_products_overlap(launch.plan.image)
 

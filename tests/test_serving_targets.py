@@ -9,6 +9,7 @@ import numpy as np
 
 import jax_fused
 from jax_fused._abi.settings import override_settings
+from miscompiles import assert_no_known_fault
 from planned import (
     assert_plan_fits_binary,
     for_each_target_and_case,
@@ -16,7 +17,6 @@ from planned import (
     machine_code,
 )
 from programs import lowered_for
-from register_races import assert_no_race
 
 SCORES = {
     "local_window_size": 1000,
@@ -126,5 +126,4 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
         code = machine_code(launch)
         if case.dtype != "float32" and not launch.call.name.endswith(("merge", "route", "sum")):
             assert re.search("mma|mfma", code)
-        if "wgmma" in code:
-            assert_no_race(launch.plan.image)
+        assert_no_known_fault(launch)

@@ -16,6 +16,7 @@ from catalog import ATTENTION, CONV, CONV_STEP, LORA, SCAN, SCAN_STEP, SSD, SSD_
 from jax_fused._abi import tracing
 from jax_fused._abi.settings import override_settings
 from jax_fused._abi.targets import TARGETS
+from miscompiles import assert_no_known_fault
 from planned import (
     HARDWARE,
     assert_plan_fits_binary,
@@ -23,7 +24,6 @@ from planned import (
     has_float_atomics,
     machine_code,
 )
-from register_races import assert_no_race
 
 CLOCK = re.compile(r"%globaltimer|s_memrealtime|MSG_RTN_GET_REALTIME")
 
@@ -169,8 +169,7 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
         assert is_shared or launch.plan.kernel_name.startswith(case.op.name)
         assert has_float_atomics(launch) == (sums_atomically and launch is launches[1])
         code = machine_code(launch)
-        if "wgmma" in code:
-            assert_no_race(launch.plan.image)
+        assert_no_known_fault(launch)
         if not is_shared and (instruction := matrix_instruction(target, case)):
             assert re.search(instruction, code), launch.call.name
         # The machine code may lose asserts that LLVM can prove.

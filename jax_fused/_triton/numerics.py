@@ -8,8 +8,12 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _round_to_tf32(x: tl.tensor) -> tl.tensor:
-    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & ~0x1FFF
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)  # The carry could erase a NaN.
+    """NVIDIA only. Rounding is integer arithmetic, and the float addition must come first.
+
+    Where integer arithmetic reads a wgmma accumulator, `ptxas` 12 may use its initial value.
+    """
+    assembly: tl.constexpr = "add.f32 $0, $1, 0f00000000; cvt.rna.tf32.f32 $0, $0;"
+    return tl.inline_asm_elementwise(assembly, "=r,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
@@ -20,6 +24,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.
         return tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")
     else:
         return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def as_dot_sees(a: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr) -> tl.tensor:
+    """The float32 `a`, rounded as `dot` rounds it for a `b` of `dtype`."""
+    return _round_to_tf32(a) if tf32 else a.to(dtype).to(tl.float32)
 
 
 @triton.jit

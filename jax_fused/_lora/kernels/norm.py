@@ -31,9 +31,11 @@ def dora_norm_squares(
         inner = tl.multiple_of(start, tiles.depth) + tl.arange(0, tiles.depth)
         down = load(a, (inner[:, None], ranks[None, :]))
         weights = load(w, (inner[:, None], columns[None, :]))
-        overlap = dot(tl.trans(down), weights, overlap, False)
+        # Summed outside the dot, so that it has ended before w's stage is refilled. Triton would
+        # let it run on, but gives a tile that also goes to registers no stage to spare for that.
+        overlap += 2 * dot(tl.trans(down), weights, None, False)
         gram = dot(tl.trans(down), down, gram, False)
         squares += weights.to(tl.float32) * weights.to(tl.float32)
     up = load(b, (ranks[:, None], columns[None, :])).to(tl.float32) * problem.scale
-    of_update = up * dot(gram, up, 2 * overlap, problem.tf32)
+    of_update = up * dot(gram, up, overlap, problem.tf32)
     store(parts, (span, columns), tl.sum(squares, 0) + tl.sum(of_update, 0))
