@@ -12,7 +12,7 @@ endif()
 
 add_library(jax_fused_ffi MODULE
   cuda_driver.cc handler.cc hip_driver.cc inquiry.cc interpreter.cc launcher.cc plan.cc probe.cc
-  stamp.cc)
+  staging.cc stamp.cc)
 set_target_properties(jax_fused_ffi PROPERTIES
   CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden SUFFIX ".so")
 target_include_directories(jax_fused_ffi SYSTEM PRIVATE "${JAXLIB_DIR}/include")

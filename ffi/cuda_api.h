@@ -2,6 +2,7 @@
 #ifndef JAX_FUSED_FFI_CUDA_API_H_
 #define JAX_FUSED_FFI_CUDA_API_H_
 
+#include <cstddef>
 #include <cstdint>
 
 namespace jax_fused::cuda {
@@ -15,6 +16,10 @@ inline constexpr int kMaxDynamicSharedSizeBytes = 8;
 inline constexpr int kInterleaveNone = 0;
 inline constexpr int kL2Promotion128Bytes = 2;
 inline constexpr int kFillWithZeros = 0;
+inline constexpr int kCaptureModeRelaxed = 2;
+inline constexpr int kCaptureStatusActive = 1;
+inline constexpr unsigned kNoDestructorSync = 1;
+inline constexpr unsigned kMoveReference = 1;
 
 #define JAX_FUSED_CUDA_FUNCTIONS(X)                                                            \
   X(cuGetErrorName, int(int, const char**))                                                    \
@@ -27,6 +32,12 @@ inline constexpr int kFillWithZeros = 0;
   X(cuModuleUnload, int(void*))                                                                \
   X(cuModuleGetFunction, int(void**, void*, const char*))                                      \
   X(cuFuncSetAttribute, int(void*, int, int))                                                  \
+  X(cuMemAlloc_v2, int(uint64_t*, size_t))                                                     \
+  X(cuMemcpyDtoDAsync_v2, int(uint64_t, uint64_t, size_t, void*))                              \
+  X(cuThreadExchangeStreamCaptureMode, int(int*))                                              \
+  X(cuStreamGetCaptureInfo_v2, int(void*, int*, uint64_t*, void**, void* const**, size_t*))    \
+  X(cuUserObjectCreate, int(void**, void*, void (*)(void*), unsigned, unsigned))               \
+  X(cuGraphRetainUserObject, int(void*, void*, unsigned, unsigned))                            \
   X(cuTensorMapEncodeTiled, int(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, \
                                 const uint32_t*, const uint32_t*, int, int, int, int))         \
   X(cuLaunchKernel, int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,     \

@@ -42,6 +42,35 @@ class Cuda final : public Driver {
          shape.shared_bytes, stream, parameters, nullptr);
   }
 
+  // A thread that is capturing may allocate only in the relaxed mode.
+  void* Allocate(uint64_t bytes, void*) override {
+    int mode = cuda::kCaptureModeRelaxed;
+    uint64_t address = 0;
+    Call(cuThreadExchangeStreamCaptureMode, &mode);
+    const int status = cuMemAlloc_v2.call(&address, bytes);
+    Call(cuThreadExchangeStreamCaptureMode, &mode);
+    Check(cuMemAlloc_v2.name, status);
+    return reinterpret_cast<void*>(address);
+  }
+
+  void Copy(void* to, void* from, uint64_t bytes, void* stream) override {
+    Call(cuMemcpyDtoDAsync_v2, reinterpret_cast<uint64_t>(to), reinterpret_cast<uint64_t>(from),
+         bytes, stream);
+  }
+
+  void* CapturingGraph(void* stream) override {
+    int status = 0;
+    void* graph = nullptr;
+    Call(cuStreamGetCaptureInfo_v2, stream, &status, nullptr, &graph, nullptr, nullptr);
+    return status == cuda::kCaptureStatusActive ? graph : nullptr;
+  }
+
+  void OnGraphDestroyed(void* graph, void (*callback)(void*), void* data) override {
+    void* object = nullptr;
+    Call(cuUserObjectCreate, &object, data, callback, 1u, cuda::kNoDestructorSync);
+    Call(cuGraphRetainUserObject, graph, object, 1u, cuda::kMoveReference);
+  }
+
   int DeviceOf(void*) override {
     int device = 0;
     Call(cuCtxGetDevice, &device);
@@ -85,12 +114,15 @@ class Cuda final : public Driver {
  private:
   template <typename Signature, typename... Arguments>
   void Call(const Function<Signature>& function, Arguments... arguments) const {
-    if (int status = function.call(arguments...)) {
-      const char *name = nullptr, *text = nullptr;
-      cuGetErrorName.call(status, &name);
-      cuGetErrorString.call(status, &text);
-      throw DriverError(function.name, status, name, text);
-    }
+    Check(function.name, function.call(arguments...));
+  }
+
+  void Check(const char* function, int status) const {
+    if (status == 0) return;
+    const char *name = nullptr, *text = nullptr;
+    cuGetErrorName.call(status, &name);
+    cuGetErrorString.call(status, &text);
+    throw DriverError(function, status, name, text);
   }
 
   const SharedLibrary library_ = OpenLibrary();

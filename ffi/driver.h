@@ -31,6 +31,13 @@ class Driver {
   virtual void EncodeTensorMap(const TensorMap& map, void* data, EncodedTensorMap* encoded) = 0;
   virtual void Launch(void* function, LaunchShape shape, void* stream, void** parameters) = 0;
 
+  // For staging.h. These may run during capture too.
+  virtual void* Allocate(uint64_t bytes, void* stream) = 0;
+  virtual void Copy(void* to, void* from, uint64_t bytes, void* stream) = 0;
+  virtual void* CapturingGraph(void* stream) = 0;  // Or nullptr.
+  // `callback` runs on any thread, once the graph and its copies have run for the last time.
+  virtual void OnGraphDestroyed(void* graph, void (*callback)(void*), void* data) = 0;
+
   virtual int DeviceOf(void* stream) = 0;
   virtual DeviceInfo Describe(int device) = 0;
   // The image must outlive the function.

@@ -69,8 +69,10 @@ ffi::Error Initialize(OpaqueStream* stream, std::string_view plan, std::string_v
 template <Platform platform>
 ffi::Error Execute(OpaqueStream* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view plan, std::string_view image) {
-  return Reporting(
-      [&] { LauncherFor<platform>().Launch(plan, image, Buffers(operands, results), stream); });
+  return Reporting([&] {
+    LauncherFor<platform>().Launch(plan, image, Buffers(operands, results), operands.size(),
+                                   stream);
+  });
 }
 
 ffi::Error Interpret(ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -3,11 +3,18 @@
 #ifndef JAX_FUSED_FFI_HIP_API_H_
 #define JAX_FUSED_FFI_HIP_API_H_
 
+#include <cstddef>
+#include <cstdint>
+
 namespace jax_fused::hip {
 
 inline constexpr int kMultiprocessorCount = 63;
 inline constexpr int kMaxSharedMemoryPerBlock = 74;
 inline constexpr int kWarpSize = 87;
+inline constexpr int kCaptureModeRelaxed = 2;
+inline constexpr int kCaptureStatusActive = 1;
+inline constexpr unsigned kNoDestructorSync = 1;
+inline constexpr unsigned kMoveReference = 1;
 
 // hipDeviceProp_tR0600, whose layout the suffix fixes. No attribute gives the gfx name.
 struct alignas(8) Properties {
@@ -29,6 +36,12 @@ struct alignas(8) Properties {
   X(hipModuleLoadData, int(void**, const void*))                                                  \
   X(hipModuleUnload, int(void*))                                                                  \
   X(hipModuleGetFunction, int(void**, void*, const char*))                                        \
+  X(hipMalloc, int(void**, size_t))                                                               \
+  X(hipMemcpyDtoDAsync, int(void*, void*, size_t, void*))                                         \
+  X(hipThreadExchangeStreamCaptureMode, int(int*))                                                \
+  X(hipStreamGetCaptureInfo_v2, int(void*, int*, uint64_t*, void**, void* const**, size_t*))      \
+  X(hipUserObjectCreate, int(void**, void*, void (*)(void*), unsigned, unsigned))                 \
+  X(hipGraphRetainUserObject, int(void*, void*, unsigned, unsigned))                              \
   X(hipModuleLaunchKernel, int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
                                unsigned, void*, void**, void**))
 

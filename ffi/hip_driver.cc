@@ -37,6 +37,36 @@ class Hip final : public Driver {
          shape.shared_bytes, stream, parameters, nullptr);
   }
 
+  // A thread that is capturing may allocate only in the relaxed mode.
+  void* Allocate(uint64_t bytes, void* stream) override {
+    const OnDevice scope(*this, DeviceOf(stream));
+    int mode = hip::kCaptureModeRelaxed;
+    void* data = nullptr;
+    Call(hipThreadExchangeStreamCaptureMode, &mode);
+    const int status = hipMalloc.call(&data, bytes);
+    Call(hipThreadExchangeStreamCaptureMode, &mode);
+    Check(hipMalloc.name, status);
+    return data;
+  }
+
+  void Copy(void* to, void* from, uint64_t bytes, void* stream) override {
+    const OnDevice scope(*this, DeviceOf(stream));
+    Call(hipMemcpyDtoDAsync, to, from, bytes, stream);
+  }
+
+  void* CapturingGraph(void* stream) override {
+    int status = 0;
+    void* graph = nullptr;
+    Call(hipStreamGetCaptureInfo_v2, stream, &status, nullptr, &graph, nullptr, nullptr);
+    return status == hip::kCaptureStatusActive ? graph : nullptr;
+  }
+
+  void OnGraphDestroyed(void* graph, void (*callback)(void*), void* data) override {
+    void* object = nullptr;
+    Call(hipUserObjectCreate, &object, data, callback, 1u, hip::kNoDestructorSync);
+    Call(hipGraphRetainUserObject, graph, object, 1u, hip::kMoveReference);
+  }
+
   int DeviceOf(void* stream) override {
     int device = hipGetStreamDeviceId.call(stream);
     if (device < 0) throw Error(Error::kDriver, "the HIP runtime does not know XLA's stream");
@@ -101,11 +131,14 @@ class Hip final : public Driver {
 
   template <typename Signature, typename... Arguments>
   void Call(const Function<Signature>& function, Arguments... arguments) const {
-    if (int status = function.call(arguments...)) {
-      hipGetLastError.call();  // Or XLA's next check on this thread would find it.
-      throw DriverError(function.name, status, hipGetErrorName.call(status),
-                        hipGetErrorString.call(status));
-    }
+    Check(function.name, function.call(arguments...));
+  }
+
+  void Check(const char* function, int status) const {
+    if (status == 0) return;
+    hipGetLastError.call();  // Or XLA's next check on this thread would find it.
+    throw DriverError(function, status, hipGetErrorName.call(status),
+                      hipGetErrorString.call(status));
   }
 
   const SharedLibrary library_ = OpenLibrary();

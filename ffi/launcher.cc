@@ -26,10 +26,6 @@ void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers) {
       throw Error(Error::kBadCall, "buffer ", i, " was planned with ", plan.buffer_bytes[i],
                   " bytes, but has ", buffers[i].bytes);
     }
-    // Every kernel is compiled with this promise.
-    if (reinterpret_cast<uintptr_t>(buffers[i].data) % 16 != 0) {
-      throw Error(Error::kBadCall, "buffer ", i, " is not aligned to 16 bytes. Pass a copy of it.");
-    }
   }
 }
 
@@ -55,14 +51,19 @@ void Launcher::Initialize(std::string_view plan, std::string_view image, void* s
 }
 
 void Launcher::Launch(std::string_view plan, std::string_view image,
-                      const std::vector<Buffer>& buffers, void* stream) {
+                      const std::vector<Buffer>& buffers, size_t operands, void* stream) {
   Device& device = DeviceOf(stream);
   const Call* call = Find(device, plan);
   if (!call) {
     ++late_loads_;
     call = &Load(device, plan, image, stream);
   }
-  NamingKernel(call->plan, [&] { Run(*call, buffers, stream); });
+  NamingKernel(call->plan, [&] {
+    CheckBuffers(call->plan, buffers);
+    auto run = [&](const std::vector<Buffer>& aligned) { Run(*call, aligned, stream); };
+    if (std::all_of(buffers.begin(), buffers.end(), IsAligned)) return run(buffers);
+    device.staging.Run(driver_, buffers, operands, stream, run);
+  });
 }
 
 Launcher::Device& Launcher::DeviceOf(void* stream) {
@@ -98,7 +99,6 @@ const Launcher::Call& Launcher::Load(Device& device, std::string_view plan, std:
 }
 
 void Launcher::Run(const Call& call, const std::vector<Buffer>& buffers, void* stream) {
-  CheckBuffers(call.plan, buffers);
   // The driver copies what these point to before Launch returns, under graph capture too.
   uint64_t words[kMaxParameters];
   EncodedTensorMap maps[kMaxTensorMaps];

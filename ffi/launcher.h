@@ -13,13 +13,9 @@
 
 #include "driver.h"
 #include "plan.h"
+#include "staging.h"
 
 namespace jax_fused {
-
-struct Buffer {
-  void* data;
-  uint64_t bytes;
-};
 
 // Safe across threads. Modules stay loaded for the life of the process, since a captured graph
 // may refer to them at any later time.
@@ -29,8 +25,9 @@ class Launcher {
 
   // Checks the call and loads its binary on the stream's device, the first time only.
   void Initialize(std::string_view plan, std::string_view image, void* stream);
+  // `buffers` has the `operands`, and then the results.
   void Launch(std::string_view plan, std::string_view image, const std::vector<Buffer>& buffers,
-              void* stream);
+              size_t operands, void* stream);
 
   // Launches that Initialize had not seen. Loading then can deadlock with a collective.
   static uint64_t late_loads() { return late_loads_; }
@@ -52,6 +49,7 @@ class Launcher {
     std::shared_mutex mutex;
     std::map<std::string, Call, std::less<>> calls_by_plan;
     std::map<std::string, Module> modules_by_digest;
+    Staging staging;
   };
 
   Device& DeviceOf(void* stream);

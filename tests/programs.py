@@ -18,6 +18,11 @@ from jax_fused._abi.targets import TARGETS
 TESTS = pathlib.Path(__file__).parent
 LIBRARY = "jax_fused/_abi/libjax_fused_ffi.so"  # Inside a folder that `install` filled.
 Launch = collections.namedtuple("Launch", ["call", "plan", "stages"])  # Triton's IR, by name.
+AS_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+WITHOUT_GRAPH = {"xla_gpu_enable_command_buffer": ""}
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute)(?:-start)?\("
 )

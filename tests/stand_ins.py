@@ -53,6 +53,7 @@ class Host:
     warp_size: int
     shared_bytes: int = 200_000
     failing: str = ""  # A function of the driver, whose first call fails.
+    captures: int = 0  # If not 0, streams capture, and graphs are destroyed after so many launches.
 
     @property
     def driver(self):

@@ -29,15 +29,10 @@ from catalog import (
 from jax_fused._abi.handler import library
 from jax_fused._abi.settings import override_settings
 from jax_fused._abi.targets import local_target
-from programs import python
+from programs import AS_GRAPH, WITHOUT_GRAPH, python
 from transformed import stacked
 
 pytestmark = pytest.mark.gpu
-
-AS_GRAPH = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
-    "xla_gpu_graph_min_graph_size": 1,
-}
 
 
 deterministic_attention = functools.partial(
@@ -73,7 +68,7 @@ def test_modules_load_in_the_initialize_stage(op):
 def test_a_cuda_graph_follows_new_buffers(op):
     function = with_gradients(op.using("triton"))
     graphed = jax.jit(function, compiler_options=AS_GRAPH)
-    direct = jax.jit(function, compiler_options={"xla_gpu_enable_command_buffer": ""})
+    direct = jax.jit(function, compiler_options=WITHOUT_GRAPH)
     rolled = [jax.tree.map(lambda x, i=i: jnp.roll(x, i), op.inputs("bfloat16")) for i in range(4)]
     assert_same_bits([graphed(x) for x in rolled * 2], [direct(x) for x in rolled * 2])
 

@@ -133,6 +133,54 @@ def test_a_driver_error_is_reported_and_the_next_call_works(host, function, unlo
     assert (len(record.of("load")), len(record.of("unload"))) == (1 + unloads, unloads)
 
 
+MISALIGNED = (1604, 32, 3202, 64)
+
+
+@on_each_host
+def test_misaligned_buffers_go_through_aligned_copies(host):
+    calls = [call_for(host, device=1, buffers=x) for x in (MISALIGNED, (1604, 32, 3200, 64))]
+    record = host.run(*calls, parameter_bytes=(8, 4, 8, 8))
+    seen = [
+        (kind, struct.unpack("2Q", x.bytes[2] + x.bytes[0]) if kind == "launch" else x)
+        for kind, x in record
+        if kind in ("allocate", "copy", "launch")
+    ]
+    first, second = 2**20, 2**21
+    assert seen == [
+        ("allocate", (1, 512)),
+        ("copy", (first, 1604, 32)),
+        ("copy", (first + 256, 3202, 64)),
+        ("launch", (first, first + 256)),
+        ("copy", (3202, first + 256, 64)),
+        ("allocate", (1, 256)),
+        ("copy", (second, 1604, 32)),
+        ("launch", (second, 3200)),
+    ]
+
+
+@on_each_host
+@pytest.mark.parametrize(("live_graphs", "blocks"), [(0, 1), (1, 1), (3, 3)])
+def test_memory_for_copies_is_reused_unless_a_live_graph_has_it(host, live_graphs, blocks):
+    record = replace(host, captures=live_graphs).run(*[call_for(host, buffers=MISALIGNED)] * 9)
+    assert (len(record.of("launch")), len(record.of("allocate"))) == (9, blocks)
+
+
+@pytest.mark.parametrize(
+    ("host", "function"),
+    [
+        *[(CUDA, x) for x in ("cuMemAlloc_v2", "cuMemcpyDtoDAsync_v2", "cuUserObjectCreate")],
+        *[(ROCM, x) for x in ("hipMalloc", "hipMemcpyDtoDAsync", "hipUserObjectCreate")],
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_failed_copy_is_reported_and_the_next_call_works(host, function):
+    call = call_for(host, buffers=MISALIGNED)
+    record = replace(host, failing=function, captures=1).run(call, call)
+    (error,) = record.of("error")
+    assert error.message.endswith(f"{function} failed with NAME (999): text")
+    assert len(record.of("launch")) == 1
+
+
 @pytest.mark.parametrize(
     ("host", "message"),
     [
@@ -239,7 +287,6 @@ def test_each_device_of_a_mixed_host_is_checked():
         (CUDA, {"parameters": (MAP,), "buffer_bytes": (32, 63)}, "past the end of buffer 1"),
         (CUDA, {"buffers": BUFFERS[:2]}, "planned for 2 buffers, but got 1"),
         (CUDA, {"buffers": (1600, 32, 3200, 48)}, "buffer 1 was planned with 64 bytes, but has 48"),
-        (CUDA, {"buffers": (1608, 32, 3200, 64)}, "buffer 0 is not aligned to 16 bytes"),
         (ROCM, {"programs": 2**25}, "more threads than HIP can count"),
         (ROCM, {"parameters": (MAP,)}, "a TMA descriptor, which only NVIDIA GPUs take"),
     ],

@@ -128,7 +128,8 @@ def test_no_mutation_of_a_plan_trips_a_sanitizer():
     chosen = generator.choices(seeds, [10, 10, 10, 10, 1, 1, 1], k=count)
     plans = seeds + [mutated(seed, generator) for seed in chosen]
 
-    sources = [NATIVE / "run_plans.cc", *(FFI / f"{x}.cc" for x in ("launcher", "plan", "stamp"))]
+    parts = ("launcher", "plan", "staging", "stamp")
+    sources = [NATIVE / "run_plans.cc", *(FFI / f"{x}.cc" for x in parts)]
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
     # As one file, the standard headers are compiled once.
     program = built("run_plans", *flags, *(f"-include{x}" for x in sources[1:]), sources[0])

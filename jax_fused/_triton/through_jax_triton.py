@@ -28,6 +28,8 @@ _launch_p.multiple_results = True
 
 
 def launch(call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    # Or XLA may pass a slice in place, misaligned. Only our own handler can copy just those.
+    arrays = jax.lax.optimization_barrier(arrays)
     return _launch_p.bind(*arrays, call=call, backend=backend)
 
 

@@ -1,4 +1,5 @@
 // Compiles only if ffi/cuda_api.h agrees with NVIDIA's header.
+#define __CUDA_API_VERSION_INTERNAL  // CUDA 13 declares the older versions of a symbol only so.
 #include <cuda.h>
 
 #include "cuda_api.h"
@@ -20,3 +21,7 @@ static_assert(kInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE);
 static_assert(kL2Promotion128Bytes == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 static_assert(kFillWithZeros == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 static_assert(sizeof(jax_fused::EncodedTensorMap) == sizeof(CUtensorMap));
+static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
+static_assert(kCaptureStatusActive == CU_STREAM_CAPTURE_STATUS_ACTIVE);
+static_assert(kNoDestructorSync == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+static_assert(kMoveReference == CU_GRAPH_USER_OBJECT_MOVE);

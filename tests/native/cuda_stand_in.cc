@@ -78,6 +78,44 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute which, int value) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  MAY_FAIL;
+  *mode = CUstreamCaptureMode(std::exchange(capture_mode, *mode));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) {
+  MAY_FAIL;
+  *address = Allocate(bytes);
+  return *address ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) {
+  MAY_FAIL;
+  Record("copy", to, from, bytes);
+  return CUDA_SUCCESS;
+}
+
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status,
+                                              cuuint64_t*, CUgraph* graph, const CUgraphNode**,
+                                              size_t*) {
+  MAY_FAIL;
+  *status = IsCapturing() ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  *graph = reinterpret_cast<CUgraph>(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuUserObjectCreate(CUuserObject*, void* data, CUhostFn callback, unsigned, unsigned) {
+  MAY_FAIL;
+  held_by_graphs.emplace_back(callback, data);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned, unsigned) {
+  MAY_FAIL;
+  return CUDA_SUCCESS;
+}
+
 // The descriptor is the address, and then only ones.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* data, const cuuint64_t* sizes, const cuuint64_t* strides,

@@ -75,6 +75,45 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, con
   return hipSuccess;
 }
 
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  MAY_FAIL;
+  *mode = hipStreamCaptureMode(std::exchange(capture_mode, *mode));
+  return hipSuccess;
+}
+
+hipError_t hipMalloc(void** data, size_t bytes) {
+  MAY_FAIL;
+  *data = reinterpret_cast<void*>(Allocate(bytes));
+  return *data ? hipSuccess : hipErrorStreamCaptureUnsupported;
+}
+
+hipError_t hipMemcpyDtoDAsync(hipDeviceptr_t to, hipDeviceptr_t from, size_t bytes, hipStream_t) {
+  MAY_FAIL;
+  Record("copy", reinterpret_cast<uintptr_t>(to), reinterpret_cast<uintptr_t>(from), bytes);
+  return hipSuccess;
+}
+
+hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus* status,
+                                      unsigned long long*, hipGraph_t* graph,
+                                      const hipGraphNode_t**, size_t*) {
+  MAY_FAIL;
+  *status = IsCapturing() ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+  *graph = reinterpret_cast<hipGraph_t>(stream);
+  return hipSuccess;
+}
+
+hipError_t hipUserObjectCreate(hipUserObject_t*, void* data, hipHostFn_t callback, unsigned,
+                               unsigned) {
+  MAY_FAIL;
+  held_by_graphs.emplace_back(callback, data);
+  return hipSuccess;
+}
+
+hipError_t hipGraphRetainUserObject(hipGraph_t, hipUserObject_t, unsigned, unsigned) {
+  MAY_FAIL;
+  return hipSuccess;
+}
+
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned gy, unsigned gz,
                                  unsigned bx, unsigned by, unsigned bz, unsigned shared,
                                  hipStream_t stream, void** parameters, void** extra) {

@@ -26,6 +26,12 @@ class ReadingDriver final : public Driver {
     return this;
   }
 
+  // Every buffer here is aligned.
+  void* Allocate(uint64_t, void*) override { std::abort(); }
+  void Copy(void*, void*, uint64_t, void*) override { std::abort(); }
+  void* CapturingGraph(void*) override { std::abort(); }
+  void OnGraphDestroyed(void*, void (*)(void*), void*) override { std::abort(); }
+
   void EncodeTensorMap(const TensorMap& map, void*, EncodedTensorMap* encoded) override {
     *encoded = {};
     for (uint32_t i = 0; i < map.rank; ++i) {
@@ -51,7 +57,7 @@ void Run(std::string_view bytes) {
   driver.plan = &plan;
   std::vector<Buffer> buffers;
   for (uint64_t size : plan.buffer_bytes) buffers.push_back({nullptr, size});
-  Launcher(driver).Launch(bytes, "image", buffers, nullptr);
+  Launcher(driver).Launch(bytes, "image", buffers, 0, nullptr);
 }
 
 }  // namespace

@@ -9,6 +9,8 @@ template <typename Ours, typename Theirs>
 constexpr bool SameType() {
   if constexpr (std::is_const_v<Ours> != std::is_const_v<Theirs>) {
     return false;
+  } else if constexpr (std::is_function_v<Ours>) {
+    return std::is_same_v<Ours, Theirs>;
   } else if constexpr (std::is_void_v<Ours>) {
     return std::is_void_v<Theirs> || std::is_class_v<Theirs>;
   } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {

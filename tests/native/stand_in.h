@@ -1,5 +1,6 @@
 // What the two stand-in driver libraries share. They read their devices from the environment, and
 // print each call as a line of JSON. tests/stand_ins.py is the other side.
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -7,6 +8,7 @@
 #include <sstream>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace stand_in {
@@ -80,6 +82,24 @@ inline void Unload(Module* module) {
 // The streams that xla_stand_in.cc hands out.
 inline int DeviceOf(const void* stream) { return reinterpret_cast<intptr_t>(stream) - 0x1000; }
 
+// Every stream captures if STAND_IN_CAPTURES is set. Graphs are destroyed after so many launches.
+inline bool IsCapturing() { return Number("CAPTURES") > 0; }
+inline thread_local int capture_mode = 1;  // Both vendors' "thread local". 2 is "relaxed".
+inline thread_local std::vector<std::pair<void (*)(void*), void*>> held_by_graphs;
+
+// Returns 0 where a real driver would refuse.
+inline uintptr_t Allocate(size_t bytes) {
+  static std::atomic<uintptr_t> next = 1 << 20;
+  if (IsCapturing() && capture_mode != 2) return 0;
+  Record("allocate", current_device, bytes);
+  return next.fetch_add(1 << 20);
+}
+
+inline void DestroyOldGraphs() {
+  if (!IsCapturing() || held_by_graphs.size() < size_t(Number("CAPTURES"))) return;
+  for (auto [callback, data] : std::exchange(held_by_graphs, {})) callback(data);
+}
+
 // Like a real driver, it takes the size of each parameter from the binary's metadata.
 inline bool Launch(const Module* module, const std::vector<unsigned>& grid_and_block,
                    unsigned shared, const void* stream, void** parameters, void** extra) {
@@ -93,7 +113,8 @@ inline bool Launch(const Module* module, const std::vector<unsigned>& grid_and_b
   }
   Record("launch", module->device, '"' + module->function + '"', List(&grid_and_block[0], 3),
          List(&grid_and_block[3], 3), shared, List(bytes.data(), bytes.size()));
-  return true;
+  DestroyOldGraphs();
+  return capture_mode == 1;
 }
 
 }  // namespace stand_in
