@@ -26,7 +26,7 @@ def visible(
     if is_causal:
         sees &= behind >= 0
     if local_window_size is not None:
-        left, right = np.broadcast_to(local_window_size, 2).tolist()
+        left, right = jnp.broadcast_to(jnp.asarray(local_window_size), 2)
         sees &= (behind <= left) & (-behind <= right)
     if query_seq_lengths is not None:
         sees &= t < per_sequence(query_seq_lengths)
@@ -36,6 +36,16 @@ def visible(
         own, other = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
         sees &= (own[:, None, :, None] == other[:, None, None]) & (other[:, None, None] >= 0)
     return sees
+
+
+def padded_queries(shape, query_seq_lengths=None, segment_ids=None, **_):
+    """Of `shape` = [B, T]."""
+    is_padding = jnp.zeros(shape, bool)
+    if query_seq_lengths is not None:
+        is_padding |= jnp.arange(shape[1]) >= jnp.asarray(query_seq_lengths)[:, None]
+    if segment_ids is not None:
+        is_padding |= (segment_ids[0] if isinstance(segment_ids, tuple) else segment_ids) < 0
+    return is_padding
 
 
 def attention(
@@ -58,14 +68,14 @@ def attention(
     wide = jnp.promote_types(query.dtype, jnp.float32)
     logits = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=wide)
     logits *= query.shape[-1] ** -0.5 if scale is None else scale
+    if logits_soft_cap is not None:
+        logits = logits_soft_cap * jnp.tanh(logits / logits_soft_cap)
     if bias is not None:
         logits += bias
     if alibi_slopes is not None:
         offset = jnp.reshape(jnp.asarray(sight.get("query_offset", 0)), (-1, 1, 1, 1))
         behind = jnp.arange(query.shape[1])[:, None] + offset - jnp.arange(key.shape[1])
         logits -= alibi_slopes[:, None, None].astype(wide) * jnp.abs(behind)
-    if logits_soft_cap is not None:
-        logits = logits_soft_cap * jnp.tanh(logits / logits_soft_cap)
     logits = jnp.where(visible(logits.shape, **sight), logits, -jnp.inf)
     if sinks is not None:
         extra = jnp.broadcast_to(sinks[:, None, None].astype(wide), (*logits.shape[:3], 1))
@@ -77,6 +87,8 @@ def attention(
         weights *= dropout_factors
     out = jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value)
     residual = jnp.where(is_empty[..., 0], -jnp.inf, jax.nn.logsumexp(logits, -1)).mT
+    is_padding = padded_queries(query.shape[:2], **sight)[..., None]
+    residual = jnp.where(is_padding, jax.lax.stop_gradient(residual), residual)
     return (out, residual) if return_residual else out
 
 

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -12,6 +11,7 @@ from accuracy import (
     assert_accurate,
     assert_close,
     assert_same_bits,
+    attention_dropout_factors,
     attention_inputs,
     check_attention,
     document_ids,
@@ -81,10 +81,20 @@ def test_interpreted_scores_do_not_depend_on_the_order_of_their_sums():
     assert_same_bits(attend(**mirrored), attend(**arrays))
 
 
-def test_soft_cap_comes_after_the_bias_and_before_the_mask(implementation):
+def test_soft_cap_comes_before_the_bias_and_the_mask(implementation):
     arrays = attention_inputs(1, 64, 64, 2, 2, 32, "float16")
     arrays |= {"query": arrays["query"] * 20, "bias": normal(4, (2, 64, 64), scale=10)}
     check_attention(implementation, arrays, logits_soft_cap=30, is_causal=True)
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e4])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_an_additive_mask_hides_under_a_soft_cap(implementation, low, queries):
+    query, key = (np.ones((1, length, 1, 8), "float16") for length in (queries, 2))
+    value = np.float16([1, 1000]).repeat(8).reshape(1, 2, 1, 8)
+    options = {"logits_soft_cap": 5, "implementation": implementation}
+    out = dot_product_attention(query, key, value, np.float32([0, low]), **options)
+    np.testing.assert_array_equal(out, np.ones_like(query))
 
 
 @pytest.mark.parametrize("extra", [{}, {"logits_soft_cap": 2.0}, {"scale": 3.0}], ids=str)
@@ -107,31 +117,18 @@ def test_value_head_size(implementation, head_size, value_size):
     check_attention(implementation, arrays, is_causal=True)
 
 
-def dropout_factors(shape, rate, key, implementation="xla"):
-    """Reads them off the output: the weights are equal, and each key has its own feature."""
-    batch, heads, queries, keys = shape
-    out = dot_product_attention(
-        jnp.zeros((batch, queries, heads, 8)),
-        jnp.zeros((batch, keys, 1, 8)),
-        jnp.broadcast_to(jnp.eye(keys)[:, None], (batch, keys, 1, keys)),
-        dropout_rate=rate,
-        dropout_key=key,
-        precision="highest",
-        implementation=implementation,
-    )
-    return np.asarray(out).transpose(0, 2, 1, 3) * keys
-
-
 def test_dropout_drops_the_same_weights_everywhere(kernel):
-    expected = dropout_factors((2, 3, 70, 130), 0.3, jax.random.key(1))
+    expected = attention_dropout_factors((2, 3, 70, 130), 0.3, jax.random.key(1))
     assert_close(np.unique(expected.round(5)), [0, 1 / 0.7])
-    assert_close(dropout_factors(expected.shape, 0.3, jax.random.PRNGKey(1), kernel), expected)
+    assert_close(
+        attention_dropout_factors(expected.shape, 0.3, jax.random.PRNGKey(1), kernel), expected
+    )
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_is_independent_along_every_axis(rate):
     keys = jax.random.split(jax.random.key(2))
-    kept = np.stack([dropout_factors((2, 2, 256, 256), rate, key) > 0 for key in keys])
+    kept = np.stack([attention_dropout_factors((2, 2, 256, 256), rate, key) > 0 for key in keys])
     draws = (kept - (1 - rate)) / np.sqrt(rate * (1 - rate))
 
     def assert_unbiased(samples):
@@ -158,7 +155,7 @@ def test_every_option_at_once(implementation, dtype, head_size):
         "alibi_slopes": normal(6, (4,), scale=0.05),
     }
     dropout = {"dropout_rate": 0.2, "dropout_key": jax.random.key(3)}
-    factors = np.float32(dropout_factors((2, 4, 140, 170), *dropout.values()) > 0) * 1.25
+    factors = np.float32(attention_dropout_factors((2, 4, 140, 170), *dropout.values()) > 0) * 1.25
     assert_accurate(
         functools.partial(dot_product_attention, **dropout, implementation=implementation),
         functools.partial(oracles.attention, dropout_factors=factors),

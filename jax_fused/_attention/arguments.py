@@ -83,7 +83,10 @@ def positive_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
     if isinstance(scale, float) and abs(scale) >= _SMALLEST_SCALE:
         return (query, scale) if scale > 0 else (-query, -scale)
     wide = wide_dtype(query.dtype)
-    return (query.astype(wide) * jnp.asarray(scale, wide)).astype(query.dtype), 1.0
+    # Padding may hold NaN, which would reach the scale's gradient even from a cotangent of 0.
+    is_finite = jnp.isfinite(query)
+    scaled = jnp.where(is_finite, query, 0).astype(wide) * jnp.asarray(scale, wide)
+    return jnp.where(is_finite, scaled.astype(query.dtype), query), 1.0
 
 
 def bias(value: Any, arrays: Arrays, keys: int) -> jax.Array:
@@ -181,6 +184,12 @@ def _positions(is_causal: Any, window: Any, offset: Any, batch: int, *lengths: i
     left, right = (_distance("local_window_size", side, batch, MAX_WINDOW) for side in sides)
     if is_causal:
         right = min(right, 0) if isinstance(right, int) else jnp.minimum(right, 0)
+    if isinstance(left, int) and isinstance(right, int) and left + right < 0:
+        raise ValueError(
+            f"local_window_size={window!r} holds no position"
+            f"{' that is_causal allows' if is_causal else ''}: a query at p sees keys p - left to "
+            "p + right. For no window, pass None. For no limit on one side, pass the length."
+        )
     return {"query_offset": offset, "lowest": offset - left, "highest": offset + right}
 
 

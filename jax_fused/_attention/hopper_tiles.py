@@ -24,7 +24,9 @@ class Tiles:
     head: int
     value_head: int
     stages: int
-    stages_output: bool = True  # If not, the output leaves through the queries' tile.
+    staging_tiles: int = (
+        1  # For a group's outputs. With none, they leave through its queries' tile.
+    )
 
 
 def _padded_heads(call: Call) -> list[int]:
@@ -35,7 +37,7 @@ def forward_tiles(call: Call) -> Tiles:
     head, value_head = _padded_heads(call)
     widest = max(head, value_head)
     if widest == 256:
-        return Tiles(2, 64, head, value_head, 2, stages_output=head != value_head)
+        return Tiles(2, 64, head, value_head, 2, staging_tiles=int(head != value_head))
     # Three groups have registers for the plain softmax only. At head size 128 they gain little, and
     # lose it at a band's edge, whose mask spills, or in a ragged tile, where one has to wait.
     queries, band = call.arrays["query"].shape[1], visibility.band_of(call.options, call.arrays)
@@ -44,7 +46,10 @@ def forward_tiles(call: Call) -> Tiles:
     never_waits = not has_edges and -queries % (3 * GROUP_ROWS) < queries / 50
     is_plain = not call.has_term_arrays and call.options.soft_cap is None
     takes_three = is_plain and (widest == 64 or never_waits)
-    return Tiles(3 if takes_three else 2, 128, head, value_head, 3 if widest == 64 else 2)
+    has_room = widest == 64 or not takes_three
+    staging_tiles = 2 if call.makes_out_low and has_room else 1
+    groups, stages = 3 if takes_three else 2, 3 if widest == 64 else 2
+    return Tiles(groups, 128, head, value_head, stages, staging_tiles)
 
 
 def backward_tiles(call: Call) -> Tiles | None:

@@ -28,10 +28,24 @@ _TMA_FLOATS = 4  # A descriptor's strides are multiples of 16 bytes.
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
+    unit = options.unit(reference.is_biased(arrays))
+    of_rows = reference.row_gradients(unit, arrays, wanted)
+    of_rows = {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in of_rows.items()}
+    return of_rows | from_scores(
+        backend, options, [x for x in wanted if x not in of_rows], **arrays
+    )
+
+
+def from_scores(
+    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+) -> Arrays:
+    """The gradients that kernels compute. `arrays` may have only some of the rows' keys."""
     if visibility.is_decoding(arrays):
-        arrays = visibility.zeroed_outside_band(options, arrays)
+        arrays = visibility.zeroed_where_unseen(options, arrays)
     call = Call.of(backend, options, arrays)
-    row_offset = reference.row_offset(arrays)
+    # The products round d_out, and row_offset must be of the same numbers.
+    d_out = _rounded_to_tf32(arrays["d_out"]) if call.uses_tf32 else arrays["d_out"]
+    row_offset = reference.row_offset(arrays | {"d_out": d_out})
     tiles = hopper_tiles.backward_tiles(call) if call.fits_hopper else None
     call = dataclasses.replace(call, arrays=call.arrays | _rows(call, row_offset, bool(tiles)))
     gradients: Arrays = {}
@@ -43,10 +57,14 @@ def backward(
         gradients |= _query(call, "d_alibi_slopes" in wanted)
     if "d_bias" in wanted:
         gradients["d_bias"] = _bias(call)
-    if "d_sinks" in wanted:
-        gradients["d_sinks"] = reference.sinks_gradient(call.unit, arrays, row_offset)
     inputs = {name: arrays[name.removeprefix("d_")] for name in wanted}
     return {name: gradients[name].reshape(x.shape).astype(x.dtype) for name, x in inputs.items()}
+
+
+def _rounded_to_tf32(x: jax.Array) -> jax.Array:
+    """Ties go away from 0, as in the kernels."""
+    bits = (jax.lax.bitcast_convert_type(x, jnp.int32) + 0x1000) & ~0x1FFF
+    return jnp.where(jnp.isnan(x), x, jax.lax.bitcast_convert_type(bits, jnp.float32))
 
 
 def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
@@ -54,8 +72,8 @@ def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
 
     With `merges`, the second takes in the first unless that is large, which saves reading it.
     """
-    is_empty = jnp.isneginf(call.arrays["log2_sum"])
-    row_max, log2_sum = (jnp.where(is_empty, 0, call.arrays[x]) for x in ("row_max", "log2_sum"))
+    row_max = jnp.where(call.arrays["row_sum"] == 0, 0, call.arrays["row_max"])
+    log2_sum = jnp.log2(reference.nonzero(call.arrays["row_sum"]))
     if merges:
         exponent = row_max * (call.unit / math.log(2))
         is_small = jnp.abs(exponent) < _LARGE_EXPONENT

@@ -3,13 +3,14 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused._attention import visibility
 from jax_fused._attention.problem import KERNELS, Call
 from jax_fused._attention.tiles import portable_tiles
 from jax_fused._op.rule import Arrays
 from jax_fused._triton.arguments import cdiv, padded_tile
-from jax_fused._triton.launch import float32, launch
+from jax_fused._triton.launch import launch
 
 # Equal spans are fastest as one wave, of two programs on each of an H200's processors. Several
 # waves cost a full batch about 3%, but spread a long sequence among short ones.
@@ -89,10 +90,11 @@ def decode(call: Call, outputs: dict) -> Arrays:
     inputs, problem = call.arguments(tiles.queries)
     constants = {"problem": problem, "tiles": tiles}
     teams = cdiv(problem.group, tiles.members)
-    if tiles.spans == 1:
-        types = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in outputs.items()}
-    else:
-        types = {name: float32(tiles.spans, *x.shape) for name, x in outputs.items()}
+    dtype = None if tiles.spans == 1 else jnp.float32
+    types = {
+        name: None if x is None else jax.ShapeDtypeStruct((tiles.spans, *x.shape), dtype or x.dtype)
+        for name, x in outputs.items()
+    }
     parts = launch(
         f"{KERNELS}.decode:attention_decode",
         call.backend,
@@ -111,7 +113,7 @@ def decode(call: Call, outputs: dict) -> Arrays:
         f"{KERNELS}.decode:attention_merge",
         call.backend,
         grid=(batch, queries, heads, cdiv(features, tiles.merged_features)),
-        inputs={f"{name}_parts": x for name, x in parts.items()},
+        inputs={f"{name}_parts": parts.get(name) for name in outputs},
         outputs=outputs,
         constants=constants,
         warps=1,

@@ -20,23 +20,23 @@ from jax_fused._triton.launch import launch
 def forward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    call = Call.of(backend, options, arrays)
+    call = Call.of(backend, options, arrays, makes_out_low="out_low" in wanted)
     batch, queries, key_heads, group, _ = arrays["query"].shape
     heads, value_size = key_heads * group, call.head_sizes[1]
     rows = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)
     out = jax.ShapeDtypeStruct((batch, queries, heads, value_size), call.dtype)
-    outputs = {"out": out, "row_max": rows, "log2_sum": rows}
+    out_low = out if call.makes_out_low else None
+    outputs = {"out": out, "out_low": out_low, "row_max": rows, "row_sum": rows}
     if visibility.is_decoding(arrays):
         results = decode(call, outputs)
     else:
         results = (_hopper if call.fits_hopper else _portable)(call, outputs)
-    saved = {
-        x: results[x].reshape(batch, key_heads, group, queries) for x in ("row_max", "log2_sum")
+    by_row = {
+        x: results[x].reshape(batch, key_heads, group, queries) for x in ("row_max", "row_sum")
     }
-    return saved | {
-        "out": results["out"].reshape(batch, queries, key_heads, group, value_size),
-        "log_sum_exp": reference.log_sum_exp(call.unit, **saved),
-    }
+    shape = (batch, queries, key_heads, group, value_size)
+    by_feature = {x: results[x].reshape(shape) for x in ("out", "out_low") if x in results}
+    return by_row | by_feature | {"log_sum_exp": reference.log_sum_exp(call.unit, **by_row)}
 
 
 def _portable(call: Call, outputs: dict) -> Arrays:
@@ -52,6 +52,7 @@ def _portable(call: Call, outputs: dict) -> Arrays:
         constants={"problem": problem, "tiles": tiles},
         warps=tiles.warps,
         stages=tiles.stages,
+        only_kept=["out_low"],
     )
 
 
@@ -74,8 +75,9 @@ def _hopper(call: Call, outputs: dict) -> Arrays:
             "query": Box(GROUP_ROWS, tiles.head, row_axis=1),
             "key": Box(tiles.columns, tiles.head, row_axis=1),
             "value": Box(tiles.columns, tiles.value_head, row_axis=1),
-            "out": Box(GROUP_ROWS, tiles.value_head, row_axis=1),
+            **dict.fromkeys(["out", "out_low"], Box(GROUP_ROWS, tiles.value_head, row_axis=1)),
         },
         persistent=True,
         zeroed=["counter"],
+        only_kept=["out_low"],
     )

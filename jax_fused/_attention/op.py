@@ -5,8 +5,9 @@ values' head size. A bias or mask has a factor of its own, of size 1, wherever i
 With a page table of m entries, keys and values are c pages of z tokens. Where time is sharded, a
 bias or mask has the keys of all shards, y.
 
-The backward pass gets each row's largest score and the log2 of its sum of weights. One log-sum-exp
-would lose the second where scores are large.
+The backward pass gets each row's largest score and its sum of weights. One log-sum-exp would lose
+the second where scores are large. It also gets `out_low`, which is what rounding took from `out`:
+`reference.row_offset` says why.
 """
 
 import functools
@@ -27,9 +28,10 @@ from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule
 from jax_fused._op.time_shards import TimeShards
 
+_SAVED = ("out", "out_low", "row_max", "row_sum")
 _BACKWARD = Definition(
     "fused_attention_backward",
-    pulling_back(reference.forward, "out", "row_max", "log2_sum"),
+    pulling_back(reference.forward, *_SAVED),
     launch_backward.backward,
 )
 _FORWARD = Definition(
@@ -41,7 +43,7 @@ _RING_FORWARD = Definition(
 )
 _PAGED_BACKWARD = Definition(
     "fused_paged_attention_backward",
-    pulling_back(pages.reference_forward, "out", "row_max", "log2_sum"),
+    pulling_back(pages.reference_forward, *_SAVED),
     pages.backward,
 )
 _PAGED_FORWARD = Definition(
@@ -67,19 +69,20 @@ _OPERANDS = (
 )
 
 
-def _rule(arrays: Arrays, time: TimeShards) -> Rule:
+def _rule(arrays: Arrays, options: Options) -> Rule:
+    time, dtype = options.time, arrays["query"].dtype
     dense = (_per_score(name, arrays[name], time) for name in _PER_SCORE if name in arrays)
-    dtype = arrays["query"].dtype
     wide = wide_dtype(dtype)
-    results = (
-        Result("out", "btkgv", dtype, is_saved=True),
-        Result("log_sum_exp", _ROWS, wide),
-        Result("row_max", _ROWS, wide, is_saved=True, is_output=False),
-        Result("log2_sum", _ROWS, wide, is_saved=True, is_output=False),
-    )
+    residual = functools.partial(Result, is_saved=True, is_output=False)
+    results = [Result("out", "btkgv", dtype, is_saved=True)]
+    if options.returns_residual:
+        results.append(Result("log_sum_exp", _ROWS, wide))
+    results += [residual("row_max", _ROWS, wide), residual("row_sum", _ROWS, wide)]
+    if dtype != "float64" and options.precision != jax.lax.Precision.HIGHEST:
+        results.append(residual("out_low", "btkgv", dtype))
     return Rule(
         (*_OPERANDS, *dense),
-        results,
+        tuple(results),
         split="bkg",
         time="ts" if "key" in arrays else "",
         time_shards=time,
@@ -108,7 +111,7 @@ def attention(
     arrays = _grouped(arrays)
     definition = _RING_FORWARD if options.time.count > 1 else _FORWARD
     definition = _PAGED_FORWARD if "page_table" in arrays else definition
-    results = Op(definition, _rule(arrays, options.time), options, request)(arrays)
+    results = Op(definition, _rule(arrays, options), options, request)(arrays)
     out = merge_groups(results["out"], 2)
     return out, merge_groups(results["log_sum_exp"], 1).mT if options.returns_residual else None
 

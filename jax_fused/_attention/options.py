@@ -30,4 +30,4 @@ class Options:
 
     def unit(self, is_biased: bool) -> float:
         """A logit is this times a score. A last factor waits until the maximum is subtracted."""
-        return self.soft_cap or (1.0 if is_biased else self.scale)
+        return 1.0 if is_biased else self.soft_cap or self.scale

@@ -51,7 +51,7 @@ def _gathered(options: Options, arrays: Arrays) -> Arrays:
     dense["mask"] = exists[:, None, None, None]
     if visibility.is_decoding(dense):  # The dense op then zeroes them itself.
         return dense
-    return visibility.zeroed_outside_band(options, dense)
+    return visibility.zeroed_where_unseen(options, dense)
 
 
 def _summed_by_page(gradient: jax.Array, table: jax.Array, pool: jax.Array) -> jax.Array:

@@ -41,6 +41,9 @@ class Problem:
     rows_are_keys: bool
     band: tuple[int, ...]  # Empty if it is an array.
     has_lowest: bool
+    has_padded_rows: bool
+    has_padded_columns: bool
+    sums_rounded_weights: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +51,12 @@ class Call:
     backend: Backend
     options: Options
     arrays: Arrays
+    makes_out_low: bool
 
     @classmethod
-    def of(cls, backend: Backend, options: Options, arrays: Arrays) -> "Call":
+    def of(
+        cls, backend: Backend, options: Options, arrays: Arrays, makes_out_low: bool = False
+    ) -> "Call":
         merged = {
             name: jax.lax.collapse(arrays[name], axis, axis + 2)
             for name, axis in _HEAD_AXES.items()
@@ -59,7 +65,7 @@ class Call:
         if "query_ids" in arrays:
             ids = segments.as_int32(arrays["query_ids"], arrays["key_ids"])
             merged["query_ids"], merged["key_ids"] = ids
-        return cls(backend, options, arrays | merged)
+        return cls(backend, options, arrays | merged, makes_out_low)
 
     @property
     def head_sizes(self) -> tuple[int, int]:
@@ -94,7 +100,7 @@ class Call:
         return is_small and self.fits_hopper and not self.options.returns_residual
 
     @property
-    def _uses_tf32(self) -> bool:
+    def uses_tf32(self) -> bool:
         """XLA does not round the float32 of a single query."""
         is_single = self.arrays["query"].shape[1] == 1
         return not is_single and self.backend.uses_tf32(self.dtype, self.options.precision)
@@ -135,10 +141,13 @@ class Call:
             query_offset=options.query_offset,
             dropout_threshold=dropout.threshold(options.dropout_rate),
             dropout_factor=1 / (1 - options.dropout_rate),
-            tf32=self._uses_tf32,
+            tf32=self.uses_tf32,
             rows_are_keys=rows_are_keys,
             band=tuple(band) if is_static else (),
             has_lowest=self.bounds("highest" if rows_are_keys else "lowest"),
+            has_padded_rows=visibility.has_padding(arrays, "key" if rows_are_keys else "query"),
+            has_padded_columns=visibility.has_padding(arrays, "query" if rows_are_keys else "key"),
+            sums_rounded_weights=self.makes_out_low,
         )
 
 

@@ -1,6 +1,6 @@
 """Attention in plain JAX. It holds all T x S scores in memory. op.py has the shapes."""
 
-import math
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +13,49 @@ from jax_fused._op.rule import Arrays
 
 
 def forward(options: Options, **arrays: jax.Array) -> Arrays:
-    if visibility.is_decoding(arrays):
-        arrays = visibility.zeroed_outside_band(options, arrays)
-    unit = options.unit(is_biased(arrays))
-    scores = jnp.where(_visible(options, arrays), _scores(options, arrays), -jnp.inf)
+    has_padding = visibility.has_padding(arrays, "query") or visibility.has_padding(arrays, "key")
+    may_hold_nan = has_padding or visibility.is_decoding(arrays)
+    if may_hold_nan:
+        arrays = visibility.zeroed_where_unseen(options, arrays)
+    unit, visible = options.unit(is_biased(arrays)), _visible(options, arrays)
+    scores = _scores(options, arrays, visible)
     sinks = (
         arrays["sinks"][..., None].astype(scores.dtype) / unit if "sinks" in arrays else -jnp.inf
     )
     row_max = jnp.maximum(scores.max(-1, initial=jnp.finfo(scores.dtype).min), sinks)
     row_max = jax.lax.stop_gradient(row_max)
     weights = jnp.exp((scores - row_max[..., None]) * unit)
-    total = weights.sum(-1) + jnp.exp((sinks - row_max) * unit)
-    divisor, log2_sum = divisor_and_log2(total)
-    weights = _dropped(options, arrays, weights / divisor[..., None])
-    out = _dot(options, "bkgts,bskv->btkgv", weights, arrays["value"])
-    rows = {"row_max": row_max, "log2_sum": log2_sum}
+    row_sum = weights.sum(-1) + jnp.exp((sinks - row_max) * unit)
+    weights = _dropped(options, arrays, weights / nonzero(row_sum)[..., None])
+    # A hidden weight's gradient may overflow, and only a selection keeps that from its row.
+    out = _dot(options, "bkgts,bskv->btkgv", jnp.where(visible, weights, 0), arrays["value"])
+    if may_hold_nan:  # So may the cotangent.
+        out = visibility.zeroed_where_unseen(options, arrays | {"out": out})["out"]
+    return results(unit, arrays, _positions(arrays)[0][:, 0], out, row_max, row_sum)
+
+
+def results(
+    unit: float,
+    arrays: Arrays,
+    positions: jax.Array,
+    out: jax.Array,
+    row_max: jax.Array,
+    row_sum: jax.Array,
+) -> Arrays:
+    """From the unrounded `out` of the queries at `positions`. Padding passes on no cotangent."""
+    if visibility.has_padding(arrays, "query"):
+        is_real = visibility.real_queries(arrays, positions)
+        out = jnp.where(is_real[..., None, None, None], out, 0)
+        row_sum = jnp.where(is_real[:, None, None], row_sum, jax.lax.stop_gradient(row_sum))
+    dtype = arrays["query"].dtype
+    # XLA may drop a cast and the cast back.
+    rounded = jax.lax.reduce_precision(out, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
     return {
-        "out": out.astype(arrays["value"].dtype),
-        "log_sum_exp": log_sum_exp(unit, **rows),
-        **rows,
+        "out": out.astype(dtype),
+        "out_low": jax.lax.stop_gradient(out - rounded).astype(dtype),
+        "log_sum_exp": log_sum_exp(unit, row_max, row_sum),
+        "row_max": row_max,
+        "row_sum": row_sum,
     }
 
 
@@ -39,34 +63,63 @@ def is_biased(arrays: Arrays) -> bool:
     return "bias" in arrays or "alibi_slopes" in arrays
 
 
-def divisor_and_log2(total: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each row's sum of weights. A row that sees nothing gets 1 and -inf."""
-    divisor = jnp.where(total == 0, 1, total)
-    return divisor, jnp.where(total == 0, -jnp.inf, jnp.log2(divisor))
+def nonzero(row_sum: jax.Array) -> jax.Array:
+    """1 for a row that sees nothing, whose sum of weights is 0."""
+    return jnp.where(row_sum == 0, 1, row_sum)
 
 
-def log_sum_exp(unit: float, row_max: jax.Array, log2_sum: jax.Array) -> jax.Array:
-    return row_max * unit + log2_sum * math.log(2)
+def log_sum_exp(unit: float, row_max: jax.Array, row_sum: jax.Array) -> jax.Array:
+    return jnp.where(row_sum == 0, -jnp.inf, row_max * unit + jnp.log(nonzero(row_sum)))
 
 
-def row_offset(arrays: Arrays) -> jax.Array:
-    """Of `d_logits = weights * (d_weights - row_offset)`. It stands for both outputs.
+def unrounded_out(arrays: Arrays) -> jax.Array:
+    out = arrays["out"].astype(arrays["row_sum"].dtype)
+    return out + arrays["out_low"].astype(out.dtype) if "out_low" in arrays else out
 
-    A row that sees nothing has no gradient, even from an inf.
+
+def row_offset(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
+    """FlashAttention's delta, in `d_logits = weights * (d_weights - delta)`, for both outputs.
+
+    That difference cancels where the values share a mean, or where one key has most of the weight.
+    An error in delta is common to its row, so the keys' mean multiplies it. Hence `out_low`, with
+    which the output has twice the bits, and is a mean under rounded weights that sum to exactly 1.
+
+    Padding and rows that see nothing get 0, whatever their cotangents hold.
     """
-    wide = arrays["log2_sum"].dtype
-    products = arrays["d_out"].astype(wide) * arrays["out"].astype(wide)
+    out = unrounded_out(arrays)
     # Fused with the transpose, the sum takes eight times as long.
-    sums = jax.lax.optimization_barrier(products.sum(-1))
-    offset = sums.transpose(0, 2, 3, 1) - arrays["d_log_sum_exp"]
-    return jnp.where(jnp.isneginf(arrays["log2_sum"]), 0, offset)
+    sums = jax.lax.optimization_barrier((arrays["d_out"].astype(out.dtype) * out).sum(-1))
+    offset = sums.transpose(0, 2, 3, 1) - arrays.get("d_log_sum_exp", 0)
+    return jnp.where(_is_counted(arrays, positions), offset, 0)
 
 
-def sinks_gradient(unit: float, arrays: Arrays, row_offset: jax.Array) -> jax.Array:
-    """A sink is a logit whose d_weight is 0."""
-    below_max = arrays["sinks"].astype(row_offset.dtype)[..., None] / unit - arrays["row_max"]
-    weights = jnp.exp(log_sum_exp(unit, jnp.minimum(below_max, 0), -arrays["log2_sum"]))
-    return -jnp.where(row_offset == 0, 0, weights * row_offset).sum((0, 3))
+def row_gradients(
+    unit: float, arrays: Arrays, wanted: Collection[str], positions: jax.Array | None = None
+) -> Arrays:
+    """Those that need no scores: of the sinks, and of a bias that is the same for all keys.
+
+    A sink is a logit whose d_weight is 0, and all of a row's d_logits add up to its d_log_sum_exp.
+    """
+    has_row_bias = "d_bias" in wanted and arrays["bias"].shape[-1] == 1
+    is_counted, gradients = _is_counted(arrays, positions), {}
+    d_rows = jnp.where(
+        is_counted, arrays.get("d_log_sum_exp", 0.0), jnp.zeros_like(arrays["row_sum"])
+    )
+    if "sinks" in arrays:
+        below_max = arrays["sinks"].astype(d_rows.dtype)[..., None] / unit - arrays["row_max"]
+        weights = jnp.exp(jnp.minimum(below_max, 0) * unit) / nonzero(arrays["row_sum"])
+        d_sinks = -weights * row_offset(arrays, positions)
+        gradients["d_sinks"], d_rows = d_sinks.sum((0, 3)), d_rows - d_sinks
+    if has_row_bias:
+        shared = [axis for axis in range(4) if arrays["bias"].shape[axis] == 1]
+        gradients["d_bias"] = d_rows.sum(shared, keepdims=True)[..., None]
+    return {name: x for name, x in gradients.items() if name in wanted}
+
+
+def _is_counted(arrays: Arrays, positions: jax.Array | None) -> jax.Array:
+    if positions is None:
+        positions = _positions(arrays)[0][:, 0]
+    return visibility.real_queries(arrays, positions)[:, None, None] & (arrays["row_sum"] != 0)
 
 
 def _positions(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -78,11 +131,13 @@ def _per_sequence(value: jax.typing.ArrayLike) -> jax.Array:
     return jnp.asarray(value, jnp.int32)[..., None, None, None, None]
 
 
-def _scores(options: Options, arrays: Arrays) -> jax.Array:
-    """The logits, over `Options.unit`."""
+def _scores(options: Options, arrays: Arrays, visible: jax.Array) -> jax.Array:
+    """The logits, over `Options.unit`, and -inf where they are hidden."""
     scores = _dot(options, "btkgh,bskh->bkgts", arrays["query"], arrays["key"])
-    if is_biased(arrays) or options.soft_cap:
-        scores *= options.scale
+    if options.soft_cap:  # A hidden product may be NaN, which the cap's slope would pass on.
+        scores = jnp.tanh(jnp.where(visible, scores, 0) * (options.scale / options.soft_cap))
+    if is_biased(arrays):
+        scores *= options.soft_cap or options.scale
     if "bias" in arrays:
         scores += arrays["bias"].astype(scores.dtype)
     if "alibi_slopes" in arrays:
@@ -90,7 +145,7 @@ def _scores(options: Options, arrays: Arrays) -> jax.Array:
         query_at += _per_sequence(arrays.get("query_offset", options.query_offset))
         slopes = arrays["alibi_slopes"][..., None, None].astype(scores.dtype)
         scores -= slopes * jnp.abs(query_at - key_at).astype(scores.dtype)
-    return jnp.tanh(scores / options.soft_cap) if options.soft_cap else scores
+    return jnp.where(visible, scores, -jnp.inf)
 
 
 def _visible(options: Options, arrays: Arrays) -> jax.Array:

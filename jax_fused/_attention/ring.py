@@ -18,8 +18,10 @@ from jax_fused._op.rule import Arrays
 from jax_fused._op.time_shards import WHOLE
 
 # The axis of time in each array that stays with the queries, and in each that travels.
-_ROWS = ("query_noise", "row_max", "log2_sum", "d_log_sum_exp", "bias", "mask")
-_STAYING = dict.fromkeys(["query", "query_ids", "out", "d_out"], 1) | dict.fromkeys(_ROWS, 3)
+_ROWS = ("query_noise", "row_max", "row_sum", "d_log_sum_exp", "bias", "mask")
+_STAYING = dict.fromkeys(["query", "query_ids", "out", "out_low", "d_out"], 1) | dict.fromkeys(
+    _ROWS, 3
+)
 _TRAVELLING = {"key": 1, "value": 1, "key_ids": 1, "key_noise": 3}
 
 
@@ -85,6 +87,13 @@ def circulate(
         carried, _ = jax.lax.scan(step, carried, jnp.array(hops[:-1], jnp.int32))
     query_sums, away = meet(hops[-1], *carried)
     return query_sums, time.rotated(away, -hops[-1])
+
+
+def query_positions(options: Options, arrays: Arrays) -> jax.Array:
+    """Of this shard's queries, in the whole sequence."""
+    size = arrays["query"].shape[1] // options.parts
+    starts = (_start(options, options.time.index, part, size) for part in range(options.parts))
+    return jnp.concatenate([start + jnp.arange(size, dtype=jnp.int32) for start in starts])
 
 
 def _start(options: Options, shard: Any, part: int, size: int) -> Any:

@@ -43,9 +43,7 @@ def reference_forward(options: Options, **arrays: jax.Array) -> Arrays:
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    def of_block(options: Options, **block: jax.Array) -> Arrays:
-        return launch_backward.backward(backend, options, set(wanted) - {"d_sinks"}, **block)
-
+    of_block = functools.partial(launch_backward.from_scores, backend)
     return _backward(of_block, options, wanted, arrays)
 
 
@@ -55,7 +53,7 @@ def reference_backward(options: Options, **arrays: jax.Array) -> Arrays:
 
 
 def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) -> Arrays:
-    unit, dtype = options.unit(reference.is_biased(arrays)), arrays["query"].dtype
+    unit = options.unit(reference.is_biased(arrays))
 
     def visit(block: ring.Block, so_far: _Softmax, nothing: None) -> tuple[_Softmax, None]:
         return _merged(unit, so_far, attend(block.options, **block.arrays)), nothing
@@ -64,10 +62,8 @@ def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) ->
     firsts = [_before_any_key(unit, arrays | part) for part in staying]
     lasts, _ = ring.circulate(options, arrays, visit, firsts, [None] * len(firsts))
     row_max, total, values = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *lasts)
-    divisor, log2_sum = reference.divisor_and_log2(total)
-    rows = {"row_max": _as_rows(row_max), "log2_sum": _as_rows(log2_sum)}
-    out = (values / divisor).astype(dtype)
-    return rows | {"out": out, "log_sum_exp": reference.log_sum_exp(unit, **rows)}
+    out, positions = values / reference.nonzero(total), ring.query_positions(options, arrays)
+    return reference.results(unit, arrays, positions, out, _as_rows(row_max), _as_rows(total))
 
 
 def _before_any_key(unit: float, arrays: Arrays) -> _Softmax:
@@ -80,12 +76,12 @@ def _before_any_key(unit: float, arrays: Arrays) -> _Softmax:
 
 
 def _merged(unit: float, so_far: _Softmax, block: Arrays) -> _Softmax:
-    own_max, log2_sum = _beside_values(block["row_max"]), _beside_values(block["log2_sum"])
-    own_max = jnp.where(jnp.isneginf(log2_sum), so_far.row_max, own_max)
+    own_max, own_sum = _beside_values(block["row_max"]), _beside_values(block["row_sum"])
+    own_max = jnp.where(own_sum == 0, so_far.row_max, own_max)
     row_max = jnp.maximum(so_far.row_max, own_max)
     kept = jnp.exp((so_far.row_max - row_max) * unit)
-    added = jnp.exp(reference.log_sum_exp(unit, own_max - row_max, log2_sum))
-    values = kept * so_far.weighted_values + added * block["out"].astype(added.dtype)
+    added = jnp.exp((own_max - row_max) * unit) * own_sum
+    values = kept * so_far.weighted_values + added * reference.unrounded_out(block)
     return _Softmax(row_max, kept * so_far.total + added, values)
 
 
@@ -100,12 +96,19 @@ def _as_rows(beside_values: jax.Array) -> jax.Array:
 def _backward(
     of_block: Callable[..., Arrays], options: Options, wanted: Collection[str], arrays: Arrays
 ) -> Arrays:
+    unit, positions = (
+        options.unit(reference.is_biased(arrays)),
+        ring.query_positions(options, arrays),
+    )
+    of_rows = reference.row_gradients(unit, arrays, wanted, positions)
+    wanted = [name for name in wanted if name not in of_rows]
+
     def zeros(part: Arrays) -> Arrays:
         names = (name for name in part if f"d_{name}" in wanted)
         return {name: jnp.zeros_like(part[name], wide_dtype(part[name].dtype)) for name in names}
 
     def visit(block: ring.Block, *sums: Arrays) -> tuple:
-        gradients = of_block(block.options, **block.arrays)
+        gradients = of_block(block.options, wanted, **block.arrays)
         add = functools.partial(_added, block.first_column)
         return tuple({k: add(x, gradients[f"d_{k}"]) for k, x in side.items()} for side in sums)
 
@@ -115,9 +118,7 @@ def _backward(
         for side in ring.circulate(options, arrays, visit, *firsts)
         for name in side[0]
     }
-    if "d_sinks" in wanted:
-        unit = options.unit(reference.is_biased(arrays))
-        gradients["sinks"] = reference.sinks_gradient(unit, arrays, reference.row_offset(arrays))
+    gradients |= {name.removeprefix("d_"): x for name, x in of_rows.items()}
     return {f"d_{name}": x.astype(arrays[name].dtype) for name, x in gradients.items()}
 
 
@@ -130,18 +131,18 @@ def _added(first_column: jax.Array, total: jax.Array, gradient: jax.Array) -> ja
     return jax.lax.dynamic_update_slice_in_dim(total, before + gradient, first_column, -1)
 
 
-def _reference_gradients(options: Options, **arrays: jax.Array) -> Arrays:
+def _reference_gradients(options: Options, wanted: Collection[str], **arrays: jax.Array) -> Arrays:
     """Differentiates the block's share of each row's weight, and of its output."""
     unit = options.unit(reference.is_biased(arrays))
-    log2_sum = jnp.where(jnp.isneginf(arrays["log2_sum"]), 0, arrays["log2_sum"])
+    row_sum = reference.nonzero(arrays["row_sum"])
 
     def shares(floats: Arrays) -> tuple[jax.Array, jax.Array]:
         own = reference.forward(options, **arrays | floats)
         below = jnp.minimum(own["row_max"] - arrays["row_max"], 0)
-        weight = jnp.exp(reference.log_sum_exp(unit, below, own["log2_sum"] - log2_sum))
-        return _beside_values(weight) * own["out"].astype(weight.dtype), weight
+        weight = jnp.exp(below * unit) * own["row_sum"] / row_sum
+        return _beside_values(weight) * reference.unrounded_out(own), weight
 
-    floats = {name: arrays[name] for name in _OF_QUERIES + _OF_KEYS if name in arrays}
-    cotangents = arrays["d_out"].astype(log2_sum.dtype), -reference.row_offset(arrays)
+    floats = {name: arrays[name] for name in _OF_QUERIES + _OF_KEYS if f"d_{name}" in wanted}
+    cotangents = arrays["d_out"].astype(row_sum.dtype), -reference.row_offset(arrays)
     (gradients,) = jax.vjp(shares, floats)[1](cotangents)
     return {f"d_{name}": gradient for name, gradient in gradients.items()}

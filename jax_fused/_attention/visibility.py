@@ -6,8 +6,9 @@ band, both are in one document, and the dense mask keeps the pair.
 Triton compiles the last three functions too. It evaluates annotations unless they are strings.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jax_fused._attention.options import Options
@@ -61,12 +62,33 @@ def band_of(options: Options, arrays: Arrays) -> Band:
     )
 
 
-def zeroed_outside_band(options: Options, arrays: Arrays) -> Arrays:
-    """For whatever multiplies hidden keys and values by 0, which leaves a NaN as it is."""
-    start, stop = joint_reach(band_of(options, arrays), 0, arrays["query"].shape[1] - 1)
+def has_padding(arrays: Arrays, side: Literal["query", "key"]) -> bool:
+    """Whether there may be tokens past a length or with a negative id. They may hold anything."""
+    return f"{side}_lengths" in arrays or f"{side}_ids" in arrays
+
+
+def real_queries(arrays: Arrays, positions: jax.Array) -> jax.Array:
+    """bool [b or 1, t]: which of the queries at these `positions` are no padding."""
+    is_real = jnp.ones_like(positions, bool)[None]
+    if "query_lengths" in arrays:
+        is_real &= positions < arrays["query_lengths"][:, None]
+    return is_real & (arrays["query_ids"] >= 0) if "query_ids" in arrays else is_real
+
+
+def zeroed_where_unseen(options: Options, arrays: Arrays) -> Arrays:
+    """Zeroes padding and all that is outside the band: a weight of 0 would leave a NaN as it is."""
+    band = Band(*(jnp.reshape(bound, (-1, 1)) for bound in band_of(options, arrays)))
+    query_at = jnp.arange(arrays["query"].shape[1], dtype=jnp.int32)
     key_at = jnp.arange(key_count(arrays), dtype=jnp.int32)
-    is_seen = (jnp.asarray(start)[..., None] <= key_at) & (key_at < stop[..., None])
-    return arrays | {x: jnp.where(is_seen[..., None, None], arrays[x], 0) for x in ("key", "value")}
+    start, stop = reach(band, query_at)
+    sees = (jnp.maximum(start, 0) < stop) & real_queries(arrays, query_at)
+    start, stop = joint_reach(band, 0, arrays["query"].shape[1] - 1)
+    is_seen = (start <= key_at) & (key_at < stop)
+    if "key_ids" in arrays:
+        is_seen &= arrays["key_ids"] >= 0
+    kept = dict.fromkeys(["key", "value"], is_seen[..., None, None])
+    kept |= dict.fromkeys(["query", "out", "d_out"], sees[..., None, None, None])
+    return arrays | {x: jnp.where(kept[x], arrays[x], 0) for x in kept if x in arrays}
 
 
 def reach(band: "Band", row: "Any") -> Any:

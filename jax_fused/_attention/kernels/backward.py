@@ -8,8 +8,9 @@ from jax_fused._attention.kernels.blocks import (
     band_of,
     block_count,
     blocks_seen,
-    masked,
     nth_block,
+    readable,
+    sees,
 )
 from jax_fused._attention.kernels.scores import (
     Place,
@@ -28,12 +29,19 @@ from jax_fused._triton.numerics import dot
 
 @triton.jit
 def load_pair(
-    wide: View, valued: View, batch: tl.tensor, at: tl.tensor, head: tl.tensor, tiles: tl.constexpr
+    wide: View,
+    valued: View,
+    batch: tl.tensor,
+    at: tl.tensor,
+    head: tl.tensor,
+    tiles: tl.constexpr,
+    when: tl.tensor = True,
 ) -> tl.tuple:
     """A block of keys and values, or of queries and the output's cotangents."""
+    token = (batch, at[:, None], head)
     return (
-        load(wide, (batch, at[:, None], head, tl.arange(0, tiles.head)[None, :])),
-        load(valued, (batch, at[:, None], head, tl.arange(0, tiles.value_head)[None, :])),
+        load(wide, token + (tl.arange(0, tiles.head)[None, :],), when=when),
+        load(valued, token + (tl.arange(0, tiles.value_head)[None, :],), when=when),
     )
 
 
@@ -58,15 +66,22 @@ def tile_gradients(
     problem: tl.constexpr,
     needs_mask: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's weights and d_logits, from two of `load_pair` and from `load_rows`."""
+    """A tile's weights, d_logits and d_products, from two of `load_pair` and from `load_rows`.
+
+    The mask comes last, so that no NaN of padding or of another document gets past it.
+    """
     row_max, log2_sum, row_offset = saved
     products = dot(owned[0], tl.trans(visited[0]), None, problem.tf32)
     d_weights = dot(owned[1], tl.trans(visited[1]), None, problem.tf32)
     scores, cap_slope = scores_of(products, terms, at, problem)
-    if needs_mask:
-        scores = masked(scores, sight, band, at, problem)
     weights = recomputed_weights(scores - row_max, log2_sum, problem, clamps=True)
-    return weights, logit_gradients(weights, d_weights, row_offset, cap_slope, terms, at, problem)
+    d_logits = logit_gradients(weights, d_weights, row_offset, terms, at, problem)
+    d_products = d_logits * cap_slope
+    if needs_mask:
+        is_seen = sees(sight, band, at, problem)
+        weights, d_logits = tl.where(is_seen, weights, 0.0), tl.where(is_seen, d_logits, 0.0)
+        d_products = tl.where(is_seen, d_products, 0.0)
+    return weights, d_logits, d_products
 
 
 @triton.jit
@@ -100,11 +115,12 @@ def attention_backward_query(
         for n in range(block_count(blocks, needs_mask)):
             key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
             at = Place(batch, head, query_at[:, None], key_at[None, :], work)
-            visited = load_pair(key, value, batch, key_at, head // problem.group, tiles)
-            _, d_logits = tile_gradients(
+            is_read = readable(sight, band, batch, key_at, problem, needs_mask)
+            visited = load_pair(key, value, batch, key_at, head // problem.group, tiles, is_read)
+            _, d_logits, d_products = tile_gradients(
                 owned, visited, saved, sight, band, terms, at, problem, needs_mask
             )
-            d_queries = dot(d_logits, visited[0], d_queries, problem.tf32)
+            d_queries = dot(d_products, visited[0], d_queries, problem.tf32)
             if d_slopes is not None:
                 d_slope -= tl.sum(d_logits * distances(terms, at, problem), 1)
     features = tl.arange(0, tiles.head)[None, :]
@@ -144,13 +160,14 @@ def attention_backward_key_value(
             first = nth_block(blocks, step // problem.group, needs_mask) * tiles.queries
             query_at = first + tl.arange(0, tiles.queries)
             at = Place(batch, head, query_at[None, :], key_at[:, None], work)
-            visited = load_pair(query, d_out, batch, query_at, head, tiles)
+            is_read = readable(sight, band, batch, query_at, problem, needs_mask)
+            visited = load_pair(query, d_out, batch, query_at, head, tiles, is_read)
             saved = load_rows(rows, batch, head, at.query)
-            weights, d_logits = tile_gradients(
+            weights, _, d_products = tile_gradients(
                 owned, visited, saved, sight, band, terms, at, problem, needs_mask
             )
             d_values = dot(dropped(weights, terms, at, problem), visited[1], d_values, problem.tf32)
-            d_keys = dot(d_logits, visited[0], d_keys, problem.tf32)
+            d_keys = dot(d_products, visited[0], d_keys, problem.tf32)
     in_keys = (batch, key_at[:, None], key_head)
     if d_key is not None:  # The compiler drops the work for a gradient that is not stored.
         store(d_key, in_keys + (tl.arange(0, tiles.head)[None, :],), d_keys * problem.scale)

@@ -120,20 +120,45 @@ def is_partial(blocks: Blocks, block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def masked(
-    scores: tl.tensor,
+def is_real(
+    ids: View, length: tl.tensor, batch: tl.tensor, at: tl.tensor, work: tl.tensor = None
+) -> tl.tensor:
+    """Whether the tokens `at` these places are no padding, which only partial blocks have."""
+    found = at < length
+    if ids is not None:
+        found &= load(ids, (batch, at), work) >= 0
+    return found
+
+
+@triton.jit
+def readable(
     sight: Sight,
     band: Band,
-    at: tl.tuple,
+    batch: tl.tensor,
+    column_at: tl.tensor,
     problem: tl.constexpr,
-    saves_registers: tl.constexpr = False,
+    needs_mask: tl.constexpr,
 ) -> tl.tensor:
-    """Sets to -inf what the band or the documents hide. `at` is the scores' `Place`."""
+    """The `when` for a block of columns. Padding must read as 0, since 0 times NaN is NaN."""
+    if needs_mask and problem.has_padded_columns:
+        return is_real(sight.column_ids, band.columns, batch, column_at[:, None])
+    else:
+        return True
+
+
+@triton.jit
+def sees(
+    sight: Sight, band: Band, at: tl.tuple, problem: tl.constexpr, width: tl.constexpr = None
+) -> tl.tensor:
+    """What the band and the documents leave of a tile. `at` is its `Place`.
+
+    Given the tile's `width`, it needs fewer registers.
+    """
     row_at, column_at = (at.key, at.query) if problem.rows_are_keys else (at.query, at.key)
     start, stop = _reach(band, row_at)
     compared = column_at
-    if saves_registers:
-        origin, compared = split_columns(column_at, scores.shape[1])
+    if width is not None:
+        origin, compared = split_columns(column_at, width)
         start, stop = start - origin, stop - origin
     is_seen = compared < stop
     if problem.has_lowest:
@@ -141,4 +166,4 @@ def masked(
     if sight.row_ids is not None:
         row_ids = load(sight.row_ids, (at.batch, row_at), at.work)
         is_seen &= _same_document(row_ids, load(sight.column_ids, (at.batch, column_at), at.work))
-    return tl.where(is_seen, scores, float("-inf"))
+    return is_seen

@@ -12,15 +12,19 @@ from jax_fused._attention.kernels.blocks import (
     Sight,
     band_of,
     blocks_seen,
+    is_real,
     joint_reach,
-    masked,
+    sees,
 )
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
 from jax_fused._attention.kernels.softmax import (
+    Softmax,
     first_state,
-    last_state,
+    low_bits,
     recomputed_weights,
+    saved_sum,
     softmax_step,
+    store_output,
 )
 from jax_fused._triton.addressing import coordinates, load, store
 from jax_fused._triton.arguments import View
@@ -35,12 +39,12 @@ def _packed_rows(
     group: tl.constexpr,
     tiles: tl.constexpr,
 ) -> tl.tuple:
-    """Each row's query and member of the group, and whether it is real. Spare ones are repeats."""
+    """Each row's query and member of the group, and whether it is used. Spare ones are repeats."""
     rows = tl.arange(0, tiles.rows)
     query_at = first + rows // tiles.members
     member = team * tiles.members + rows % tiles.members
-    is_real = (rows < tiles.queries * tiles.members) & (query_at < queries) & (member < group)
-    return tl.minimum(query_at, queries - 1), tl.minimum(member, group - 1), is_real
+    is_used = (rows < tiles.queries * tiles.members) & (query_at < queries) & (member < group)
+    return tl.minimum(query_at, queries - 1), tl.minimum(member, group - 1), is_used
 
 
 @triton.jit
@@ -76,8 +80,9 @@ def attention_decode(
     sight: Sight,
     terms: Terms,
     out: View,
+    out_low: View,
     row_max: View,
-    log2_sum: View,
+    row_sum: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
@@ -85,7 +90,7 @@ def attention_decode(
     work = tl.program_id(0)
     batch, span, query_tile, key_head, team = coordinates(grid, work)
     first = query_tile * tiles.queries
-    query_at, member, is_real = _packed_rows(
+    query_at, member, is_used = _packed_rows(
         first, team, query.layout.shape[1], problem.group, tiles
     )
     head = key_head * problem.group + member
@@ -98,39 +103,43 @@ def attention_decode(
     start, stop = _share(blocks, span, tiles)
 
     total = tl.zeros([tiles.rows, tiles.value_head], tl.float32)
-    maximum, weight = first_state(tl.zeros([tiles.rows], tl.float32), sinks, head, problem)
-    weight = tl.where(span == 0, weight, 0.0)  # A sink counts once.
+    state = first_state(tl.zeros([tiles.rows], tl.float32), sinks, head, problem)
+    of_sink = tl.where(span == 0, state.row_sum, 0.0)  # It counts once.
+    state = Softmax(state.row_max, of_sink, of_sink)
     for block in range(start, stop):
         key_at = block * tiles.keys + tl.arange(0, tiles.keys)
         at = Place(batch, head[:, None], query_at[:, None], key_at[None, :], work)
         is_read = (key_at >= first_key) & (key_at < key_stop)
+        if sight.column_ids is not None:
+            is_read &= is_real(sight.column_ids, band.columns, batch, key_at)
         outer, inner, is_read = _locate(key, page_table, batch, key_at, is_read)
         keys = load(key, (outer, inner, key_head, features), when=is_read[:, None])
         scores, _ = scores_of(dot(queries, tl.trans(keys), None, problem.tf32), terms, at, problem)
-        scores = masked(scores, sight, band, at, problem)
+        scores = tl.where(sees(sight, band, at, problem), scores, float("-inf"))
         if page_table is not None:
             scores = tl.where(is_read[None, :], scores, float("-inf"))
-        weights, rescale, maximum, weight = softmax_step(scores, maximum, weight, problem)
+        weights, rescale, state = softmax_step(scores, state, keys.dtype, problem)
         values = load(value, (outer, inner, key_head, value_features), when=is_read[:, None])
         weights = dropped(weights, terms, at, problem)
         total = dot(weights, values, total * rescale[:, None], problem.tf32)
 
-    factor, log2_weight = last_state(maximum, weight, problem)
     in_out = (span, batch, query_at[:, None], head[:, None], value_features)
-    store(out, in_out, total * factor[:, None], when=is_real[:, None])
-    store(row_max, (span, batch, head, query_at), maximum, when=is_real)
-    store(log2_sum, (span, batch, head, query_at), log2_weight, when=is_real)
+    store_output(out, out_low, in_out, total, state, problem, is_used[:, None])
+    store(row_max, (span, batch, head, query_at), state.row_max, when=is_used)
+    store(row_sum, (span, batch, head, query_at), saved_sum(state, problem), when=is_used)
 
 
 @triton.jit
 def attention_merge(
     grid: tl.constexpr,
     out_parts: View,
+    out_low_parts: View,
     row_max_parts: View,
-    log2_sum_parts: View,
+    row_sum_parts: View,
     out: View,
+    out_low: View,
     row_max: View,
-    log2_sum: View,
+    row_sum: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
@@ -138,14 +147,20 @@ def attention_merge(
     batch, query_at, head, part = coordinates(grid, tl.program_id(0))
     spans = tl.arange(0, triton.next_power_of_2(out_parts.layout.shape[0]))
     features = part * tiles.merged_features + tl.arange(0, tiles.merged_features)
-    outs = load(out_parts, (spans[:, None], batch, query_at, head, features[None, :]))
+    in_parts = (spans[:, None], batch, query_at, head, features[None, :])
+    outs = load(out_parts, in_parts)
     maxima = load(row_max_parts, (spans, batch, head, query_at))
-    log2_sums = load(log2_sum_parts, (spans, batch, head, query_at))
+    sums = load(row_sum_parts, (spans, batch, head, query_at))
     maxima = tl.where(spans < tiles.spans, maxima, float("-inf"))
     maximum = tl.max(maxima, 0)
-    weights = recomputed_weights(maxima - maximum, -log2_sums, problem, clamps=False)
+    weights = recomputed_weights(maxima - maximum, 0.0, problem, clamps=False) * sums
     weight = tl.sum(weights, 0)
-    total = tl.sum(outs * weights[:, None], 0)
-    store(out, (batch, query_at, head, features), tl.where(weight == 0, 0.0, total / weight))
+    shares = tl.where(weight == 0, 0.0, weights / weight)[:, None]
+    mean = tl.sum(outs * shares, 0)
+    store(out, (batch, query_at, head, features), mean)
+    if out_low is not None:
+        precise = mean + tl.sum(load(out_low_parts, in_parts) * shares, 0)
+        low = low_bits(precise, mean, out.data.dtype.element_ty)
+        store(out_low, (batch, query_at, head, features), low)
     store(row_max, (batch, head, query_at), maximum, when=part == 0)
-    store(log2_sum, (batch, head, query_at), tl.log2(weight), when=part == 0)
+    store(row_sum, (batch, head, query_at), weight, when=part == 0)

@@ -8,11 +8,12 @@ from jax_fused._attention.kernels.blocks import (
     band_of,
     block_count,
     blocks_seen,
-    masked,
     nth_block,
+    readable,
+    sees,
 )
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
-from jax_fused._attention.kernels.softmax import first_state, last_state, softmax_step
+from jax_fused._attention.kernels.softmax import first_state, saved_sum, softmax_step, store_output
 from jax_fused._triton.addressing import coordinates, load, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import dot
@@ -28,8 +29,9 @@ def attention_forward(
     sight: Sight,
     terms: Terms,
     out: View,
+    out_low: View,
     row_max: View,
-    log2_sum: View,
+    row_sum: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
@@ -45,7 +47,7 @@ def attention_forward(
     blocks = blocks_seen(sight, band, batch, first, tiles.queries, tiles.keys)
 
     total = tl.zeros([tiles.queries, tiles.value_head], tl.float32)
-    maximum, weight = first_state(tl.zeros([tiles.queries], tl.float32), sinks, head, problem)
+    state = first_state(tl.zeros([tiles.queries], tl.float32), sinks, head, problem)
     for needs_mask in tl.static_range(2):
         for n in range(block_count(blocks, needs_mask)):
             key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
@@ -54,13 +56,14 @@ def attention_forward(
             products = dot(queries, tl.trans(keys), None, problem.tf32)
             scores, _ = scores_of(products, terms, at, problem)
             if needs_mask:
-                scores = masked(scores, sight, band, at, problem)
-            weights, rescale, maximum, weight = softmax_step(scores, maximum, weight, problem)
-            values = load(value, (batch, key_at[:, None], key_head, value_features))
+                scores = tl.where(sees(sight, band, at, problem), scores, float("-inf"))
+            weights, rescale, state = softmax_step(scores, state, keys.dtype, problem)
+            is_read = readable(sight, band, batch, key_at, problem, needs_mask)
+            values = load(value, (batch, key_at[:, None], key_head, value_features), when=is_read)
             weights = dropped(weights, terms, at, problem)
             total = dot(weights, values, total * rescale[:, None], problem.tf32)
 
-    factor, log2_weight = last_state(maximum, weight, problem)
-    store(out, (batch, query_at[:, None], head, value_features), total * factor[:, None])
-    store(row_max, (batch, head, query_at), maximum)
-    store(log2_sum, (batch, head, query_at), log2_weight)
+    in_out = (batch, query_at[:, None], head, value_features)
+    store_output(out, out_low, in_out, total, state, problem)
+    store(row_max, (batch, head, query_at), state.row_max)
+    store(row_sum, (batch, head, query_at), saved_sum(state, problem))

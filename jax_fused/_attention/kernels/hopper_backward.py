@@ -16,6 +16,7 @@ from jax_fused._attention.kernels import hopper_query_sums as query_sums
 from jax_fused._attention.kernels.blocks import Sight, band_of, blocks_seen
 from jax_fused._attention.kernels.hopper_backward_step import Keys, backward_step
 from jax_fused._attention.kernels.hopper_order import head_and_rank
+from jax_fused._attention.kernels.hopper_padding import zero_padding
 from jax_fused._attention.kernels.scores import Terms
 from jax_fused._attention.visibility import Band
 from jax_fused._triton.addressing import load
@@ -140,11 +141,15 @@ def _compute(
     work, round_, turn = gl.program_id(0), 0, 0
     while work < grid.total:
         batch, team, first, band, loaded = _item(grid, run, work, arrays, sight, problem, tiles)
+        for owner in gl.static_range(tiles.groups):
+            key_tile = acquire(shared.key_ring, round_ * tiles.groups + owner)
+            if problem.has_padded_rows and arrays.d_query is not None:
+                start = first + owner * GROUP_ROWS
+                if start < arrays.key.layout.shape[1]:
+                    zero_padding((key_tile,), start, sight.row_ids, band.rows, batch, work)
         first += group * GROUP_ROWS
         blocks = blocks_seen(sight, band, batch, first, GROUP_ROWS, tiles.columns, 1, work)
         key_at, band = _own_keys(first, band, arrays.key, tiles)
-        for owner in gl.static_range(tiles.groups):
-            acquire(shared.key_ring, round_ * tiles.groups + owner)
         acquire(shared.value_ring, round_ * tiles.groups + group)
 
         totals = (zeros(tiles.head), zeros(tiles.head))

@@ -10,7 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from jax_fused._attention.kernels import hopper_query_sums as query_sums
-from jax_fused._attention.kernels.blocks import Sight, is_partial, masked
+from jax_fused._attention.kernels.blocks import Sight, is_partial, sees
+from jax_fused._attention.kernels.hopper_padding import zero_padding
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, logit_gradients, scores_of
 from jax_fused._attention.kernels.softmax import recomputed_weights
 from jax_fused._triton.arguments import View
@@ -59,25 +60,36 @@ def backward_step(
     """Returns the `totals` for the keys and values with this block's part added."""
     d_keys, d_values = totals
     zero = turn >> 31  # Addresses that the compiler knew to be fixed would take up registers.
+    row = block * tiles.columns
     queries = acquire(shared.query_ring, turn)
+    if problem.has_padded_columns:
+        if is_partial(own.blocks, block):
+            loaded = (queries, acquire(shared.d_out_ring, turn))
+            zero_padding(loaded, row, sight.column_ids, own.band.columns, own.batch, own.work)
     products = start_product(as_matrix(shared.key_ring.tiles.index(zero + group)), queries)
     d_outs = acquire(shared.d_out_ring, turn)
     d_weights = start_product(as_matrix(shared.value_ring.tiles.index(zero + group)), d_outs)
 
     acquire(shared.row_ring, turn)
     products = warpgroup_mma_wait(1, deps=[products])
-    row = block * tiles.columns
     query_at = row + gl.arange(0, tiles.columns, gl.SliceLayout(0, products.type.layout))
     at = Place(own.batch, own.head, query_at[None, :], own.key_at[:, None], own.work)
     scores, cap_slope = scores_of(products, terms, at, problem)
-    if is_partial(own.blocks, block):
-        scores = masked(scores, sight, own.band, at, problem)
+    # Masking the scores overlaps a product, but leaves a NaN of padding or another document.
+    masks_last: gl.constexpr = problem.has_padded_rows or problem.has_padded_columns
+    if not masks_last:
+        if is_partial(own.blocks, block):
+            scores = gl.where(sees(sight, own.band, at, problem), scores, float("-inf"))
     if own.has_maximum:
         scores -= _saved(shared, turn, 0, tiles)
     weights = recomputed_weights(scores, _saved(shared, turn, 1, tiles), problem, clamps=False)
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     offset = _saved(shared, turn, 2, tiles)
-    d_logits = logit_gradients(weights, d_weights, offset, cap_slope, terms, at, problem)
+    d_logits = logit_gradients(weights, d_weights, offset, terms, at, problem) * cap_slope
+    if masks_last:
+        if is_partial(own.blocks, block):
+            is_seen = sees(sight, own.band, at, problem, tiles.columns)
+            weights, d_logits = gl.where(is_seen, weights, 0.0), gl.where(is_seen, d_logits, 0.0)
 
     kept = as_operand(dropped(weights, terms, at, problem), d_values, d_outs.dtype)
     d_values = warpgroup_mma(kept, d_outs, d_values, is_async=True)

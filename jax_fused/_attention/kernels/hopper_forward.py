@@ -18,7 +18,13 @@ from jax_fused._attention.kernels.hopper_forward_steps import (
 )
 from jax_fused._attention.kernels.hopper_order import head_and_rank
 from jax_fused._attention.kernels.scores import Terms
-from jax_fused._attention.kernels.softmax import first_state, last_state
+from jax_fused._attention.kernels.softmax import (
+    Softmax,
+    first_state,
+    low_bits,
+    normalizer,
+    saved_sum,
+)
 from jax_fused._triton.addressing import store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.hopper import allocate_ring, allocate_tiles, fill, release, write
@@ -39,8 +45,9 @@ class Arrays(NamedTuple):
     value: Any
     sinks: Any
     out: Any
+    out_low: Any
     row_max: Any
-    log2_sum: Any
+    row_sum: Any
     counter: Any
 
 
@@ -120,6 +127,31 @@ def _load(
 
 
 @gluon.jit
+def _write(
+    arrays: Arrays,
+    at: gl.tuple,
+    work: gl.tensor,
+    shared: Shared,
+    total: gl.tensor,
+    state: Softmax,
+    problem: gl.constexpr,
+    tiles: gl.constexpr,
+    group: gl.constexpr,
+) -> None:
+    mean = scale_rows(total, normalizer(state.row_sum, problem))
+    tma.store_wait(0)
+    write(arrays.out, at, work, shared.staging.index(group), mean)
+    if arrays.out_low is not None:
+        precise = scale_rows(total, normalizer(state.rounded_sum, problem))
+        low = low_bits(precise, mean, shared.staging.dtype)
+        if tiles.staging_tiles == 2:
+            write(arrays.out_low, at, work, shared.staging.index(tiles.groups + group), low)
+        else:
+            tma.store_wait(0)
+            write(arrays.out_low, at, work, shared.staging.index(group), low)
+
+
+@gluon.jit
 def _compute(
     grid: gl.constexpr,
     arrays: Arrays,
@@ -156,16 +188,13 @@ def _compute(
             )
         turn = let_pass(shared, turn + stop - start, start - loaded.start)
 
-        factor, log2_sum = last_state(*state, problem)
-        total = scale_rows(total, factor)
-        tma.store_wait(0)
-        write(arrays.out, (batch, head, first, 0), work, shared.staging.index(group), total)
-        if not tiles.stages_output:
+        _write(arrays, (batch, head, first, 0), work, shared, total, state, problem, tiles, group)
+        if tiles.staging_tiles == 0:
             tma.store_wait(0)
             release(shared.query_ring, rows.query_turn)
         has_rows = first < arrays.query.layout.shape[1]
-        store(arrays.row_max, (batch, head, query_at), state[0], work, has_rows)
-        store(arrays.log2_sum, (batch, head, query_at), log2_sum, work, has_rows)
+        store(arrays.row_max, (batch, head, query_at), state.row_max, work, has_rows)
+        store(arrays.row_sum, (batch, head, query_at), saved_sum(state, problem), work, has_rows)
         work = follow_work(shared.tickets, arrays.counter, round_, work)
         round_ += 1
     tma.store_wait(0)
@@ -181,12 +210,13 @@ def attention_forward_hopper(
     tiles: gl.constexpr,
 ) -> None:
     queries = allocate_ring(arrays.query, tiles.groups, 1)  # Each group has its own slot.
+    staged: gl.constexpr = tiles.groups * tiles.staging_tiles
     shared = Shared(
         queries,
         allocate_ring(arrays.key, tiles.stages, tiles.groups),
         allocate_ring(arrays.value, tiles.stages, tiles.groups),
         allocate_tickets(tiles.groups),
-        allocate_tiles(arrays.out, tiles.groups) if tiles.stages_output else queries.tiles,
+        allocate_tiles(arrays.out, staged) if staged > 0 else queries.tiles,
     )
     warps: gl.constexpr = worker_warps(tiles.groups)
     registers: gl.constexpr = worker_registers(tiles.groups, arrays.key.layout)

@@ -9,9 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from jax_fused._attention.kernels.blocks import Sight, is_partial, masked
+from jax_fused._attention.kernels.blocks import Sight, is_partial, sees
+from jax_fused._attention.kernels.hopper_padding import zero_padding
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
-from jax_fused._attention.kernels.softmax import softmax_step
+from jax_fused._attention.kernels.softmax import Softmax, softmax_step
 from jax_fused._triton.hopper import acquire, release
 from jax_fused._triton.warp_groups import as_operand, computed_here, scale_rows, start_product
 
@@ -42,7 +43,7 @@ def let_pass(shared: gl.tuple, turn: gl.tensor, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _release_queries(rows: Rows, shared: gl.tuple, tiles: gl.constexpr, when: gl.tensor) -> None:
-    if tiles.stages_output:
+    if tiles.staging_tiles > 0:
         release(shared.query_ring, rows.query_turn, when)
 
 
@@ -58,11 +59,12 @@ def _band_hides_keys(problem: Any, width: int) -> bool:
 @gluon.jit
 def _weigh(
     products: gl.tensor,
-    state: gl.tuple,
+    state: Softmax,
     rows: Rows,
     block: gl.tensor,
     sight: Sight,
     terms: Terms,
+    dtype: gl.constexpr,
     problem: gl.constexpr,
 ) -> gl.tuple:
     width: gl.constexpr = products.shape[1]
@@ -71,15 +73,32 @@ def _weigh(
     scores, _ = scores_of(products, terms, at, problem)
     if sight.row_ids is not None or _band_hides_keys(problem, width):
         if is_partial(rows.blocks, block):
-            scores = masked(scores, sight, rows.band, at, problem, saves_registers=True)
-    weights, rescale, row_max, row_sum = softmax_step(scores, *state, problem, is_lazy=True)
-    return dropped(weights, terms, at, problem), rescale, (row_max, row_sum)
+            scores = gl.where(sees(sight, rows.band, at, problem, width), scores, float("-inf"))
+    weights, rescale, state = softmax_step(scores, state, dtype, problem, is_lazy=True)
+    return dropped(weights, terms, at, problem), rescale, state
+
+
+@gluon.jit
+def _zero_padded_values(
+    rows: Rows,
+    block: gl.tensor,
+    turn: gl.tensor,
+    shared: gl.tuple,
+    sight: Sight,
+    problem: gl.constexpr,
+) -> None:
+    """Padded keys and queries only reach scores, which the mask replaces."""
+    if problem.has_padded_columns:
+        if is_partial(rows.blocks, block):
+            values = acquire(shared.value_ring, turn)
+            first, length = block * values.shape[0], rows.band.columns
+            zero_padding((values,), first, sight.column_ids, length, rows.batch, rows.work)
 
 
 @gluon.jit
 def attend_in_series(
     total: gl.tensor,
-    state: gl.tuple,
+    state: Softmax,
     rows: Rows,
     turn: gl.tensor,
     shared: gl.tuple,
@@ -91,15 +110,17 @@ def attend_in_series(
     """Needs few registers. Other groups must keep the tensor cores busy during the softmax."""
     start, stop = rows.blocks.start, rows.blocks.stop
     queries = acquire(shared.query_ring, rows.query_turn)
+    dtype: gl.constexpr = queries.dtype
     _release_queries(rows, shared, tiles, start == stop)
     for block in range(stop - 1, start - 1, -1):
+        _zero_padded_values(rows, block, turn, shared, sight, problem)
         started = start_product(queries, acquire(shared.key_ring, turn))
         values = acquire(shared.value_ring, turn)
         products = warpgroup_mma_wait(0, deps=[started])
         release(shared.key_ring, turn)
         _release_queries(rows, shared, tiles, block == start)
-        weights, rescale, state = _weigh(products, state, rows, block, sight, terms, problem)
-        operand = as_operand(weights, total, values.dtype)
+        weights, rescale, state = _weigh(products, state, rows, block, sight, terms, dtype, problem)
+        operand = as_operand(weights, total, dtype)
         total = warpgroup_mma(operand, values, scale_rows(total, rescale, mostly_ones=True))
         release(shared.value_ring, turn)
         turn += 1
@@ -109,7 +130,7 @@ def attend_in_series(
 @gluon.jit
 def attend_overlapped(
     total: gl.tensor,
-    state: gl.tuple,
+    state: Softmax,
     rows: Rows,
     turn: gl.tensor,
     shared: gl.tuple,
@@ -121,28 +142,38 @@ def attend_overlapped(
     """Takes one block's softmax while the tensor cores sum the values of the block before."""
     start, stop = rows.blocks.start, rows.blocks.stop
     queries = acquire(shared.query_ring, rows.query_turn)
+    dtype: gl.constexpr = queries.dtype
     if start < stop:
         started = start_product(queries, acquire(shared.key_ring, turn))
         products = warpgroup_mma_wait(0, deps=[started])
         release(shared.key_ring, turn)
-        weights, rescale, state = _weigh(products, state, rows, stop - 1, sight, terms, problem)
+        weights, rescale, state = _weigh(
+            products, state, rows, stop - 1, sight, terms, dtype, problem
+        )
         for block in range(stop - 2, start - 1, -1):
-            operand = as_operand(weights, total, queries.dtype)
+            _zero_padded_values(rows, block + 1, turn, shared, sight, problem)
+            operand = as_operand(weights, total, dtype)
             started = start_product(queries, acquire(shared.key_ring, turn + 1))
             summing = warpgroup_mma(operand, acquire(shared.value_ring, turn), total, is_async=True)
             products = warpgroup_mma_wait(1, deps=[started])
             release(shared.key_ring, turn + 1)
             _release_queries(rows, shared, tiles, block == start)
-            weights, rescale, state = _weigh(products, state, rows, block, sight, terms, problem)
+            weights, rescale, state = _weigh(
+                products, state, rows, block, sight, terms, dtype, problem
+            )
             # The assembler would move the wait above the softmax. It moves nothing across a branch,
             # and a second acquire has one.
-            state = (state[0], computed_here(state[1]))
+            rounded_sum = state.rounded_sum
+            if problem.sums_rounded_weights:
+                rounded_sum = computed_here(rounded_sum)
+            state = Softmax(state.row_max, computed_here(state.row_sum), rounded_sum)
             acquire(shared.value_ring, turn)
             total, operand = warpgroup_mma_wait(0, deps=[summing, operand])
             release(shared.value_ring, turn)
             total = scale_rows(total, rescale, mostly_ones=True)
             turn += 1
-        operand = as_operand(weights, total, queries.dtype)
+        _zero_padded_values(rows, start, turn, shared, sight, problem)
+        operand = as_operand(weights, total, dtype)
         total = warpgroup_mma(operand, acquire(shared.value_ring, turn), total)
         release(shared.value_ring, turn)
     _release_queries(rows, shared, tiles, stop - start <= 1)

@@ -52,7 +52,12 @@ def distances(terms: Terms, at: Place, problem: tl.constexpr) -> tl.tensor:
 def scores_of(products: tl.tensor, terms: Terms, at: Place, problem: tl.constexpr) -> tl.tuple:
     """The scores, with -inf where the dense mask is False, and the slope of the soft cap."""
     scores, cap_slope = products, 1.0
-    if problem.is_biased or problem.soft_cap is not None:
+    if problem.soft_cap is not None:
+        scores = tanh(scores * (problem.scale / problem.soft_cap), problem.has_rough_tanh)
+        cap_slope = 1 - scores * scores
+        if problem.is_biased:
+            scores *= problem.soft_cap
+    elif problem.is_biased:
         scores *= problem.scale
     if terms.bias is not None:
         bias = load_broadcast(terms.bias, (at.batch, at.head, at.query, at.key), at.work)
@@ -60,9 +65,6 @@ def scores_of(products: tl.tensor, terms: Terms, at: Place, problem: tl.constexp
     if terms.alibi_slopes is not None:
         slope = load(terms.alibi_slopes, (at.head,), at.work).to(tl.float32)
         scores -= slope * distances(terms, at, problem)
-    if problem.soft_cap is not None:
-        scores = tanh(scores * (1 / problem.soft_cap), problem.has_rough_tanh)
-        cap_slope = 1 - scores * scores
     if terms.mask is not None:
         is_kept = load_broadcast(terms.mask, (at.batch, at.head, at.query, at.key), at.work) != 0
         scores = tl.where(is_kept, scores, float("-inf"))
@@ -85,11 +87,10 @@ def logit_gradients(
     weights: tl.tensor,
     d_weights: tl.tensor,
     row_offset: tl.tensor,
-    cap_slope: tl.tensor,
     terms: Terms,
     at: Place,
     problem: tl.constexpr,
 ) -> tl.tensor:
-    """Of the logits before the soft cap."""
+    """Of the logits, and so of a bias. Times the cap's slope, they are of the scaled products."""
     d_weights = dropped(d_weights, terms, at, problem) * problem.dropout_factor
-    return weights * (d_weights - row_offset) * cap_slope
+    return weights * (d_weights - row_offset)

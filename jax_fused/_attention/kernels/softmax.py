@@ -1,21 +1,30 @@
 """The running softmax of every forward kernel, and its weights again for the backward ones.
 
-A row's state is its largest score so far, and its sum of weights. A weight is 2 ** `_exponents`.
+A weight is 2 ** `_exponents`.
 """
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from jax_fused._triton.addressing import load
+from jax_fused._triton.addressing import load, store
 from jax_fused._triton.arguments import View
-from jax_fused._triton.numerics import LOG2_E
+from jax_fused._triton.numerics import LOG2_E, as_dot_sees
 
 # From here on, neighbouring floats differ by 16 or more in the exponent.
 _HUGE = tl.constexpr(2.0**28)
 _SLACK = tl.constexpr(6)  # With the 8 that rounding may add, weights still fit in float16.
 _FLOAT32_MAX = 3.4028234663852886e38
+
+
+class Softmax(NamedTuple):
+    """Each row's state, over the keys so far."""
+
+    row_max: Any
+    row_sum: Any
+    rounded_sum: Any  # Of the weights as they multiply the values, if `sums_rounded_weights`.
 
 
 @triton.constexpr_function
@@ -62,7 +71,7 @@ def _rescale(old_max: tl.tensor, new_max: tl.tensor, problem: tl.constexpr) -> t
 @triton.jit
 def first_state(
     zeros: tl.tensor, sinks: View, head: tl.tensor, problem: tl.constexpr, work: tl.tensor = None
-) -> tl.tuple:
+) -> Softmax:
     """The maximum starts finite, so that a fully masked block gives weights of 0, not NaN."""
     factor: tl.constexpr = 1 if problem.is_biased else _power_of_two_above(problem.unit * LOG2_E)
     row_max, row_sum = zeros + _lowest_score(factor), zeros
@@ -70,34 +79,66 @@ def first_state(
         sink = zeros + load(sinks, (head,), work).to(tl.float32) / problem.unit
         row_max = tl.maximum(row_max, sink)
         row_sum = tl.exp2(_exponents(sink, row_max, problem))
-    return row_max, row_sum
+    return Softmax(row_max, row_sum, row_sum)
 
 
 @triton.jit
 def softmax_step(
     scores: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
+    state: Softmax,
+    dtype: tl.constexpr,
     problem: tl.constexpr,
     is_lazy: tl.constexpr = False,
 ) -> tl.tuple:
-    """Adds a block to a running softmax. Returns its weights, and the factor for earlier ones.
+    """Adds a block whose values have `dtype`. Returns its weights, and the factor for earlier ones.
 
     A lazy maximum ignores small rises, so that the factor is nearly always 1.
     """
+    row_max, row_sum, rounded_sum = state
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     if is_lazy:
         new_max = tl.where(new_max - row_max > _SLACK / (problem.unit * LOG2_E), new_max, row_max)
     weights = tl.exp2(_exponents(scores, new_max[:, None], problem))
     rescale = _rescale(row_max, new_max, problem)
-    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
+    if problem.sums_rounded_weights:
+        rounded_sum = rounded_sum * rescale + tl.sum(as_dot_sees(weights, dtype, problem.tf32), 1)
+    return weights, rescale, Softmax(new_max, row_sum * rescale + tl.sum(weights, 1), rounded_sum)
 
 
 @triton.jit
-def last_state(row_max: tl.tensor, row_sum: tl.tensor, problem: tl.constexpr) -> tl.tuple:
-    """The factor for a row's output, and the log2 of its sum where the top score weighs 1."""
-    factor = tl.where(row_sum == 0, 0.0, problem.dropout_factor / row_sum)
-    return factor, tl.log2(row_sum) - _exponents(row_max, row_max, problem)
+def normalizer(row_sum: tl.tensor, problem: tl.constexpr) -> tl.tensor:
+    """The factor for a row's sum of weighted values."""
+    return tl.where(row_sum == 0, 0.0, problem.dropout_factor / row_sum)
+
+
+@triton.jit
+def saved_sum(state: Softmax, problem: tl.constexpr) -> tl.tensor:
+    """The sum of weights on the scale where a score of `row_max` weighs exactly 1."""
+    return state.row_sum * tl.exp2(-_exponents(state.row_max, state.row_max, problem))
+
+
+@triton.jit
+def low_bits(precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`out_low`: what `out` lacks of `precise`, once it is stored in `dtype`."""
+    return precise - out.to(dtype).to(tl.float32)
+
+
+@triton.jit
+def store_output(
+    out: View,
+    out_low: View,
+    at: tl.tuple,
+    total: tl.tensor,
+    state: Softmax,
+    problem: tl.constexpr,
+    when: tl.tensor = True,
+) -> None:
+    """From each row's sum of weighted values."""
+    mean = total * normalizer(state.row_sum, problem)[:, None]
+    store(out, at, mean, when=when)
+    if out_low is not None:
+        precise = total * normalizer(state.rounded_sum, problem)[:, None]
+        store(out_low, at, low_bits(precise, mean, out.data.dtype.element_ty), when=when)
 
 
 @triton.jit

@@ -1,0 +1,45 @@
+"""Zeroes the padding in a tile that TMA has loaded, since a weight of 0 would not hide a NaN.
+
+Every warp group that multiplies the tile does this for itself. All write the same values, so none
+has to wait for another.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from jax_fused._attention.kernels.blocks import is_real
+from jax_fused._triton.arguments import View
+
+_ENTRIES_AT_ONCE = gl.constexpr(4096)  # They take 16 registers in each thread.
+
+
+@gluon.jit
+def zero_padding(
+    tiles: gl.tuple,
+    first: gl.tensor,
+    ids: View,
+    length: gl.tensor,
+    batch: gl.tensor,
+    work: gl.tensor,
+) -> None:
+    """Each of the `tiles` has a row for each token from `first` on."""
+    tokens: gl.constexpr = tiles[0].shape[0]
+    if ids is None:
+        has_padding = first + tokens > length
+    else:
+        in_each_warp: gl.constexpr = gl.BlockedLayout([tokens // 32], [32], [4], [0])
+        at = first + gl.arange(0, tokens, in_each_warp)
+        has_padding = gl.min(is_real(ids, length, batch, at, work).to(gl.int32), 0) == 0
+    if has_padding:
+        layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+        rows: gl.constexpr = _ENTRIES_AT_ONCE // tiles[0].shape[1]
+        for start in gl.static_range(0, tokens, rows):
+            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, layout))
+            is_kept = is_real(ids, length, batch, own, work)[:, None]
+            for i in gl.static_range(len(tiles)):
+                part = tiles[i].slice(start, rows, 0)
+                part.store(gl.where(is_kept, part.load(layout), 0.0))
+        fence_async_shared()
+        tl.debug_barrier()

@@ -1,0 +1,70 @@
+"""The accuracy contract where `d_weights - delta` cancels, as it does on real activations."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import oracles
+from accuracy import (
+    assert_accurate,
+    assert_same_bits,
+    attention_inputs,
+    shuffled_table,
+)
+from jax_fused import dot_product_attention, paged_attention
+
+
+def with_means(arrays):
+    means = {"key": 10, "value": 5}
+    return {k: (np.float32(x) + means.get(k, 0)).astype(x.dtype) for k, x in arrays.items()}
+
+
+def with_one_heavy_key(arrays):
+    """It takes about 97% of each row's weight. A lazy maximum need not rise to it."""
+    query, key = (np.float32(arrays[name]) for name in ("query", "key"))
+    query *= 0.1
+    query[..., 0], key[..., 0] = query.shape[-1] ** 0.5, 0
+    key[:, 3, :, 0] = np.log(32 * key.shape[1])
+    key[:, -1, :, 0] = key[:, 3, :, 0] - 4
+    return arrays | {
+        "query": query.astype(arrays["key"].dtype),
+        "key": key.astype(arrays["key"].dtype),
+    }
+
+
+for_each_skew = pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
+
+
+@for_each_skew
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("queries", "keys"), [(150, 150), (16, 600)], ids=["many", "decoding"])
+def test_skewed_data(implementation, skewed, dtype, queries, keys):
+    arrays = skewed(attention_inputs(1, queries, keys, 4, 2, 64, dtype))
+    attend = functools.partial(dot_product_attention, implementation=implementation)
+    assert_accurate(attend, oracles.attention, arrays)
+
+
+@for_each_skew
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_skewed_data_in_every_tile_of_a_gpu(gpu_kernel, skewed, head_size, is_causal):
+    arrays = skewed(attention_inputs(2, 768, 768, 8, 2, head_size, "bfloat16"))
+    attend = functools.partial(dot_product_attention, implementation=gpu_kernel)
+    assert_accurate(attend, oracles.attention, arrays, is_causal=is_causal)
+
+
+@for_each_skew
+def test_skewed_pages(kernel, skewed):
+    query, key, value = skewed(attention_inputs(2, 40, 96, 4, 2, 64, "bfloat16")).values()
+    arrays = {"query": query, "key_pages": key, "value_pages": value}
+    where = {"page_table": shuffled_table(2, 1), "lengths": [96, 80]}
+    attend = functools.partial(paged_attention, implementation=kernel)
+    assert_accurate(attend, oracles.paged_attention, arrays, **where)
+
+
+def test_training_and_inference_give_the_same_bits(kernel):
+    arrays = attention_inputs(1, 150, 150, 2, 1, 64, "bfloat16")
+    attend = functools.partial(dot_product_attention, is_causal=True, implementation=kernel)
+    assert_same_bits(jax.vjp(lambda x: attend(**x), arrays)[0], attend(**arrays))
