@@ -1,5 +1,7 @@
 """Segment ids in the scans and the convolution."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +10,26 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fused
 import oracles
-from accuracy import assert_close, assert_same_bits, document_ids, during, normal
+from accuracy import (
+    assert_close,
+    assert_same_bits,
+    document_ids,
+    during,
+    normal,
+    outputs_and_gradients,
+)
 from catalog import with_gradients
 from meshes import for_each_axis_type, make_mesh, placed
 from programs import collectives
-from recurrences import SSD, for_each_recurrence, for_each_scan
+from recurrences import (
+    CONV,
+    SELECTIVE,
+    SSD,
+    for_each_recurrence,
+    for_each_scan,
+    shorten_spans,
+    span_of,
+)
 
 pytestmark = pytest.mark.usefixtures("in_full_precision")
 
@@ -128,3 +145,49 @@ def test_ids_follow_a_sharded_batch(op, axis_type, implementation):
         actual = both(**sharded)
         assert collectives(jax.jit(op.using(implementation)).lower(**sharded).compile()) == {}
     assert_close(actual, both(**arrays))
+
+
+def results_with_a_spoilt_document(op, implementation, dtype, spoil):
+    """Those of the documents before and after it. It crosses a span, and ends inside a chunk."""
+    chunk = span_of(op)
+    ids = document_ids(5, chunk + 2, 2 * chunk)
+    arrays, is_spoilt = op.inputs(1, ids.shape[1], dtype=dtype), ids == ids[0, 5]
+    function = op.using(implementation, segment_ids=ids)
+    run = jax.jit(functools.partial(outputs_and_gradients, function))
+
+    def spoilt(x):
+        where = is_spoilt.reshape(ids.shape + (1,) * (x.ndim - 2))
+        return np.where(where, spoil(x), x).astype(x.dtype)
+
+    timed = {name: spoilt(x) for name, x in arrays.items() if name in oracles.PER_STEP}
+    d_y = spoilt(normal(0, arrays["x"].shape, dtype))
+    results = run(arrays | timed, (d_y, arrays["initial_state"]))
+    (y, state), gradients = results["outputs"], results["gradients"]
+    by_token = [x[~is_spoilt] for x in (y, *map(gradients.get, timed))]
+    return by_token, state, gradients["initial_state"]
+
+
+@for_each_recurrence
+@pytest.mark.parametrize(
+    ("dtype", "huge"), [("float16", 6e4), ("bfloat16", 1e20), ("float32", 3e38)]
+)
+def test_huge_values_stay_in_their_document(op, implementation, dtype, huge, monkeypatch):
+    shorten_spans(op, monkeypatch)
+    results = functools.partial(results_with_a_spoilt_document, op, implementation, dtype)
+    assert_same_bits(results(lambda x: np.sign(np.float32(x)) * huge), results(lambda x: x))
+
+
+@pytest.mark.parametrize("op", [SELECTIVE, CONV], ids=["selective_scan", "causal_conv1d"])
+def test_nan_stays_in_its_document(op, implementation, monkeypatch):
+    shorten_spans(op, monkeypatch)
+    results = functools.partial(results_with_a_spoilt_document, op, implementation, "float32")
+    assert_same_bits(results(lambda _: np.nan), results(lambda x: x))
+
+
+@for_each_scan
+def test_a_state_may_outgrow_float16(op, implementation):
+    """The first document's state and its output before the gate pass 65504, and no result does."""
+    arrays = op.inputs(1, 150, dtype="float16")
+    values = {"x": 300, "B": 300, "C": 0.1, "dt": 3, "A": -0.01, "z": -14}
+    arrays |= {name: np.full_like(arrays[name], x) for name, x in values.items()}
+    op.check(implementation, arrays, segment_ids=document_ids(100, 50), return_final_state=False)

@@ -36,6 +36,11 @@ def gated(out: jax.Array, z: jax.Array | None, marks: jax.Array | None = None) -
     return without_padding(out, marks)
 
 
+def ungated_dtype(x: jax.Array) -> jax.typing.DTypeLike:
+    """Of the output that is saved before its gate. It may outgrow float16 where y does not."""
+    return jnp.float32 if x.dtype == jnp.float16 else x.dtype
+
+
 def scan_chunks(
     advance: Callable, per_step: Sequence[jax.Array], size: int, state: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -61,13 +66,18 @@ def scan_chunks(
     return out.swapaxes(0, 1), state, states.swapaxes(0, 1)
 
 
+def decayed(value: jax.Array, decay: jax.Array) -> jax.Array:
+    """Their product. A decay of 0, as between documents, also ends a NaN, in either pass."""
+    return jnp.where(decay == 0, 0, decay * jnp.where(decay == 0, 0, value))
+
+
 def entering_shard(
     time: TimeShards, first: jax.Array, decay: jax.Array, added: jax.Array, reverse: bool = False
 ) -> jax.Array:
     """The state that enters this shard, where each maps a state to `decay * state + added`."""
 
     def combine(early: tuple, late: tuple) -> tuple:
-        return late[0] * early[0], late[0] * early[1] + late[1]
+        return decayed(early[0], late[0]), decayed(early[1], late[0]) + late[1]
 
     decay = jnp.expand_dims(decay, range(decay.ndim, added.ndim))
     return time.preceding(combine, (jnp.zeros_like(decay), first), (decay, added), reverse)[1]

@@ -68,7 +68,9 @@ def entering_states(
     summaries = summarise(count)
     added = _chained(backend, None, reverse, **summaries)[:, 0 if reverse else -1]
     first = jnp.zeros_like(added) if first is None else first
-    first = entering_shard(time, first, summaries["span_decays"].prod(1), added, reverse)
+    decays = summaries["span_decays"]
+    decay = jnp.where((decays == 0).any(1), 0, decays.prod(1))  # Another document's may be NaN.
+    first = entering_shard(time, first, decay, added, reverse)
     states = _chained(backend, first, reverse, **summaries)
     return states[:, 1:] if reverse else states[:, :-1]
 

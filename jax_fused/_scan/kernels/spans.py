@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.tokens import load_or_zero
+from jax_fused._scan.kernels.tokens import decayed, load_or_zero
 from jax_fused._triton.addressing import coordinates, load, load_broadcast, loop_stages, store
 from jax_fused._triton.arguments import View
 
@@ -41,5 +41,5 @@ def scan_chain_spans(
     for done in tl.range(count, num_stages=loop_stages(sums.layout, 4)):
         index = count - 1 - done if reverse else done
         at = (batch, index, row, column)
-        state = load_broadcast(decays, at) * state + load(sums, at)
+        state = decayed(state, load_broadcast(decays, at), True) + load(sums, at)
         store(entering, (batch, index + (0 if reverse else 1), row, column), state)

@@ -72,9 +72,16 @@ def softplus_slope(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decay(exponent: tl.tensor, mark: tl.tensor) -> tl.tensor:
-    """2 to the `exponent`, or 0 where a document starts.
+def decay(exponent: tl.tensor) -> tl.tensor:
+    """2 to the `exponent`.
 
     A slow decay's error compounds, so exp2 gets the argument that CUDA's expf would give it.
     """
-    return tl.exp2(exponent + tl.where(mark == RESTARTS, float("-inf"), 1.0)) * 0.5
+    return tl.exp2(exponent + 1.0) * 0.5
+
+
+@triton.jit
+def decayed(value: tl.tensor, factor: tl.tensor, has_documents: tl.constexpr) -> tl.tensor:
+    """Their product. A factor of 0, as between documents, also ends an infinity or a NaN."""
+    product = value * factor
+    return tl.where(factor == 0, 0.0, product) if has_documents else product

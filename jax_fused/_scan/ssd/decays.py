@@ -1,7 +1,7 @@
 """Turns exponents into running sums, from which kernels take the decay between any two steps.
 
 One float32 sum would lose small steps after a large one. So an exponent is split into a coarse
-part, whose sums and their differences are exact, and a fine one, whose sums stay small.
+part and a fine one. The sums of each are exact, so no difference depends on an earlier document.
 """
 
 import math
@@ -17,6 +17,7 @@ from jax_fused._triton.arguments import cdiv
 # 2^14, which leaves float32 room for the coarse part's bits.
 _LOWEST = -256.0
 _COARSE_UNIT = 2.0**-9
+_FINE_UNIT = 2.0**-28  # A chunk's sum of fine parts is within 2^-4.
 
 
 def running_sums(step: jax.Array, exponent: jax.Array, chunk: int) -> jax.Array:
@@ -32,7 +33,8 @@ def running_sums(step: jax.Array, exponent: jax.Array, chunk: int) -> jax.Array:
 
     exponent = jnp.maximum(by_chunk(exponent) * math.log2(math.e), _LOWEST)
     coarse = jnp.round(exponent / _COARSE_UNIT) * _COARSE_UNIT
-    coarse, fine = coarse.cumsum(-1), (exponent - coarse).cumsum(-1)
+    fine = jnp.round((exponent - coarse) / _FINE_UNIT) * _FINE_UNIT
+    coarse, fine = coarse.cumsum(-1), fine.cumsum(-1)
     until_end = jnp.exp2((coarse[..., -1:] - coarse) + (fine[..., -1:] - fine))
     return jnp.stack([by_chunk(step), coarse, fine, until_end], -2)
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
 from jax_fused._op.rule import Arrays
@@ -119,6 +120,11 @@ def _through_gate(arrays: Arrays, marks: jax.Array | None) -> Arrays:
         return {"d_ungated": d_y}
     gate = functools.partial(gated, marks=marks)
     d_ungated, d_z = jax.vjp(gate, arrays["ungated"].astype(wide), arrays["z"])[1](d_y.astype(wide))
+    if marks is not None:
+        # In a matrix product an overflow would reach other documents, so only d_z shows it.
+        largest = float(jnp.finfo(d_y.dtype).max)
+        d_z = jnp.where(jnp.abs(d_ungated) > largest, jnp.nan, d_z)
+        d_ungated = jnp.clip(d_ungated, -largest, largest)
     return {"d_ungated": d_ungated.astype(d_y.dtype), "d_z": d_z}
 
 

@@ -29,7 +29,12 @@ from jax_fused._triton.numerics import LOG2_E
 
 @triton.jit
 def _retreat(
-    d_state: tl.tensor, from_outputs: tl.tuple, decays: tl.tuple, first: tl.tensor, states: tl.tuple
+    d_state: tl.tensor,
+    from_outputs: tl.tuple,
+    decays: tl.tuple,
+    restarts: tl.tuple,
+    first: tl.tensor,
+    states: tl.tuple,
 ) -> tl.tuple:
     """Returns the gradients of the state before the chunk, of each state, and of each exponent."""
     earlier = (first,) + states
@@ -38,8 +43,8 @@ def _retreat(
     for t in tl.static_range(len(decays) - 1, -1, -1):
         d_state += from_outputs[t]
         d_states = (d_state,) + d_states
-        d_state *= decays[t]
-        d_exponents = (d_state * earlier[t],) + d_exponents
+        d_state = tl.where(restarts[t], 0.0, d_state * decays[t])
+        d_exponents = (tl.where(restarts[t], 0.0, d_state * earlier[t]),) + d_exponents
     return d_state, stack(d_states), stack(d_exponents)
 
 
@@ -127,11 +132,15 @@ def selective_scan_backward(
             into_state, from_state = _halves(load(BC, in_chunk + (n[None, :], in_row[:, None])))
             from_state = from_state[:, :, None]
             first = load(checkpoints, (batch, chunk) + in_state)[None, :, :]
-            states, decays = advance(first, rates * LOG2_E, step, mark, signal, into_state)
+            states, decays, restarts = advance(
+                first, rates * LOG2_E, step, mark, signal, into_state
+            )
 
             d_last = load(d_state, in_span)[None, :, :]
             from_outputs = unstack(d_out[:, None, :] * from_state)
-            d_first, d_states, d_exponents = _retreat(d_last, from_outputs, decays, first, states)
+            d_first, d_states, d_exponents = _retreat(
+                d_last, from_outputs, decays, restarts, first, states
+            )
             d_B, d_C = d_states * (step * signal)[:, None, :], stack(states) * d_out[:, None, :]
             in_block = (block,) + in_chunk + (n[:, None], in_row[None, :])
             store(d_BC, in_block, _sum_over_channels(d_B, d_C))

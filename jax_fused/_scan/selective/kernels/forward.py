@@ -62,7 +62,7 @@ def selective_scan_forward(
         mark = load_marks(marks, batch, time)
         signal = load_real(x, by_channel, mark)
         step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
-        states, _ = advance(state, rates, step, mark, signal, load(B, by_n))
+        states, _, _ = advance(state, rates, step, mark, signal, load(B, by_n))
         state = states[tiles.steps - 1]
         out = tl.sum(stack(states) * load(C, by_n)[:, :, None], 1)
         if D is not None:

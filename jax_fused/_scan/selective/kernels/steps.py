@@ -7,7 +7,7 @@ steps of its entries, and the recurrence is plain arithmetic on registers in eit
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.tokens import decay, precise_softplus, without_padding
+from jax_fused._scan.kernels.tokens import RESTARTS, decay, precise_softplus, without_padding
 
 
 @triton.jit
@@ -56,15 +56,19 @@ def advance(
     signal: tl.tensor,
     B: tl.tensor,
 ) -> tl.tuple:
-    """Returns the state after each step, and each step's decay.
+    """Returns the state after each step, each step's decay, and whether it starts a document.
 
     `state` and `rates`, which is A * log2(e), are [1, n, channels]. `step` and `signal` are
     [steps, channels], `mark` is [steps, 1] and B is [steps, n].
     """
-    decays = unstack(decay(step[:, None, :] * rates, mark[:, :, None]))
-    inputs = unstack((step * signal)[:, None, :] * B[:, :, None])
+    factors = decay(step[:, None, :] * rates)
+    decays, inputs = unstack(factors), unstack((step * signal)[:, None, :] * B[:, :, None])
+    marks = unstack(tl.broadcast_to(mark.to(tl.float32)[:, :, None], factors.shape))
     states: tl.tuple = ()
+    restarts: tl.tuple = ()
     for t in tl.static_range(len(decays)):
-        state = decays[t] * state + inputs[t]
+        restarts = restarts + (marks[t] == RESTARTS,)
+        # A decay of 0 would let a NaN through.
+        state = tl.where(restarts[t], inputs[t], decays[t] * state + inputs[t])
         states = states + (state,)
-    return states, decays
+    return states, decays, restarts

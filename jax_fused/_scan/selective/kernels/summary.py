@@ -15,6 +15,11 @@ from jax_fused._triton.numerics import LOG2_E
 
 
 @triton.jit
+def _added(total: tl.tensor, entry: tl.tensor, exponent: tl.tensor, passed: tl.tensor) -> tl.tensor:
+    return tl.where(passed == 0, total + tl.exp2(exponent) * entry, total)
+
+
+@triton.jit
 def selective_scan_summary(
     grid: tl.constexpr,
     signal: View,
@@ -44,7 +49,7 @@ def selective_scan_summary(
     bias = load_or_zero(dt_bias, (group, channel))
     total = tl.zeros_like(rates)
     elapsed = tl.zeros([1, 1, tiles.channels], tl.float32)
-    cut = tl.zeros([1, 1, 1], tl.float32)  # -inf once the walk has passed a document's start.
+    passed = tl.zeros([1, 1, 1], tl.float32)  # How many starts of documents.
 
     for done in tl.range(
         0, end - first, tiles.steps, num_stages=loop_stages(dt.layout, tiles.stages)
@@ -61,18 +66,21 @@ def selective_scan_summary(
         entries = load(writer, (batch, time, group, n[None, :]))
         inputs = unstack(drive[:, None, :] * entries[:, :, None])
         steps = unstack(step[:, None, :])
-        cuts = unstack(tl.where(mark == RESTARTS, float("-inf"), 0.0)[:, :, None])
+        restarts = unstack(tl.where(mark == RESTARTS, 1.0, 0.0)[:, :, None])
         in_tile = tl.zeros_like(elapsed)  # Apart, so that the long sum is rounded less often.
         for i in tl.static_range(tiles.steps):
             if reverse:
                 in_tile += steps[i]
-                cut += cuts[i]
-                total += tl.exp2((elapsed + in_tile) * rates + cut) * inputs[i]
+                passed += restarts[i]
+                total = _added(total, inputs[i], (elapsed + in_tile) * rates, passed)
             else:
-                total += tl.exp2((elapsed + in_tile) * rates + cut) * inputs[tiles.steps - 1 - i]
+                total = _added(
+                    total, inputs[tiles.steps - 1 - i], (elapsed + in_tile) * rates, passed
+                )
                 in_tile += steps[tiles.steps - 1 - i]
-                cut += cuts[tiles.steps - 1 - i]
+                passed += restarts[tiles.steps - 1 - i]
         elapsed += in_tile
 
     store(sums, (batch, index) + in_state, tl.sum(total, 0))
-    store(span_decays, (batch, index) + in_state, tl.sum(tl.exp2(elapsed * rates + cut), 0))
+    across = tl.where(passed == 0, tl.exp2(elapsed * rates), 0.0)
+    store(span_decays, (batch, index) + in_state, tl.sum(across, 0))

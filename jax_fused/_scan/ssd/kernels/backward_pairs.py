@@ -7,7 +7,7 @@ registers. Rows are the steps where paths start, and columns those where they en
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.tokens import PADDING, load_marks
+from jax_fused._scan.kernels.tokens import PADDING, decayed, load_marks
 from jax_fused._scan.ssd.kernels.chunk import between, steps_as_columns, steps_as_rows
 from jax_fused._triton.addressing import coordinates, load, loop_stages, store
 from jax_fused._triton.arguments import View
@@ -15,7 +15,7 @@ from jax_fused._triton.numerics import dot
 
 
 @triton.jit
-def _passing(paths: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+def _passing(paths: tl.tensor, is_apart: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
     """For each step, the sum over the paths that start before it and end at it or later.
 
     Differences of running sums would be cheaper, but cancel where a decay is strong.
@@ -23,7 +23,7 @@ def _passing(paths: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
     time = tl.arange(0, paths.shape[0])
     is_earlier = time[None, :] < time[:, None]
     started = dot(tl.where(is_earlier, 1.0, 0.0), paths, None, tf32)
-    return tl.sum(tl.where(is_earlier, 0.0, started), 1)
+    return tl.sum(tl.where(is_earlier | is_apart, 0.0, started), 1)
 
 
 @triton.jit
@@ -52,6 +52,7 @@ def ssd_scan_backward_pairs(
 ) -> None:
     heads: tl.constexpr = x.layout.shape[3] // grid.shape[3]
     blocks: tl.constexpr = d_step.layout.shape[0]
+    is_packed: tl.constexpr = marks is not None
     batch, chunk, group, part = coordinates(grid, tl.program_id(0))
     steps = tl.arange(0, tiles.chunk)
     time = (chunk * tiles.chunk + steps)[:, None]
@@ -66,11 +67,13 @@ def ssd_scan_backward_pairs(
         by_column, at = (batch, time, group, head, column[None, :]), (batch, group, head, chunk)
         signal, d_out = load(x, by_column, when=is_real), load(d_ungated, by_column, when=is_real)
         rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
-        pairs = dot(signal, tl.trans(d_out), None, tf32) * between(rows, columns, True)
+        shares = between(rows, columns, True)
+        pairs = decayed(dot(signal, tl.trans(d_out), None, tf32), shares, is_packed)
         total += pairs * rows.size
-        paths, by_step = pairs * overlaps, (block,) + at + (steps,)
+        is_apart = shares == 0 if is_packed else False  # Products between documents may overflow.
+        paths, by_step = tl.where(is_apart, 0.0, pairs * overlaps), (block,) + at + (steps,)
         store(d_step, by_step, tl.sum(paths, 1))
-        store(d_exponent, by_step, _passing((paths * rows.size).to(signal.dtype), tf32))
+        store(d_exponent, by_step, _passing((paths * rows.size).to(signal.dtype), is_apart, tf32))
         if d_D is not None:
             in_chunk = (batch * grid.shape[1] + chunk, group, head, column)
             store(d_D, in_chunk, _sum_over_time(signal, d_out))

@@ -7,7 +7,7 @@ stay in registers.
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.tokens import PADDING, load_marks
+from jax_fused._scan.kernels.tokens import PADDING, decayed, load_marks
 from jax_fused._scan.ssd.kernels.chunk import across, since_start, steps_as_rows
 from jax_fused._triton.addressing import coordinates, load, loop_stages, store
 from jax_fused._triton.arguments import View
@@ -41,6 +41,7 @@ def ssd_scan_backward_states(
     """`from_start` has the paths to each output, and `to_end` from each input, per unit step."""
     heads: tl.constexpr = x.layout.shape[3] // grid.shape[3]
     blocks: tl.constexpr = to_end.layout.shape[0] // grid.shape[4]
+    is_packed: tl.constexpr = marks is not None
     batch, chunk, group, part, n_block = coordinates(grid, tl.program_id(0))
     steps = tl.arange(0, tiles.chunk)
     time = (chunk * tiles.chunk + steps)[:, None]
@@ -60,14 +61,16 @@ def ssd_scan_backward_states(
         rows = steps_as_rows(decays, at)
 
         d_written = dot(load(x, by_column, when=is_real), d_state, None, tf32)
-        d_writer += d_written * (rows.until_end * rows.size)
-        store(to_end, by_step, _sum_over_n(d_written, writer) * rows.until_end)
+        d_writer += decayed(d_written, rows.until_end * rows.size, is_packed)
+        store(to_end, by_step, decayed(_sum_over_n(d_written, writer), rows.until_end, is_packed))
         d_read = dot(load(d_ungated, by_column, when=is_real), state, None, tf32)
-        d_reader += d_read * since_start(rows)
+        d_reader += decayed(d_read, since_start(rows), is_packed)
         # A path through the whole chunk passes the same steps as one to its last output.
-        through = across(decays, at) * tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
+        through = tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
+        through = decayed(through, across(decays, at), is_packed)
         at_last = tl.where(steps[:, None] == tiles.chunk - 1, through, 0.0)
-        store(from_start, by_step, _sum_over_n(d_read, reader) * since_start(rows) + at_last)
+        to_outputs = decayed(_sum_over_n(d_read, reader), since_start(rows), is_packed)
+        store(from_start, by_step, to_outputs + at_last)
 
     store(d_B, (part,) + by_n, d_writer)
     store(d_C, (part,) + by_n, d_reader)

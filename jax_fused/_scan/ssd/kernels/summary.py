@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._scan.kernels.spans import summarised
-from jax_fused._scan.kernels.tokens import PADDING, load_marks
+from jax_fused._scan.kernels.tokens import PADDING, decayed, load_marks
 from jax_fused._scan.ssd.kernels.chunk import across, steps_as_columns, write
 from jax_fused._triton.addressing import coordinates, load, store
 from jax_fused._triton.arguments import View
@@ -38,7 +38,8 @@ def ssd_scan_summary(
         is_real = load_marks(marks, batch, time[None, :]) != PADDING
         inputs = load(signal, (batch, time[None, :], group, head, column[:, None]), when=is_real)
         writes, decay = load(writer, (batch, time[:, None], group, n)), across(decays, at)
-        total = write(total * decay, inputs, writes, steps_as_columns(decays, at), reverse, tf32)
+        total = decayed(total, decay, marks is not None)
+        total = write(total, inputs, writes, steps_as_columns(decays, at), reverse, tf32)
         kept *= decay
 
     store(sums, (batch, index, group, head, column[:, None], n), total)

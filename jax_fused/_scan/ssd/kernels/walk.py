@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._scan.kernels.spans import bounds
-from jax_fused._scan.kernels.tokens import PADDING, load_marks, load_or_zero
+from jax_fused._scan.kernels.tokens import PADDING, decayed, load_marks, load_or_zero
 from jax_fused._scan.ssd.kernels.chunk import (
     across,
     between,
@@ -41,6 +41,7 @@ def ssd_scan_walk(
     tiles: tl.constexpr,
 ) -> None:
     chunks: tl.constexpr = decays.layout.shape[3]
+    is_packed: tl.constexpr = marks is not None
     batch, span, group, head, block = coordinates(grid, tl.program_id(0))
     first, end = bounds(span, span_chunks, chunks)
     column = block * tiles.columns + tl.arange(0, tiles.columns)
@@ -65,14 +66,15 @@ def ssd_scan_walk(
         rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
 
         out = dot(reads, tl.trans(state.to(reads.dtype)), None, tf32)
-        out *= rows.until_end * rows.size if reverse else since_start(rows)
+        out = decayed(out, rows.until_end * rows.size if reverse else since_start(rows), is_packed)
         shares = between(rows, columns, reverse) * (rows.size if reverse else columns.size)
-        weights = dot(reads, tl.trans(writes), None, tf32) * shares
+        weights = decayed(dot(reads, tl.trans(writes), None, tf32), shares, is_packed)
         out = dot(weights, inputs, out, tf32)
         # A second load, since Triton does not prefetch a tile that is also used transposed.
         by_time = (batch, time[None, :], group, head, column[:, None])
         transposed = load(signal, by_time, when=tl.trans(is_real))
-        state = write(state * across(decays, at), transposed, writes, columns, reverse, tf32)
+        kept = decayed(state, across(decays, at), is_packed)
+        state = write(kept, transposed, writes, columns, reverse, tf32)
 
         if D is not None:
             out += skip * inputs.to(tl.float32)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jax_fused._scan.kernels.tokens import CONTINUES, decay, precise_softplus, silu
+from jax_fused._scan.kernels.tokens import decay, precise_softplus, silu
 from jax_fused._triton.addressing import coordinates, load, load_broadcast, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import LOG2_E
@@ -41,7 +41,7 @@ def scan_step(
     if lowest is not None:
         step = tl.where(step < lowest, lowest, tl.where(step > highest, highest, step))
     signal, rates = load(x, by_row).to(tl.float32), load_broadcast(A, in_weights + (n,)) * LOG2_E
-    tile = decay(step * rates, CONTINUES) * tile + (step * signal) * load(B, by_n).to(tl.float32)
+    tile = decay(step * rates) * tile + (step * signal) * load(B, by_n).to(tl.float32)
     out = tl.sum(tile * load(C, by_n).to(tl.float32), 1, keep_dims=True)
     if D is not None:
         out += load(D, in_weights) * signal
