@@ -64,7 +64,7 @@ def _on_hopper(
         inputs["a"] = _pad_rank(arrays["a"].astype(dtype), 0 if options.transposed else 1)
         rank = cdiv(size.rank, TMA_MULTIPLE) * TMA_MULTIPLE
         outputs["hidden"] = jax.ShapeDtypeStruct((size.rows, rank), dtype)
-        outputs["ready"] = jax.ShapeDtypeStruct((cdiv(size.rows, tiles.rows),), jnp.int32)
+        outputs["ready"] = jax.ShapeDtypeStruct((cdiv(size.rows, tiles.rows) + 1,), jnp.int32)
     else:
         inputs["a"], outputs["ready"] = None, None
         tiles = dataclasses.replace(tiles, projectors=0)

@@ -1,7 +1,8 @@
 """Gluon device code for Hopper: flags by which a program tells others that its TMA writes are done.
 
-Flags are zeroed int32. A program that raises them must wait for none, and have a lower number than
-those that do: then it is running whenever they are.
+Flags are zeroed int32. CUDA starts programs in no promised order, so roles go by `arrival`. A
+program that raises flags must wait for none, and have arrived before those that do: then it is
+running whenever they are.
 """
 
 import triton.language as tl
@@ -15,6 +16,12 @@ from jax_fused._triton.arguments import View
 @gluon.jit
 def _execute(assembly: gl.constexpr) -> None:
     gl.inline_asm_elementwise(assembly, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def arrival(flags: View) -> gl.tensor:
+    """How many programs started before this one. The first vmap element's last flag counts them."""
+    return gl.atomic_add(flags.data + (flags.layout.size - 1), 1, sem="relaxed")
 
 
 @gluon.jit

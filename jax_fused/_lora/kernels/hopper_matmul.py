@@ -2,7 +2,7 @@
 
 The update is only more steps of the base matmul: tiles of `hidden` and `b` follow those of `x` and
 `w` through the same rings. With noise they go first, so that the update is masked alone.
-Given `a`, the first few programs compute `hidden` for the others.
+Given `a`, the first few programs to arrive compute `hidden` for the others.
 """
 
 from triton.experimental import gluon
@@ -20,16 +20,16 @@ from jax_fused._lora.kernels.hopper_products import (
 from jax_fused._lora.kernels.hopper_projection import project, projectors
 from jax_fused._lora.kernels.order import tile_origin
 from jax_fused._triton.arguments import View
-from jax_fused._triton.flags import await_flag
+from jax_fused._triton.flags import arrival, await_flag
 from jax_fused._triton.hopper import allocate_ring, allocate_tiles, write
 from jax_fused._triton.warp_groups import accumulator_layout, rounded_here
 
 
 @gluon.jit
-def _share(grid: gl.constexpr, tiles: gl.constexpr) -> gl.tuple:
+def _share(grid: gl.constexpr, program: gl.tensor, tiles: gl.constexpr) -> gl.tuple:
     """The range of this program's tiles, counted over all vmap elements."""
     count: gl.constexpr = grid.total // grid.shape[0] * (grid.shape[0] - tiles.projectors)
-    return gl.program_id(0) - projectors(tiles), count, gl.num_programs(0) - projectors(tiles)
+    return program - projectors(tiles), count, gl.num_programs(0) - projectors(tiles)
 
 
 @gluon.jit
@@ -41,6 +41,7 @@ def _work_item(grid: gl.constexpr, tile: gl.tensor, tiles: gl.constexpr) -> gl.t
 @gluon.jit
 def _load(
     grid: gl.constexpr,
+    program: gl.tensor,
     products: gl.tuple,
     ready: View,
     rings: gl.tuple,
@@ -49,7 +50,7 @@ def _load(
     tiles: gl.constexpr,
 ) -> None:
     turn = 0
-    first, count, stride = _share(grid, tiles)
+    first, count, stride = _share(grid, program, tiles)
     for tile in range(first, count, stride):
         work = _work_item(grid, tile, tiles)
         row, column = tile_origin(grid, work, output, tiles)
@@ -78,6 +79,7 @@ def _write_part(
 @gluon.jit
 def _compute(
     grid: gl.constexpr,
+    program: gl.tensor,
     epilogue: Epilogue,
     noise: Noise,
     y: View,
@@ -91,7 +93,7 @@ def _compute(
     layout: gl.constexpr = accumulator_layout(tiles.warps, tiles.columns)
     staging = allocate_tiles(y, 1).index(0)
     turn = 0
-    first, count, stride = _share(grid, tiles)
+    first, count, stride = _share(grid, program, tiles)
     # A tile is written while the next one's first steps run. The first write misses y.
     done = gl.zeros([tiles.rows, tiles.columns], staging.dtype, layout)
     done_at = (gl.to_tensor(y.layout.shape[0]), gl.to_tensor(0), gl.to_tensor(0))
@@ -127,6 +129,7 @@ def _compute(
 @gluon.jit
 def _multiply_tiles(
     grid: gl.constexpr,
+    program: gl.tensor,
     x: View,
     w: View,
     hidden: View,
@@ -153,9 +156,21 @@ def _multiply_tiles(
         [
             (
                 _compute,
-                (grid, epilogue, noise, y, total, rings, masked_steps, steps, problem, tiles),
+                (
+                    grid,
+                    program,
+                    epilogue,
+                    noise,
+                    y,
+                    total,
+                    rings,
+                    masked_steps,
+                    steps,
+                    problem,
+                    tiles,
+                ),
             ),
-            (_load, (grid, products, ready, rings, y.layout, problem, tiles)),
+            (_load, (grid, program, products, ready, rings, y.layout, problem, tiles)),
         ],
         [1],
         [40],
@@ -178,8 +193,11 @@ def lora_matmul_hopper(
     problem: gl.constexpr,
     tiles: gl.constexpr,
 ) -> None:
-    """With `a`, `hidden` is an output, and `ready` has a flag for each of its tiles."""
-    if a is not None and gl.program_id(0) < projectors(tiles):
-        project(grid, x, a, hidden, ready, problem, tiles)
+    """With `a`, `hidden` is an output, and `ready` has a flag for each tile of it, and one more."""
+    program = gl.program_id(0) if a is None else arrival(ready)
+    if a is not None and program < projectors(tiles):
+        project(grid, program, x, a, hidden, ready, problem, tiles)
     else:
-        _multiply_tiles(grid, x, w, hidden, ready, b, epilogue, noise, y, total, problem, tiles)
+        _multiply_tiles(
+            grid, program, x, w, hidden, ready, b, epilogue, noise, y, total, problem, tiles
+        )

@@ -24,12 +24,14 @@ def projectors(tiles: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _place(grid: gl.constexpr, item: gl.tensor, ready: View) -> gl.tuple:
     """A work item of its vmap element, and its tile of rows."""
-    return item // ready.layout.size * grid.shape[0], item % ready.layout.size
+    row_tiles: gl.constexpr = ready.layout.size - 1
+    return item // row_tiles * grid.shape[0], item % row_tiles
 
 
 @gluon.jit
 def _load(
     grid: gl.constexpr,
+    program: gl.tensor,
     x: View,
     a: View,
     ready: View,
@@ -39,7 +41,7 @@ def _load(
     tiles: gl.constexpr,
 ) -> None:
     turn = 0
-    for item in range(gl.program_id(0), count, projectors(tiles)):
+    for item in range(program, count, projectors(tiles)):
         work, tile = _place(grid, item, ready)
         turn = load_product((x, a), rings, turn, work, tile * tiles.rows, 0, problem, tiles)
 
@@ -47,6 +49,7 @@ def _load(
 @gluon.jit
 def _compute(
     grid: gl.constexpr,
+    program: gl.tensor,
     hidden: View,
     ready: View,
     rings: gl.tuple,
@@ -58,7 +61,7 @@ def _compute(
     layout: gl.constexpr = accumulator_layout(tiles.warps, tiles.depth)
     staging = allocate_tiles(hidden, 1).index(0)
     turn = 0
-    for item in range(gl.program_id(0), count, projectors(tiles)):
+    for item in range(program, count, projectors(tiles)):
         work, tile = _place(grid, item, ready)
         sums = gl.zeros([tiles.rows, tiles.depth], gl.float32, layout)
         running = start_step(sums, rings, turn, problem, False)
@@ -70,6 +73,7 @@ def _compute(
 @gluon.jit
 def project(
     grid: gl.constexpr,
+    program: gl.tensor,
     x: View,
     a: View,
     hidden: View,
@@ -78,13 +82,13 @@ def project(
     tiles: gl.constexpr,
 ) -> None:
     """The rank is at most the depth of one step."""
-    count: gl.constexpr = grid.total // grid.shape[0] * ready.layout.size
+    count: gl.constexpr = grid.total // grid.shape[0] * (ready.layout.size - 1)
     steps: gl.constexpr = steps_of(x.layout, tiles.depth)
     rings = (allocate_ring(x, _STAGES, 1), allocate_ring(a, _STAGES, 1))
     gl.warp_specialize(
         [
-            (_compute, (grid, hidden, ready, rings, count, steps, problem, tiles)),
-            (_load, (grid, x, a, ready, rings, count, problem, tiles)),
+            (_compute, (grid, program, hidden, ready, rings, count, steps, problem, tiles)),
+            (_load, (grid, program, x, a, ready, rings, count, problem, tiles)),
         ],
         [1],
         [40],
