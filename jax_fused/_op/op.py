@@ -64,7 +64,10 @@ class Op:
             return op.bind(operands)
         # Outside the primitive, so that JAX can transform it freely.
         explicit.refuse_nested_shard_map(op.definition.name, op.rule, types)
-        return op.named_for_checkpoint(op.plain(types)(operands))
+        if not jax.config.values["jax_disable_jit"]:
+            return op.named_for_checkpoint(op.plain(types)(operands))
+        with jax.disable_jit(False):  # Or `jax.debug_infs` would stop at a mask's own -inf.
+            return op.named_for_checkpoint(_jitted_reference(op, operands))
 
     def bind(self, operands: Mapping[str, jax.Array]) -> Arrays:
         primitive = primitive_named(self.definition.name)
@@ -128,3 +131,8 @@ class Op:
         for level, shared in enumerate(self.vmaps):
             rules.append(rules[-1].widened(string.ascii_uppercase[level], shared))
         return rules
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _jitted_reference(op: Op, operands: Arrays) -> Arrays:
+    return op.plain(explicit.types_of(operands))(operands)

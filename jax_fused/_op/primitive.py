@@ -6,6 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, partial_eval
 from jax.interpreters.batching import primitive_batchers
@@ -53,8 +54,14 @@ def _result_types(*operand_types: Any, op: Op) -> list[Any]:
 
 
 def _run(primitive: Primitive, *operands: jax.Array, op: Op) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(primitive, op, *operands)
+    flags = {"nan": (jax.debug_nans.value, jnp.isnan), "inf": (jax.debug_infs.value, jnp.isinf)}
+    # On a NaN, JAX would run the jitted function again without jit, which leads back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _compiled(primitive, op, *operands)
+        for kind, (is_checked, is_found) in flags.items():
+            if is_checked and any(is_found(x).any() for x in results):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive.name}")
+    return results
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
