@@ -101,12 +101,15 @@ def dora_matmul(
     Args:
       magnitude: [N], in any float dtype. `dora_norm` gives the one that changes nothing.
       norm: [N], from `dora_norm`, for weights that no longer change. If None, it is computed.
+        Inside a `shard_map` that splits K it must be given, since it is a sum over all of K.
     """
     arrays = arguments.matmul(x, w, bias)
     arrays |= arguments.low_rank_pair(arrays["w"], a=a, b=b)
     arrays["magnitude"] = arguments.vector("magnitude", magnitude, "[N]", arrays["w"].shape[1])
     if norm is not None:
         arrays["norm"] = arguments.vector("norm", norm, "[N]", arrays["w"].shape[1])
+    else:
+        arguments.check_whole_columns(arrays)
     call, arrays = arguments.call(
         "fused_dora_matmul",
         arrays,

@@ -77,6 +77,21 @@ def kronecker_pair(w: jax.Array, w1: Any, w2: Any) -> Arrays:
     return arrays
 
 
+def check_whole_columns(arrays: Arrays) -> None:
+    """A `shard_map` that splits K makes w and a vary, but not b.
+
+    It cannot sum the norm instead: weights that were gathered have the same types.
+    """
+    w, a, b = (jax.typeof(arrays[name]).manual_axis_type.varying for name in ("w", "a", "b"))
+    if axes := tuple(sorted((w & a) - b)):
+        raise ValueError(
+            f"w and a vary over the mesh axes {axes} and b does not, so each shard may hold a part "
+            "of K, but DoRA's norm is over all of it. Pass "
+            f"norm=jnp.sqrt(jax.lax.psum(dora_norm(w, a, b, scale=scale) ** 2, {axes})), or "
+            "norm=dora_norm(w, a, b, scale=scale) if each shard has all of K."
+        )
+
+
 def activation(value: Any) -> Activation | None:
     if value not in (None, *get_args(Activation)):
         raise ValueError(f'activation={value!r} is not known. Use None, "gelu", "relu" or "silu".')

@@ -51,7 +51,8 @@ def integer_array(name: str, value: Any) -> jax.Array:
     result = array(name, value)
     if not jnp.issubdtype(result.dtype, jnp.integer):
         raise ValueError(f"{name} has dtype {result.dtype}. It must hold integers.")
-    if isinstance(value, np.ndarray) and (value != value.astype(result.dtype)).any():
+    on_host = (x for x in jax.tree.leaves(value) if isinstance(x, np.ndarray | np.generic))
+    if any((x != x.astype(result.dtype)).any() for x in on_host):  # JAX would wrap them round.
         raise ValueError(f"{name} holds values that do not fit in {result.dtype}.")
     return result
 

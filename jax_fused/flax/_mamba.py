@@ -191,7 +191,7 @@ class Mamba2(_Block):
         _check_sizes(features=features, state_size=state_size, conv_width=conv_width, expand=expand)
         _check_sizes(head_size=head_size, groups=groups)
         channels = expand * features
-        if min(head_size, groups) < 1 or channels % (head_size * groups):
+        if channels % (head_size * groups):
             raise ValueError(
                 f"expand * features = {channels} must be a multiple of head_size={head_size} times "
                 f"groups={groups}."
@@ -228,11 +228,11 @@ class Mamba2(_Block):
 def _check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
         try:
-            is_size = operator.index(size) >= 0
+            is_size = operator.index(size) > 0
         except TypeError:
             is_size = False
         if not is_size:
-            raise ValueError(f"{name}={size!r} must be an integer, and not negative.")
+            raise ValueError(f"{name}={size!r} must be an integer above 0.")
 
 
 def _parts(state: Any) -> tuple:
