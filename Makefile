@@ -17,7 +17,7 @@ SUFFIX := $(if $(EXTRA),$(COMMA)$(EXTRA))
 WORKERS ?= $(if $(EXTRA),4,auto)
 CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/native/*)
 
-.PHONY: demo test test-targets test-llama test-install test-releases benchmark lint
+.PHONY: demo test fuzz test-targets test-llama test-install test-releases benchmark lint
 
 demo: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,10 @@ test: $(VENV)/has-test$(SUFFIX)
 	$(BIN)/pytest -q tests/test_memcheck.py
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not checkpoint and not matrix" \
 		--ignore tests/test_memcheck.py
+
+# Random calls of every op. FUZZ takes its options, such as FUZZ="--seed 1 --cases 600" or --help.
+fuzz: $(VENV)/has-test$(SUFFIX)
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(if $(EXTRA),,--implementation interpret) $(FUZZ)
 
 test-targets: $(VENV)/has-test$(SUFFIX)
 	$(BIN)/pytest -q -n auto --dist worksteal -m matrix

@@ -1,0 +1,199 @@
+"""Random calls of dense and paged attention."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_fused
+import oracles
+from accuracy import attention_dropout_factors
+from fuzz.case import Case
+
+_HEAD_SIZES = (*[64, 128] * 4, 8, 20, 32, 40, 72, 80, 96, 100, 120, 136, 192, 256, 256)
+_MOST_SCORES = 1.5e7
+_SUMS = ("scale", "sinks", "alibi_slopes", "bias")
+
+
+def _heads(draw):
+    key_heads = draw.by_size((1, 2), (1, 1, 2, 3, 4, 8))
+    heads = key_heads * draw.by_size((1, 2), (1, 1, 2, 3, 4, 5, 7, 8, 16))
+    sizes = [draw.by_size((5, 8, 24), _HEAD_SIZES) for _ in range(2)]
+    return heads, key_heads, sizes[0], sizes[draw.chance(0.3)]
+
+
+def _fits(batch, queries, keys, heads, *sizes):
+    return batch * heads * max(queries * keys, 2 * (queries + keys) * max(sizes)) <= _MOST_SCORES
+
+
+def _skewed(draw, query_shape, key_shape, value_shape):
+    """Real keys and values share large means, and large queries put most weight on one key."""
+    return (
+        draw.normal(query_shape, draw.pick(1, 1, 1, 3, 6)),
+        draw.normal(key_shape, draw.pick(1, 1, 2), draw.pick(0, 0, 0.5, 10)),
+        draw.normal(value_shape, draw.pick(1, 1, 10), draw.pick(0, 0, 1, 5)),
+    )
+
+
+def _shared_options(draw, case, heads, head_size, keys):
+    draw.precision(case)
+    if draw.chance(0.3):
+        case.options["scale"] = draw.pick(0.5, 2.0, -1.0, 1e-3) * head_size**-0.5
+    elif draw.chance(0.1):  # A power of two, since a traced scale rounds the query once more.
+        case.arrays["scale"] = np.asarray(draw.pick(0.125, -0.0625), np.float32)
+    if draw.chance(0.2):
+        case.options["logits_soft_cap"] = draw.pick(2.0, 30.0, 100.0)
+    if draw.chance(0.2):
+        case.arrays["sinks"] = draw.normal(heads, draw.pick(1, 5), dtype=draw.weight_dtype())
+    if draw.chance(0.2):
+        case.arrays["alibi_slopes"] = np.float32(2 ** (-8 * np.arange(1, heads + 1) / heads))
+    if draw.chance(0.35):
+        case.options["return_residual"] = True
+    if draw.chance(0.35):
+        left = draw.pick(0, 1, 63, 64, 127, 128, draw.integer(0, keys), draw.integer(0, keys))
+        window = left, draw.pick(0, 0, 1, 64, draw.integer(0, keys))
+        if draw.chance(0.3):
+            case.constants["local_window_size"] = np.int32(window)
+        else:
+            case.options["local_window_size"] = window
+    # Rounding d_logits costs dq in proportion to the keys' mean, which plain JAX may not pay.
+    has_mean = abs(np.float32(case.arrays.get("key", case.arrays.get("key_pages"))).mean()) > 5
+    sums = _SUMS + ("query",) * int(has_mean)
+    case.ill_conditioned = lambda name: name in sums or draw.dtype == "float32"
+
+
+def dense(draw):
+    decodes = draw.chance(0.2)
+    while True:
+        heads, key_heads, head_size, value_size = _heads(draw)
+        batch = draw.by_size((1, 2), (1, 2, 2, 3, 5, 8, 33 if decodes else 4))
+        longest = draw.by_size((80,), (64, 200, 700, 1500, 3000))
+        queries = draw.pick(1, 1, 2, 3, 7, 16) if decodes else draw.size(longest, 17)
+        keys = (
+            draw.size(longest * (4 if decodes else 1)) if decodes or draw.chance(0.4) else queries
+        )
+        if _fits(batch, queries, keys, heads, head_size, value_size):
+            break
+    case = Case(jax_fused.dot_product_attention, oracles.attention, draw.dtype)
+    shapes = [(batch, keys, key_heads, size) for size in (head_size, value_size)]
+    inputs = _skewed(draw, (batch, queries, heads, head_size), *shapes)
+    case.arrays |= dict(zip(("query", "key", "value"), inputs, strict=True))
+    _shared_options(draw, case, heads, head_size, keys)
+    scores = (batch, heads, queries, keys)
+    case.options["is_causal"] = draw.chance(0.55)
+    if draw.chance(0.2):
+        shape = [size if draw.chance(0.6) else 1 for size in scores]
+        case.arrays["bias"] = draw.normal(shape, draw.pick(1, 4), dtype=draw.weight_dtype())
+    if draw.chance(0.2):
+        shape = [size if draw.chance(0.6) else 1 for size in scores]
+        case.constants["mask"] = draw.generator.random(shape) < draw.pick(0.02, 0.5, 0.9)
+    if draw.chance(0.6 if decodes else 0.3):
+        if draw.chance(0.5):
+            case.options["query_offset"] = draw.pick(keys - queries, draw.integer(-queries, keys))
+        else:
+            offsets = draw.generator.integers(-queries, keys, draw.pick((), batch), np.int32)
+            case.constants["query_offset"] = np.asarray(offsets)
+    if keys <= 1100 and batch * keys * keys <= _MOST_SCORES and draw.chance(0.15):
+        _dropout(draw, case, scores)
+    if draw.chance(0.3):
+        case.options["deterministic_backward"] = True
+    else:
+        case.unrepeatable = ("query", "scale")
+    _pad(draw, case, scores)
+    return case
+
+
+def _dropout(draw, case, scores):
+    rate, key = draw.pick(0.1, 0.5), jax.random.key(draw.integer(0, 999))
+    broadcast = {"broadcast_dropout": draw.chance(0.3)}
+    case.own_options |= {"dropout_rate": rate, "dropout_key": key, **broadcast}
+    is_kept = attention_dropout_factors(scores, rate, key, **broadcast) > 0
+    case.oracle_arrays["dropout_factors"] = np.float32(is_kept) / np.float32(1 - rate)
+
+
+def _pad(draw, case, scores):
+    batch, _, queries, keys = scores
+    is_padding = [np.zeros((batch, length), bool) for length in (queries, keys)]
+    for name, padding in zip(
+        ("query_seq_lengths", "key_value_seq_lengths"), is_padding, strict=True
+    ):
+        if draw.chance(0.35):
+            most = padding.shape[1]
+            lengths = [draw.pick(0, most, *(draw.size(most) for _ in range(4))) for _ in padding]
+            case.constants[name] = np.int32(lengths)
+            padding |= np.arange(most) >= case.constants[name][:, None]
+    if draw.chance(0.35):
+        ids = draw.segment_ids(batch, max(queries, keys))
+        pair, chosen = (ids[:, -queries:], ids[:, :keys]), draw.one_document(ids)
+        case.constants["segment_ids"] = ids if queries == keys else pair
+        is_padding = [padding | (own < 0) for padding, own in zip(is_padding, pair, strict=True)]
+        _mark_tokens(case, case.document, *(own == chosen for own in pair))
+    _mark_tokens(case, case.padding, *is_padding)
+    if "bias" in case.arrays and case.arrays["bias"].shape[::2] == scores[::2]:
+        case.padding["bias"] = is_padding[0][:, None, :, None]
+
+
+def _mark_tokens(case, masks, of_queries, of_keys):
+    case.mark(masks, of_queries, "query")
+    case.mark(masks, of_keys, "key", "value")
+    masks |= {"output 0": masks["query"], "output 1": of_queries[..., None]}
+
+
+def paged(draw):
+    while True:
+        heads, key_heads, head_size, value_size = _heads(draw)
+        batch = draw.by_size((1, 3), (1, 2, 3, 8, 17, 40))
+        queries = draw.pick(1, 1, 1, 2, 5, 16, 17, draw.size(draw.by_size((30,), (600,))))
+        page_size = draw.by_size((1, 3, 16), (1, 3, 7, 16, 16, 16, 32, 48, 64, 256, 1000))
+        max_pages = max(draw.size(draw.by_size((70,), (300, 2000, 9000))) // page_size, 1)
+        capacity, pages = max_pages * page_size, batch * max_pages + draw.integer(0, 3)
+        if _fits(batch, queries, capacity, heads, head_size, value_size) and pages <= 2000:
+            break
+    case = Case(jax_fused.paged_attention, oracles.paged_attention, draw.dtype)
+    shapes = [(pages, page_size, key_heads, size) for size in (head_size, value_size)]
+    inputs = _skewed(draw, (batch, queries, heads, head_size), *shapes)
+    case.arrays |= dict(zip(("query", "key_pages", "value_pages"), inputs, strict=True))
+    _shared_options(draw, case, heads, head_size, capacity)
+    case.options["is_causal"] = draw.chance(0.8)
+    table = draw.generator.permutation(pages)[: batch * max_pages].reshape(batch, max_pages)
+    if draw.chance(0.3):
+        is_missing = draw.generator.random(table.shape) < 0.15
+        table = np.where(is_missing, draw.pick(-1, pages, 2**31 - 1, -(2**31)), table)
+    if draw.chance(0.4):
+        case.public, case.oracle = _append_and_attend, _write_and_attend
+        for name, size in (("new_key", head_size), ("new_value", value_size)):
+            case.arrays[name] = draw.normal((batch, queries, key_heads, size))
+        case.constants["counts"] = draw.generator.integers(0, queries + 1, batch, np.int32)
+    elif draw.chance(0.5):
+        shared = draw.integer(1, max_pages)
+        table[:, :shared] = table[0, :shared]
+    lengths = [draw.pick(0, capacity + 2, *(draw.size(capacity) for _ in range(4))) for _ in table]
+    case.constants |= {"page_table": np.int32(table), "lengths": np.int32(lengths)}
+    page_of = table.repeat(page_size, 1)
+    is_used = (np.arange(capacity) < np.c_[lengths]) & (page_of >= 0) & (page_of < pages)
+    is_free = np.ones((pages, page_size), bool)
+    is_free[page_of[is_used], np.nonzero(is_used)[1] % page_size] = False
+    case.mark(case.padding, is_free, "key_pages", "value_pages")
+    return case
+
+
+def _append_and_attend(new_key, new_value, counts, key_pages, value_pages, **others):
+    where = others["page_table"], others["lengths"]
+    pools = jax_fused.append_to_pages(
+        new_key, new_value, key_pages, value_pages, *where, counts=counts
+    )
+    return jax_fused.paged_attention(key_pages=pools[0], value_pages=pools[1], **others)
+
+
+def _write_and_attend(new_key, new_value, counts, key_pages, value_pages, **others):
+    """Each slot looks up which sequence owns it, and which of its new tokens belongs there."""
+    table, lengths, queries = others["page_table"], others["lengths"], new_key.shape[1]
+    owns = table.ravel() == jnp.arange(len(key_pages))[:, None]
+    sequence, entry = jnp.divmod(owns.argmax(1, keepdims=True), table.shape[1])
+    position = entry * key_pages.shape[1] + jnp.arange(key_pages.shape[1])
+    token = position - lengths[sequence] + queries
+    is_new = owns.any(1, keepdims=True) & (token >= queries - counts[sequence]) & (token < queries)
+    key_pages, value_pages = (
+        jnp.where(is_new[..., None, None], new[sequence, token.clip(0, queries - 1)], pool)
+        for new, pool in ((new_key, key_pages), (new_value, value_pages))
+    )
+    return oracles.paged_attention(key_pages=key_pages, value_pages=value_pages, **others)
