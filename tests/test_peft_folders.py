@@ -127,6 +127,51 @@ def test_fan_in_fan_out_describes_the_base_alone(tmp_path):
     np.testing.assert_array_equal(adapter.layers[UP].a, tensors[key(UP, "lora_A.weight")].T)
 
 
+def adapter_of(shapes, fan_in_fan_out):
+    layers = {k: peft.LoRA(normal(0, (K, 2)), normal(1, (2, N))) for k, (K, N) in shapes.items()}
+    return peft.Adapter(layers, {"fan_in_fan_out": fan_in_fan_out})
+
+
+VIT = {"encoder.layer.0.attention.query": (8, 8), "encoder.layer.0.output.dense": (32, 8)}
+GPT2 = {"decoder.h.0.attn.c_proj": (8, 8), "decoder.h.0.mlp.c_fc": (8, 32)}
+
+
+@pytest.mark.parametrize("saved_flag", [False, True])
+def test_the_flag_of_a_mixed_model_is_not_trusted(saved_flag):
+    adapter = adapter_of(VIT | GPT2, saved_flag)
+    for name, shape in (VIT | GPT2).items():
+        w = normal(2, shape)
+        stored = w if name in GPT2 else w.T
+        given = adapter.base_weight(stored, fan_in_fan_out=name in GPT2)
+        np.testing.assert_array_equal(given, w)
+        with pytest.raises(ValueError, match="not known.*fan_in_fan_out=True for a Conv1D"):
+            adapter.base_weight(stored)
+        if shape == (8, 8):
+            with pytest.raises(ValueError, match=f"layout of {name} is not known"):
+                adapter.base_weight(stored, name)
+        else:
+            np.testing.assert_array_equal(adapter.base_weight(stored, name), w)
+
+
+@pytest.mark.parametrize(("shapes", "saved_flag"), [(VIT, False), (GPT2, True), (GPT2, False)])
+def test_the_flag_holds_for_layers_of_one_class(shapes, saved_flag):
+    adapter = adapter_of(shapes, saved_flag)
+    for name, shape in shapes.items():
+        w = normal(2, shape)
+        for given in (None, name):
+            np.testing.assert_array_equal(adapter.base_weight(w if saved_flag else w.T, given), w)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_base_weight_must_fit_its_named_layer(tmp_path, kind):
+    write(tmp_path, kind)
+    adapter = peft.load(tmp_path)
+    with pytest.raises(ValueError, match=r"\[K, N\] = \(24, 40\), but the weight is \(24, 24\)"):
+        adapter.base_weight(np.zeros((24, 24)), UP)
+    with pytest.raises(ValueError, match="no layer 'up'"):
+        adapter.base_weight(np.zeros((40, 24)), "up")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_from_windows_and_a_newer_peft(tmp_path, encoding):
     write(tmp_path, use_something_new=False, new_config=None)
@@ -255,7 +300,7 @@ def test_what_peft_could_not_load_is_not_saved(tmp_path, layers, config, message
 
 @pytest.mark.parametrize("had", [[CONFIG, WEIGHTS], [CONFIG], []], ids=["both", "config", "none"])
 @pytest.mark.parametrize(
-    ("call", "count"), [("fsync", 0), ("fsync", 1), *itertools.product(["replace"], range(4))]
+    ("call", "count"), [*itertools.product(["fsync"], range(3)), *itertools.product(["replace"], range(4))]
 )
 def test_a_write_that_fails_or_is_killed_leaves_the_old_adapter(
     tmp_path, monkeypatch, had, call, count
@@ -289,6 +334,108 @@ def test_a_write_that_fails_or_is_killed_leaves_the_old_adapter(
     peft.save(killed, new)
     assert_same_bits(peft.load(killed).layers, new)
     assert contents(killed).keys() == {CONFIG, WEIGHTS, "README.md"}
+
+
+def killed_save(folder, layers, moves):
+    """Leaves the folder as a process would that died after so many `moves`."""
+    calls, replace = itertools.count(), os.replace
+
+    def dying(*arguments):
+        if next(calls) >= moves:
+            raise KeyboardInterrupt
+        replace(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", dying)
+        peft.save(folder, layers)
+
+
+def failed_save(folder):
+    def full(_):
+        raise OSError("No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", full)
+        peft.save(folder, {UP: lora(9, 9.0)})
+
+
+@pytest.mark.parametrize("moves", range(4))
+@pytest.mark.parametrize("backup", [(7, 4.0), (7, 2.0), (0, 4.0), (0, 2.0), (5, 3.0)])
+def test_a_backup_that_is_copied_in_after_a_killed_save_is_the_adapter(tmp_path, moves, backup):
+    folder, layers = tmp_path / "adapter", {UP: lora(*backup)}
+    peft.save(tmp_path / "backup", layers)
+    peft.save(folder, {UP: lora()})
+    killed_save(folder, {UP: lora(5, 3.0)}, moves)
+    shutil.copytree(tmp_path / "backup", folder, dirs_exist_ok=True)
+    assert_same_bits(peft.load(folder).layers, layers)
+    failed_save(folder)
+    assert contents(folder) == contents(tmp_path / "backup")
+
+
+@pytest.mark.parametrize("moves", [2, 3])
+@pytest.mark.parametrize("name", [CONFIG, WEIGHTS])
+def test_half_a_backup_is_not_mixed_with_the_old_adapter(tmp_path, moves, name):
+    folder = tmp_path / "adapter"
+    peft.save(tmp_path / "backup", {UP: lora(7, 4.0)})
+    peft.save(folder, {UP: lora()})
+    killed_save(folder, {UP: lora(5, 3.0)}, moves)
+    shutil.copy(tmp_path / "backup" / name, folder)
+    before = contents(folder)
+    for use in (peft.load, lambda folder: peft.save(folder, {UP: lora()})):
+        with pytest.raises(ValueError, match=f"{name} was copied in .* Copy in both"):
+            use(folder)
+    assert contents(folder) == before
+    (folder / name).unlink()
+    assert_same_bits(peft.load(folder).layers, {UP: lora()})
+
+
+@pytest.mark.parametrize("seed", [0, 5], ids=["same weights", "other weights"])
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(range(1, 4), range(3))))
+def test_two_killed_saves_leave_the_old_adapter(tmp_path, seed, first, second):
+    peft.save(tmp_path, {UP: lora()})
+    before = contents(tmp_path)
+    for moves in (first, second):
+        killed_save(tmp_path, {UP: lora(seed, 3.0)}, moves)
+        assert_same_bits(peft.load(tmp_path).layers, {UP: lora()})
+    failed_save(tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("moves", range(4))
+def test_what_a_killed_save_of_the_first_release_left_opens(tmp_path, moves):
+    new, old = tmp_path / ".saving/new", tmp_path / ".saving/old"
+    peft.save(tmp_path, {UP: lora()})
+    peft.save(new, {UP: lora(5, 3.0)})
+    old.mkdir()
+    steps = [(tmp_path, old, CONFIG), (tmp_path, old, WEIGHTS), (new, tmp_path, WEIGHTS)]
+    for source, destination, name in steps[:moves]:
+        os.replace(source / name, destination / name)
+    assert_same_bits(peft.load(tmp_path).layers, {UP: lora()})
+    failed_save(tmp_path)
+    assert_same_bits(peft.load(tmp_path).layers, {UP: lora()})
+
+
+def test_links_into_a_hub_cache_outlive_a_killed_save(tmp_path):
+    folder = tmp_path / "snapshot"
+    peft.save(tmp_path / "blobs", {UP: lora()})
+    folder.mkdir()
+    for name in (CONFIG, WEIGHTS):
+        (folder / name).symlink_to(f"../blobs/{name}")
+    killed_save(folder, {UP: lora(5, 3.0)}, 3)
+    assert_same_bits(peft.load(folder).layers, {UP: lora()})
+    failed_save(folder)
+    assert contents(folder) == contents(tmp_path / "blobs")
+
+
+def test_saving_keeps_the_modes_and_a_users_own_folder(tmp_path):
+    peft.save(tmp_path, {UP: lora()})
+    peft.save(tmp_path / ".saving/old", {UP: lora(7)})
+    own, modes = contents(tmp_path / ".saving"), {CONFIG: 0o664, WEIGHTS: 0o600}
+    for name, mode in modes.items():
+        (tmp_path / name).chmod(mode)
+    peft.save(tmp_path, {UP: lora(5)})
+    assert {name: (tmp_path / name).stat().st_mode & 0o777 for name in modes} == modes
+    assert contents(tmp_path / ".saving") == own
 
 
 def test_readers_and_writers_of_one_folder_take_turns(tmp_path):

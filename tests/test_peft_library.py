@@ -122,6 +122,33 @@ def test_both_ways(tmp_path, case, implementation):
             assert_same_layer(modules[name], layer, bases[name], "xla")
 
 
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out is set")
+def test_a_vit_with_a_gpt2_decoder_gets_no_weight_the_wrong_way_round(tmp_path):
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.ViTConfig(**sizes, intermediate_size=128), transformers.GPT2Config(**sizes)
+    )
+    base = transformers.VisionEncoderDecoderModel(config)
+    options = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    theirs = peft.get_peft_model(base, options).eval()
+    theirs.save_pretrained(tmp_path)
+    adapter, asked = jax_fused.peft.load(tmp_path), set()
+    for name, module in adapted_modules(theirs).items():
+        weight = module.base_layer.weight.detach().numpy()
+        try:
+            w = adapter.base_weight(weight, name)
+        except ValueError:
+            assert weight.shape == (32, 32)
+            is_conv1d = isinstance(module.base_layer, transformers.Conv1D)
+            w = adapter.base_weight(weight, name, fan_in_fan_out=is_conv1d)
+            asked.add(is_conv1d)
+        assert_same_layer(module, adapter.layers[name], w, "xla")
+    assert asked == {False, True}
+
+
 def test_lokr_splits_a_dimension_as_peft_does():
     from peft.tuners.lokr.layer import factorization
 

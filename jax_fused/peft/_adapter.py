@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fused.peft import _config, _folder, _kronecker, _tensors
+from jax_fused.peft import _base_layout, _config, _folder, _kronecker, _tensors
 from jax_fused.peft._layers import DoRA, Layer, LoKr
 
 
@@ -30,9 +30,30 @@ class Adapter:
     layers: dict[str, Layer]
     config: dict[str, Any]
 
-    def base_weight(self, weight: Any) -> Any:
-        """A module's `weight` from the base's checkpoint, as the [K, N] that a layer takes."""
-        return weight if self.config.get("fan_in_fan_out") else weight.T
+    def base_weight(
+        self, weight: Any, name: str | None = None, *, fan_in_fan_out: bool | None = None
+    ) -> Any:
+        """A module's `weight` from the base's checkpoint, as the [K, N] that a layer takes.
+
+        Args:
+          name: the module's. In a model that has both Linear and Conv1D layers, it settles the
+            layout of any weight that is not square.
+          fan_in_fan_out: True if the weight is stored as [K, N], as a Conv1D's is. By default it
+            follows from the shapes, the layers' names and the config.
+
+        Raises:
+          ValueError: those do not settle the layout, or the weight does not fit the named layer.
+        """
+        stored = tuple(weight.shape)
+        shapes = {k: _tensors.base_shape(layer) for k, layer in self.layers.items()}
+        if name is not None and name not in shapes:
+            raise ValueError(f"The adapter has no layer {name!r}. One is {next(iter(shapes))!r}.")
+        if name is not None and shapes[name] not in (stored, stored[::-1]):
+            raise ValueError(f"{name} is for [K, N] = {shapes[name]}, but the weight is {stored}.")
+        if fan_in_fan_out is None:
+            saved_flag = bool(self.config.get("fan_in_fan_out"))
+            fan_in_fan_out = _base_layout.is_fan_in_fan_out(stored, name, shapes, saved_flag)
+        return weight if fan_in_fan_out else weight.T
 
 
 def load(folder: str | os.PathLike[str]) -> Adapter:
@@ -68,7 +89,7 @@ def save(
     """Writes a folder that PEFT loads. If that fails, the adapter that was there stays whole.
 
     Args:
-      folder: it is made if need be. Its other files are left alone.
+      folder: it is made if need be. Its other files are left alone, and these two keep their modes.
       layers: by module name, and all of one kind.
       config: more for adapter_config.json, such as `base_model_name_or_path`, `task_type`,
         `use_rslora` and `fan_in_fan_out`, or all of a loaded config. The kind, targets, ranks and

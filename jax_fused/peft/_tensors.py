@@ -81,6 +81,16 @@ def rank_of(layer: Layer) -> int | None:
     return dict(_sizes(layer)).get("r")
 
 
+def base_shape(layer: Layer) -> tuple[int, int]:
+    """The (K, N) of the weight that it adapts."""
+    if isinstance(layer, LoKr):
+        ends = (f if isinstance(f, tuple) else (f, f) for f in (layer.w1, layer.w2))
+        (k1, n1), (k2, n2) = ((a.shape[0], b.shape[1]) for a, b in ends)
+        return k1 * k2, n1 * n2
+    sizes = dict(_sizes(layer))
+    return sizes["K"], sizes["N"]
+
+
 def _sizes(layer: Layer) -> list[tuple[str, int]]:
     """Each array's word on the inputs, the outputs and the rank."""
     if isinstance(layer, LoKr):
