@@ -40,7 +40,7 @@ def argument_parser() -> argparse.ArgumentParser:
         default="bfloat16" if on_gpu else "float32",
         help="of the frozen weights and the activations",
     )
-    add("--implementation", choices=["triton", "xla"], help="if None, chosen by platform")
+    add("--implementation", choices=["triton", "interpret", "xla"], help="else chosen by platform")
     return parser
 
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jax_fused
 import meshes
 import oracles
-from accuracy import assert_close, dropout_factors, loha_inputs, lora_inputs
+from accuracy import assert_close, dora_inputs, dropout_factors, loha_inputs, lora_inputs
 from catalog import ADAPTERS, LOHA, LORA, for_each, with_gradients
 from meshes import for_each_axis_type, make_mesh, placed
 from programs import collectives, moved_shapes
@@ -152,3 +152,26 @@ def test_an_activation_follows_the_sum_under_vmap(axis_type):
         run(LORA.using("interpret")), arrays, make_mesh((2, 2), axis_type), specs
     )
     assert_close(actual, run(functools.partial(oracles.lora, scale=0.5))(arrays))
+
+
+@for_each_path
+def test_row_parallel_dora_in_a_shard_map_needs_its_norm(path):
+    arrays = dora_inputs((6,), 16, 32, 5)
+    specs = dict.fromkeys(arrays, P()) | {"x": P(None, "model"), "w": P("model"), "a": P("model")}
+
+    def row_parallel(arrays, sums_norm):
+        bias, weights = arrays.pop("bias"), [arrays[name] for name in "wab"]
+        if sums_norm:
+            squares = jax_fused.dora_norm(*weights, implementation=path) ** 2
+            arrays["norm"] = jax.numpy.sqrt(jax.lax.psum(squares, "model"))
+        return jax.lax.psum(jax_fused.dora_matmul(**arrays, implementation=path), "model") + bias
+
+    def sharded(sums_norm, **arrays):
+        body = functools.partial(row_parallel, sums_norm=sums_norm)
+        mesh = make_mesh((1, 4), meshes.AUTO)
+        return jax.shard_map(body, mesh=mesh, in_specs=(specs,), out_specs=P())(arrays)
+
+    with pytest.raises(ValueError, match=r"norm=jnp.sqrt\(jax.lax.psum\(dora_norm"):
+        jax.jit(functools.partial(sharded, False))(**arrays)
+    actual = jax.jit(with_gradients(functools.partial(sharded, True)))(arrays)
+    assert_close(actual, jax.jit(with_gradients(oracles.dora))(arrays))

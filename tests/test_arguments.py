@@ -56,6 +56,8 @@ IDS = zeros(4, 17, dtype="int64")
         (ATTENTION, {"local_window_size": (1, 2, 3)}, "must be an int, or (left, right)"),
         (ATTENTION, {"local_window_size": (1.5, 2)}, "local_window_size has dtype float32"),
         (ATTENTION, {"local_window_size": (None, 2)}, "local_window_size is not an array"),
+        (ATTENTION, {"local_window_size": (-1, -1)}, "(-1, -1) holds no position"),
+        (ATTENTION, {"local_window_size": (-2, 5)}, "holds no position that is_causal allows"),
         (ATTENTION, {"query_offset": 2**30}, "query_offset=1073741824 must be within"),
         (ATTENTION, {"query_offset": [1, 2]}, "query_offset has shape (2,). It must be [B] = [4]"),
         (ATTENTION, {"segment_ids": IDS}, "17 queries and 11 keys. Pass a pair"),
@@ -174,3 +176,12 @@ def test_an_option_that_kernels_are_compiled_for_cannot_be_traced(name):
 def test_an_unknown_target():
     with pytest.raises(ValueError, match=r"target='h100' is not known. Use one of sm_80"):
         jax_fused.compile_for("h100")
+
+
+@pytest.mark.parametrize(
+    "ids", [np.int64(2**32 + 1), np.uint64(2**32), [np.int64(2**32 + 1)], 2**32 + 1], ids=repr
+)
+def test_an_adapter_id_does_not_wrap_round(ids):
+    arrays = accuracy.multi_lora_inputs((1,), 8, 8, 3, 2, "float32")
+    with pytest.raises(ValueError, match="adapter_ids"):
+        jax_fused.multi_lora_matmul(**arrays, adapter_ids=ids)

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import numpy as np
 import pytest
 
 import oracles
@@ -13,26 +12,8 @@ from accuracy import (
     attention_inputs,
     shuffled_table,
 )
+from hard_inputs import with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, paged_attention
-
-
-def with_means(arrays):
-    means = {"key": 10, "value": 5}
-    return {k: (np.float32(x) + means.get(k, 0)).astype(x.dtype) for k, x in arrays.items()}
-
-
-def with_one_heavy_key(arrays):
-    """It takes about 97% of each row's weight. A lazy maximum need not rise to it."""
-    query, key = (np.float32(arrays[name]) for name in ("query", "key"))
-    query *= 0.1
-    query[..., 0], key[..., 0] = query.shape[-1] ** 0.5, 0
-    key[:, 3, :, 0] = np.log(32 * key.shape[1])
-    key[:, -1, :, 0] = key[:, 3, :, 0] - 4
-    return arrays | {
-        "query": query.astype(arrays["key"].dtype),
-        "key": key.astype(arrays["key"].dtype),
-    }
-
 
 for_each_skew = pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
 

@@ -13,33 +13,11 @@ from accuracy import (
     attention_inputs,
     document_ids,
     normal,
-    outputs_and_gradients,
     paged_inputs,
     shuffled_table,
 )
+from hard_inputs import results_with
 from jax_fused import dot_product_attention, paged_attention
-
-
-def filled(array, where, value):
-    where = where.reshape(where.shape + (1,) * (array.ndim - where.ndim))
-    return np.where(where, value, array).astype(array.dtype)
-
-
-def results_with(attend, arrays, of_queries, of_keys):
-    """value -> all results, where the marked tokens hold it in every operand and cotangent."""
-    run = jax.jit(functools.partial(outputs_and_gradients, attend))
-    types = jax.eval_shape(attend, **arrays)
-    marked = {"query": of_queries, "key": of_keys, "value": of_keys}
-    marked["bias"] = of_queries[:, None, :, None] | of_keys[:, None, None]
-
-    def results(value):
-        given = {k: filled(x, marked[k], value) if k in marked else x for k, x in arrays.items()}
-        cotangents = jax.tree.map(
-            lambda x: filled(normal(9, x.shape, x.dtype), of_queries, value), types
-        )
-        return jax.device_get(run(given, cotangents))
-
-    return results
 
 
 def padding(kind, queries, keys):

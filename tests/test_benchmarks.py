@@ -1,4 +1,5 @@
 import json
+import types
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ import scan_scaling
 import scan_steps
 import serving
 import sharded_time
+import studies
 import tune
 
 
@@ -122,11 +124,26 @@ def test_a_candidate_changes_the_program_and_nothing_after_it():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("study", ["portable forward, head size 64", "wide, backward"])
-def test_the_tuning_script_ranks_its_candidates(study, tmp_path):
+def test_the_tuning_script_times_a_candidate_beside_todays_tiles(study, tmp_path):
     tune.main(["--small", f"--only={study}", f"--output={tmp_path}"])
-    times = [x["ms"] for x in json.loads((tmp_path / "tuning.json").read_text())["rows"]]
-    assert len(times) > 1
-    assert times == sorted(times)
+    rows = json.loads((tmp_path / "tuning.json").read_text())["rows"]
+    assert sorted(row["changes"] == "none" for row in rows) == [False, True]
+    assert all(row["ms"] > 0 for row in rows)
+
+
+def test_the_tuning_script_ranks_what_fits_and_refuses_what_is_wrong(monkeypatch):
+    study, times = studies.all_studies(True)["ssd_step"], {"none": 2.0, "slow": 3.0, "fast": 1.0}
+    monkeypatch.setattr(tune, "device_milliseconds", lambda calls, *_, **__: times)
+
+    def program(factor):
+        export = jax.export.export(jax.jit(lambda arrays: arrays["x"] * factor))
+        stored = factor and export(study.case.make_inputs()).serialize()
+        return types.SimpleNamespace(result=lambda: stored)
+
+    programs = dict.fromkeys(times, program(1)) | {"too large": program(None)}
+    assert [row["changes"] for row in tune._ranked(study, programs)] == ["fast", "none", "slow"]
+    with pytest.raises(RuntimeError, match="fast is wrong"):
+        list(tune._ranked(study, programs | {"fast": program(2)}))
 
 
 @pytest.mark.parametrize("wrong", [1.05, np.nan])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import jax
 import pytest
@@ -162,7 +163,50 @@ def test_a_damaged_entry_is_made_again(make, tmp_path, damage):
     ],
     ids=["unwritable", "compiler-variable", "source-replaced"],
 )
+@pytest.mark.filterwarnings("ignore:jax_fused cannot write")
 def test_nothing_is_stored_when(make, monkeypatch, tmp_path, hinder):
     hinder(monkeypatch, tmp_path)
     assert cache.read_or_make("key", make) == cache.read_or_make("key", make)
     assert make.count == 2
+
+
+_LOWER = """
+    import cached_steps, catalog, warnings
+    warnings.simplefilter("always", RuntimeWarning)
+    warnings.showwarning = lambda message, *_: print(message)
+    print(cached_steps.digest_for_gpu(catalog.CONV, "none"))"""
+
+
+@pytest.fixture(scope="module")
+def filled_cache(tmp_path_factory):
+    """A folder, and the digest of the program whose kernels it holds."""
+    folder = tmp_path_factory.mktemp("cache")
+    return folder, python(_LOWER, TRITON_CACHE_DIR=folder, JAX_PLATFORMS="cpu").strip()
+
+
+def test_a_truncated_cubin_in_tritons_cache_is_compiled_again(filled_cache):
+    folder, digest = filled_cache
+    shutil.rmtree(folder / "jax_fused", ignore_errors=True)
+    cubins = {path: path.read_bytes() for path in folder.rglob("*.cubin")}
+    assert cubins
+    for path, whole in cubins.items():
+        path.write_bytes(whole[: len(whole) // 2])
+    assert python(_LOWER, TRITON_CACHE_DIR=folder, JAX_PLATFORMS="cpu").strip() == digest
+    assert {path: path.read_bytes() for path in cubins} == cubins
+
+
+@pytest.mark.parametrize("is_full", [False, True], ids=["cannot be made", "full"])
+def test_a_cache_that_cannot_be_written_costs_one_warning(filled_cache, tmp_path, is_full):
+    fill = """
+    def refuse(event, arguments):
+        if event == "open" and str(arguments[0]).startswith(os.environ["TRITON_CACHE_DIR"]):
+            if arguments[2] & os.O_CREAT:
+                raise OSError(28, "No space left on device")
+    sys.addaudithook(refuse)"""
+    folder = tmp_path / "cache"
+    if not is_full:
+        folder.write_text("not a folder")
+    output = python(fill * is_full + _LOWER, TRITON_CACHE_DIR=folder, JAX_PLATFORMS="cpu")
+    warning, digest = output.splitlines()
+    assert warning.startswith(f"jax_fused cannot write to the kernel cache in {folder}")
+    assert digest == filled_cache[1]

@@ -1,10 +1,12 @@
 """The checks that other tests rely on can fail."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from accuracy import assert_accurate, assert_close, assert_same_bits
+import oracles
+from accuracy import assert_accurate, assert_close, assert_same_bits, attention_inputs
 
 
 @pytest.mark.parametrize("compare", [assert_close, assert_same_bits])
@@ -36,4 +38,20 @@ def test_an_oracle_that_overflows_excuses_nothing():
         return x * x
 
     with pytest.raises(AssertionError, match="not finite"):
-        assert_accurate(square, square, {"x": np.float16([300])})
+        assert_accurate(lambda x: x, square, {"x": np.float16([300])})
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (1e-3, 1e-3), (1, 1e-2)], ids=["unit", "small", "mixed"])
+def test_one_heads_dq_that_is_a_tenth_off_fails(sizes):
+    """`sizes` scale each head's values, and so its dq."""
+
+    def attention(query, error, **others):
+        wide = query.astype("float32")
+        wide += (wide - jax.lax.stop_gradient(wide)) * np.float32([[0], [error]])
+        return oracles.attention(query=wide.astype(query.dtype), **others)
+
+    arrays = attention_inputs(1, 32, 32, 2, 2, 16, "bfloat16")
+    arrays["value"] = (arrays["value"] * np.float32(sizes)[:, None]).astype("bfloat16")
+    assert_accurate(lambda **x: attention(**x, error=0), oracles.attention, arrays)
+    with pytest.raises(AssertionError, match=r"gradient of query is off.* head 1"):
+        assert_accurate(lambda **x: attention(**x, error=0.1), oracles.attention, arrays)

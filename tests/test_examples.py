@@ -89,11 +89,23 @@ def test_mamba_names_a_bad_file(tmp_path, capsys, text, message):
     assert message in capsys.readouterr().err
 
 
-def test_finetuning_learns_as_the_xla_path_does(finetune, capsys):
+def test_finetuning_learns(finetune, capsys):
     losses = finetune()
     assert re.search("Before: .*After: ", capsys.readouterr().out, re.DOTALL)
     assert losses[-1] < 0.6 * losses[0]
-    np.testing.assert_allclose(losses, finetune("--implementation=xla"), rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "steps"), [("interpret", 4), pytest.param("triton", 30, marks=pytest.mark.gpu)]
+)
+def test_finetuning_on_kernels_follows_the_xla_path(finetune, capsys, kernel, steps):
+    def losses(implementation):
+        found = finetune(f"--implementation={implementation}", f"--steps={steps}")
+        assert f"fused_attention_backward: {implementation}" in capsys.readouterr().out
+        return np.array(found)
+
+    actual, expected = losses(kernel), losses("xla")
+    np.testing.assert_allclose(actual, expected, atol=0.05 * (expected[0] - expected[-1]))
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_training(finetune, tmp_path, capsys):

@@ -247,7 +247,9 @@ def test_a_blocks_dtypes_and_shapes(make):
     [
         ({"implementation": "cudnn"}, "'cudnn' is not known"),
         ({"expand": 1.5}, "expand=1.5 must be an integer"),
-        ({"state_size": -1}, "state_size=-1 must be an integer, and not negative"),
+        ({"state_size": -1}, "state_size=-1 must be an integer above 0"),
+        ({"state_size": 0}, "state_size=0 must be an integer above 0"),
+        ({"expand": 0}, "expand=0 must be an integer above 0"),
         ({"rngs": 0}, "needs rngs with a params stream"),
     ],
 )

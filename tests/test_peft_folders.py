@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -144,7 +145,7 @@ def test_the_flag_of_a_mixed_model_is_not_trusted(saved_flag):
         stored = w if name in GPT2 else w.T
         given = adapter.base_weight(stored, fan_in_fan_out=name in GPT2)
         np.testing.assert_array_equal(given, w)
-        with pytest.raises(ValueError, match="not known.*fan_in_fan_out=True for a Conv1D"):
+        with pytest.raises(ValueError, match=r"not known.*fan_in_fan_out=True for a Conv1D"):
             adapter.base_weight(stored)
         if shape == (8, 8):
             with pytest.raises(ValueError, match=f"layout of {name} is not known"):
@@ -300,7 +301,8 @@ def test_what_peft_could_not_load_is_not_saved(tmp_path, layers, config, message
 
 @pytest.mark.parametrize("had", [[CONFIG, WEIGHTS], [CONFIG], []], ids=["both", "config", "none"])
 @pytest.mark.parametrize(
-    ("call", "count"), [*itertools.product(["fsync"], range(3)), *itertools.product(["replace"], range(4))]
+    ("call", "count"),
+    [*itertools.product(["fsync"], range(3)), *itertools.product(["replace"], range(4))],
 )
 def test_a_write_that_fails_or_is_killed_leaves_the_old_adapter(
     tmp_path, monkeypatch, had, call, count
@@ -345,17 +347,12 @@ def killed_save(folder, layers, moves):
             raise KeyboardInterrupt
         replace(*arguments)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(os, "replace", dying)
+    with mock.patch("os.replace", dying), pytest.raises(KeyboardInterrupt):
         peft.save(folder, layers)
 
 
 def failed_save(folder):
-    def full(_):
-        raise OSError("No space left on device")
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(os, "fsync", full)
+    with mock.patch("os.fsync", side_effect=OSError("Full")), pytest.raises(OSError, match="Full"):
         peft.save(folder, {UP: lora(9, 9.0)})
 
 

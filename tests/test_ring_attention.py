@@ -8,8 +8,16 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import oracles
-from accuracy import assert_accurate, assert_close, attention_inputs, document_ids, normal
+from accuracy import (
+    assert_accurate,
+    assert_close,
+    assert_same_bits,
+    attention_inputs,
+    document_ids,
+    normal,
+)
 from catalog import with_gradients
+from hard_inputs import results_with, with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, from_balanced_order, to_balanced_order
 from meshes import AUTO, make_mesh, placed
 from split_time import WAYS, for_each_path, for_each_way, shards, split
@@ -111,6 +119,25 @@ def test_dropout_drops_what_one_device_does(way):
 @for_each_path
 def test_shards_of_one_token(path):
     check(path, "explicit", attention_inputs(1, 4, 4, 1, 1, 8), False, count=4, is_causal=True)
+
+
+@for_each_path
+@pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
+def test_skewed_data(path, skewed):
+    check(path, "shard_map", skewed(attention_inputs(1, 72, 72, 2, 1, 64, "bfloat16")), False)
+
+
+@for_each_path
+@for_each_order
+def test_padding_may_hold_nan(path, balanced_order):
+    attend = split(functools.partial(dot_product_attention, implementation=path), "shard_map")
+    lengths = np.int32([19, 24])
+    options = {"segment_ids": IDS, "query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    ring = functools.partial(attend, **options, return_residual=True, balanced_order=balanced_order)
+    is_padding = (IDS < 0) | (np.arange(T) >= lengths[:, None])
+    with shards(3):
+        results = results_with(ring, inputs() | {"sinks": normal(5, 2)}, is_padding, is_padding)
+        assert_same_bits(results(np.nan), results(1))
 
 
 def test_the_balanced_order_pairs_an_early_part_with_a_late_one():

@@ -88,6 +88,21 @@ def test_padding_may_hold_nan(op, path):
     assert_same_bits(actual, expected)
 
 
+@for_each_recurrence
+@for_each_kind
+def test_a_document_that_overflows_stays_apart_on_later_shards(op, path):
+    ids, arrays = document_ids(7, 13), op.inputs(1, 20)
+    is_first = np.expand_dims(ids == ids[0, 0], list(range(2, arrays["x"].ndim)))
+    function = jax.jit(split(op.using(path), "explicit", timed_outputs=(True, False)))
+    with shards(4):
+        results = [
+            jax.device_get(function(**arrays | {"x": x}, segment_ids=ids))
+            for x in (np.where(is_first, np.float32(3e38), arrays["x"]), arrays["x"])
+        ]
+    assert not np.isfinite(results[0][0]).all()
+    assert_same_bits(*((y[:, 7:], state) for y, state in results))
+
+
 def test_a_width_past_the_kernels_limit():
     check(CONV, None, "explicit", conv_inputs(4, 20, 3, 9), segment_ids=IDS)
 

@@ -24,9 +24,7 @@ class Tiles:
     head: int
     value_head: int
     stages: int
-    staging_tiles: int = (
-        1  # For a group's outputs. With none, they leave through its queries' tile.
-    )
+    staging_tiles: int = 1  # For a group's outputs. With 0, they leave through its queries' tile.
 
 
 def _padded_heads(call: Call) -> list[int]:

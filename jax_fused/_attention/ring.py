@@ -19,9 +19,8 @@ from jax_fused._op.time_shards import WHOLE
 
 # The axis of time in each array that stays with the queries, and in each that travels.
 _ROWS = ("query_noise", "row_max", "row_sum", "d_log_sum_exp", "bias", "mask")
-_STAYING = dict.fromkeys(["query", "query_ids", "out", "out_low", "d_out"], 1) | dict.fromkeys(
-    _ROWS, 3
-)
+_TOKENS = ("query", "query_ids", "out", "out_low", "d_out")
+_STAYING = dict.fromkeys(_TOKENS, 1) | dict.fromkeys(_ROWS, 3)
 _TRAVELLING = {"key": 1, "value": 1, "key_ids": 1, "key_noise": 3}
 
 

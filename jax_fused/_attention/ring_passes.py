@@ -96,10 +96,8 @@ def _as_rows(beside_values: jax.Array) -> jax.Array:
 def _backward(
     of_block: Callable[..., Arrays], options: Options, wanted: Collection[str], arrays: Arrays
 ) -> Arrays:
-    unit, positions = (
-        options.unit(reference.is_biased(arrays)),
-        ring.query_positions(options, arrays),
-    )
+    unit = options.unit(reference.is_biased(arrays))
+    positions = ring.query_positions(options, arrays)
     of_rows = reference.row_gradients(unit, arrays, wanted, positions)
     wanted = [name for name in wanted if name not in of_rows]
 

@@ -169,9 +169,7 @@ class Trial:
         for name, x in actual.items():
             if (x.shape, x.dtype) != (plain[name].shape, plain[name].dtype):
                 yield f"{name} is {x.dtype}{list(x.shape)}"
-            elif np.isfinite(
-                plain[name][np.isfinite(exact[name])]
-            ).all():  # Within float16's range.
+            elif np.isfinite(plain[name][np.isfinite(exact[name])]).all():  # Within its range.
                 samples = [plain, *nearby] if is_tf32 or case.ill_conditioned(name) else [plain]
                 error = np.max([np.abs(sample[name] - exact[name]) for sample in samples], 0)
                 is_stacked = name in self.stacked or bool(self.stacked and name not in case.arrays)

@@ -19,9 +19,7 @@ _SCAN = define_scan("fused_ssd_scan", reference.forward, launch.forward, launch.
 def scan(options: Options, request: Request, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
     """Returns y [b, t, h, p] and the final state [b, h, p, n]."""
     dtype = arrays["x"].dtype
-    if (
-        dtype == "float16"
-    ):  # A state outgrows its range long before y does. TF32 has as many digits.
+    if dtype == "float16":  # A state outgrows its range before y does. TF32 has as many digits.
         arrays = arrays | {"x": arrays["x"].astype("float32")}
     chunk = chunk_size(arrays["x"].dtype, arrays["B"].shape[-1])
     # Only products read a checkpoint, and they would round it to x's dtype anyway.
