@@ -34,6 +34,11 @@ class Backend:
     # The interpreter is reached through the handler on a CPU, and by a host callback elsewhere.
     launcher: Launcher | Literal["interpreter", "callback"] = "native"
     may_use_xla: bool = False  # No kernel was asked for, so an op's table decides for each shard.
+    weights: frozenset[str] = frozenset()  # The op's operands that a scan over layers would stack.
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.target.platform == "cuda" and not self.interpreted
 
     @property
     def interpreted(self) -> bool:
@@ -48,8 +53,7 @@ class Backend:
 
     def uses_tf32(self, dtype: Any, precision: jax.lax.Precision) -> bool:
         """Whether dots round their float32 operands, as XLA's do on NVIDIA GPUs."""
-        is_nvidia = self.target.platform == "cuda" and not self.interpreted
-        return is_nvidia and dtype == "float32" and precision != jax.lax.Precision.HIGHEST
+        return self.is_nvidia and dtype == "float32" and precision != jax.lax.Precision.HIGHEST
 
 
 def _variable(name: str, *allowed: str) -> Any:

@@ -74,6 +74,10 @@ def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
     """
     row_max = jnp.where(call.arrays["row_sum"] == 0, 0, call.arrays["row_max"])
     log2_sum = jnp.log2(reference.nonzero(call.arrays["row_sum"]))
+    if merges and "query_ids" in call.arrays:
+        # A hidden weight must be 0 even in a row that overflowed, whose other weights become inf.
+        is_finite = jnp.isfinite(row_max) & jnp.isfinite(log2_sum)
+        row_max, log2_sum = jnp.where(is_finite, row_max, 0), jnp.where(is_finite, log2_sum, -1e38)
     if merges:
         exponent = row_max * (call.unit / math.log(2))
         is_small = jnp.abs(exponent) < _LARGE_EXPONENT

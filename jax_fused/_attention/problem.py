@@ -38,6 +38,7 @@ class Problem:
     dropout_threshold: int
     dropout_factor: float
     tf32: bool
+    has_ptx: bool
     rows_are_keys: bool
     band: tuple[int, ...]  # Empty if it is an array.
     has_lowest: bool
@@ -142,6 +143,7 @@ class Call:
             dropout_threshold=dropout.threshold(options.dropout_rate),
             dropout_factor=1 / (1 - options.dropout_rate),
             tf32=self.uses_tf32,
+            has_ptx=self.backend.is_nvidia,
             rows_are_keys=rows_are_keys,
             band=tuple(band) if is_static else (),
             has_lowest=self.bounds("highest" if rows_are_keys else "lowest"),

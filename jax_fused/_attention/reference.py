@@ -155,7 +155,7 @@ def _visible(options: Options, arrays: Arrays) -> jax.Array:
     visible = (start <= key_at) & (key_at < stop) & arrays.get("mask", True)
     if "query_ids" in arrays:
         query_ids, key_ids = arrays["query_ids"][:, :, None], arrays["key_ids"][:, None]
-        visible &= visibility.same_document(query_ids, key_ids)[:, None, None]
+        visible &= ((query_ids == key_ids) & (query_ids >= 0))[:, None, None]
     return visible
 
 

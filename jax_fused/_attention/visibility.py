@@ -3,7 +3,7 @@
 Causality, windows, offsets and lengths reduce to a band. A query sees a key if the key is in its
 band, both are in one document, and the dense mask keeps the pair.
 
-Triton compiles the last three functions too. It evaluates annotations unless they are strings.
+Triton compiles the last two functions too. It evaluates annotations unless they are strings.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -101,7 +101,3 @@ def joint_reach(band: "Band", first: "Any", last: "Any") -> Any:
     """The same for the rows from `first` to `last` together."""
     stop = jnp.minimum(jnp.minimum(last + 1, band.rows) + band.highest, band.columns)
     return first + band.lowest, jnp.where(first < band.rows, stop, 0)
-
-
-def same_document(row_id: "Any", column_id: "Any") -> Any:
-    return (row_id == column_id) & (row_id >= 0)

@@ -85,6 +85,9 @@ class Op:
     def function(self, backend: Backend | None) -> Callable[[Arrays], Arrays]:
         """The op by its kernel, for one shard, or with None by its reference."""
         wanted = [result.name for result in self.rule.results]
+        if backend is not None:
+            weights = frozenset(x.name for x in self.rule.operands if x.is_weight)
+            backend = dataclasses.replace(backend, weights=weights)
 
         def on_element(arrays: Arrays) -> Arrays:
             # vmap and shard_map sort the names, and another order would compile another kernel.

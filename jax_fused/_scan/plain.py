@@ -36,8 +36,8 @@ def gated(out: jax.Array, z: jax.Array | None, marks: jax.Array | None = None) -
     return without_padding(out, marks)
 
 
-def ungated_dtype(x: jax.Array) -> jax.typing.DTypeLike:
-    """Of the output that is saved before its gate. It may outgrow float16 where y does not."""
+def inner_dtype(x: jax.Array) -> jax.typing.DTypeLike:
+    """Of what is stored on the way, such as the output before its gate. It may outgrow float16."""
     return jnp.float32 if x.dtype == jnp.float16 else x.dtype
 
 

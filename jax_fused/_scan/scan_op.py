@@ -19,7 +19,7 @@ from jax_fused._op.rule import Arrays, Operand, Result, Rule
 from jax_fused._op.time_shards import TimeShards
 from jax_fused._scan.operands import SPLIT, Factors, grouped
 from jax_fused._scan.options import Options
-from jax_fused._scan.plain import ungated_dtype
+from jax_fused._scan.plain import inner_dtype
 from jax_fused._triton.arguments import cdiv
 
 
@@ -76,7 +76,7 @@ def _rule(factors: Factors, checkpoints: Checkpoints, arrays: Arrays, time: Time
     saved: list[tuple[str, str, Any]] = [
         ("checkpoints", checkpoints.factors, wide if checkpoints.is_wide else x.dtype)
     ]
-    saved += [("ungated", factors.x, ungated_dtype(x))] if "z" in arrays else []
+    saved += [("ungated", factors.x, inner_dtype(x))] if "z" in arrays else []
     results = (
         Result("y", factors.x, x.dtype),
         Result("final_state", factors.state, wide, summed="t"),

@@ -1,13 +1,14 @@
-"""Keeps a launch's results out of XLA's dynamic-slice fusion, which wraps calls in a `lax.scan`.
+"""Keeps some of a launch's arrays out of XLA's dynamic-slice fusion.
 
-That fusion lets a call read and write slices of stacked arrays. In JAX 0.11.2 it has three faults:
+In a `lax.scan`, that lets a call use slices of stacked arrays. In JAX 0.11.2 it has three faults:
 - Two results whose first contents are one operand get the same memory.
 - A result that is written straight into its stack loses its first contents.
 - If such a result has another use, the kernel runs twice.
 
-Barriers prevent all three, at the price of a copy into the stack. Inputs are read where they lie.
+Barriers prevent all three, at the price of a copy into the stack. Most inputs are read in place.
 """
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 import jax
@@ -15,6 +16,20 @@ import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
 from jax_fused._triton.arguments import Buffer, KernelCall
+
+
+def steady(call: KernelCall, inputs: Sequence[jax.Array], backend: Backend) -> list[jax.Array]:
+    """Has XLA copy an input that may be a window whose alignment changes from step to step.
+
+    The handler would copy it in some steps only, and XLA cannot update a graph to other nodes.
+    """
+
+    def may_shift(own: Buffer, x: jax.Array) -> bool:
+        inner = [size for size in x.shape if size != 1][1:]
+        return own.name not in backend.weights and math.prod(inner) * x.dtype.itemsize % 16 != 0
+
+    pairs = zip(call.inputs, inputs, strict=True)
+    return [jax.lax.optimization_barrier(x) if may_shift(own, x) else x for own, x in pairs]
 
 
 def first_contents(

@@ -189,6 +189,7 @@ def _custom_call(
     aliases = {len(arrays) + i: call.outputs.index(x) for i, x in enumerate(prefilled)}
     # ffi_call declares row-major layouts for every operand and result.
     custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=call.aliases | aliases)
+    arrays = barriers.steady(call, arrays, backend)
     return custom_call(*arrays, *barriers.apart(fills.values()), **attributes)
 
 

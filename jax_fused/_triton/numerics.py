@@ -26,10 +26,31 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.
         return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
+@triton.constexpr_function
+def _widening_assembly(is_bfloat16: bool) -> str:
+    if is_bfloat16:
+        return "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }"
+    return "{ .reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+
+
 @triton.jit
-def as_dot_sees(a: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr) -> tl.tensor:
+def _widened_in_pairs(x: tl.tensor) -> tl.tensor:
+    """NVIDIA only. To widen single values, `ptxas` also rounds them singly, which is far slower."""
+    assembly: tl.constexpr = _widening_assembly(x.dtype == tl.bfloat16)
+    return tl.inline_asm_elementwise(assembly, "=r,=r,r", [x], tl.float32, True, 2)
+
+
+@triton.jit
+def as_dot_sees(
+    a: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr, has_ptx: tl.constexpr
+) -> tl.tensor:
     """The float32 `a`, rounded as `dot` rounds it for a `b` of `dtype`."""
-    return _round_to_tf32(a) if tf32 else a.to(dtype).to(tl.float32)
+    if tf32:
+        return _round_to_tf32(a)
+    elif has_ptx and dtype != tl.float32:
+        return _widened_in_pairs(a.to(dtype))
+    else:
+        return a.to(dtype).to(tl.float32)
 
 
 @triton.jit

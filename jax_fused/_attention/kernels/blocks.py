@@ -18,7 +18,6 @@ from jax_fused._triton.numerics import split_columns
 
 _reach = shared_with_jax(visibility.reach)
 joint_reach = shared_with_jax(visibility.joint_reach)
-_same_document = shared_with_jax(visibility.same_document)
 
 
 class Sight(NamedTuple):
@@ -156,6 +155,9 @@ def sees(
     """
     row_at, column_at = (at.key, at.query) if problem.rows_are_keys else (at.query, at.key)
     start, stop = _reach(band, row_at)
+    if sight.row_ids is not None:  # As a bound, padding costs nothing for each entry.
+        row_ids = load(sight.row_ids, (at.batch, row_at), at.work)
+        stop = tl.where(row_ids >= 0, stop, 0)
     compared = column_at
     if width is not None:
         origin, compared = split_columns(column_at, width)
@@ -164,6 +166,5 @@ def sees(
     if problem.has_lowest:
         is_seen &= compared >= start
     if sight.row_ids is not None:
-        row_ids = load(sight.row_ids, (at.batch, row_at), at.work)
-        is_seen &= _same_document(row_ids, load(sight.column_ids, (at.batch, column_at), at.work))
+        is_seen &= row_ids == load(sight.column_ids, (at.batch, column_at), at.work)
     return is_seen

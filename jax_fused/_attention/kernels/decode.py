@@ -160,7 +160,7 @@ def attention_merge(
     store(out, (batch, query_at, head, features), mean)
     if out_low is not None:
         precise = mean + tl.sum(load(out_low_parts, in_parts) * shares, 0)
-        low = low_bits(precise, mean, out.data.dtype.element_ty)
+        low = low_bits(precise, mean, out.data.dtype.element_ty, problem)
         store(out_low, (batch, query_at, head, features), low)
     store(row_max, (batch, head, query_at), maximum, when=part == 0)
     store(row_sum, (batch, head, query_at), weight, when=part == 0)

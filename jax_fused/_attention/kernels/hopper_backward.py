@@ -126,6 +126,31 @@ def _own_keys(first: gl.tensor, band: Band, key: View, tiles: gl.constexpr) -> g
 
 
 @gluon.jit
+def _await_keys(
+    first: gl.tensor,
+    batch: gl.tensor,
+    band: Band,
+    work: gl.tensor,
+    round_: gl.tensor,
+    key: View,
+    sight: Sight,
+    shared: Shared,
+    problem: gl.constexpr,
+    tiles: gl.constexpr,
+    group: gl.constexpr,
+) -> None:
+    """A group multiplies its own values, and for dq every group's keys."""
+    for owner in gl.static_range(tiles.groups):
+        loaded = (acquire(shared.key_ring, round_ * tiles.groups + owner),)
+        if owner == group:
+            loaded = loaded + (acquire(shared.value_ring, round_ * tiles.groups + group),)
+        if problem.has_padded_rows:
+            start = first + owner * GROUP_ROWS
+            if start < key.layout.shape[1]:
+                zero_padding(loaded, start, sight.row_ids, band.rows, batch, work)
+
+
+@gluon.jit
 def _compute(
     grid: gl.constexpr,
     run: gl.constexpr,
@@ -141,16 +166,12 @@ def _compute(
     work, round_, turn = gl.program_id(0), 0, 0
     while work < grid.total:
         batch, team, first, band, loaded = _item(grid, run, work, arrays, sight, problem, tiles)
-        for owner in gl.static_range(tiles.groups):
-            key_tile = acquire(shared.key_ring, round_ * tiles.groups + owner)
-            if problem.has_padded_rows and arrays.d_query is not None:
-                start = first + owner * GROUP_ROWS
-                if start < arrays.key.layout.shape[1]:
-                    zero_padding((key_tile,), start, sight.row_ids, band.rows, batch, work)
+        _await_keys(
+            first, batch, band, work, round_, arrays.key, sight, shared, problem, tiles, group
+        )
         first += group * GROUP_ROWS
         blocks = blocks_seen(sight, band, batch, first, GROUP_ROWS, tiles.columns, 1, work)
         key_at, band = _own_keys(first, band, arrays.key, tiles)
-        acquire(shared.value_ring, round_ * tiles.groups + group)
 
         totals = (zeros(tiles.head), zeros(tiles.head))
         for head in range(team * members, (team + 1) * members):

@@ -75,21 +75,17 @@ def backward_step(
     query_at = row + gl.arange(0, tiles.columns, gl.SliceLayout(0, products.type.layout))
     at = Place(own.batch, own.head, query_at[None, :], own.key_at[:, None], own.work)
     scores, cap_slope = scores_of(products, terms, at, problem)
-    # Masking the scores overlaps a product, but leaves a NaN of padding or another document.
-    masks_last: gl.constexpr = problem.has_padded_rows or problem.has_padded_columns
-    if not masks_last:
-        if is_partial(own.blocks, block):
-            scores = gl.where(sees(sight, own.band, at, problem), scores, float("-inf"))
+    if is_partial(own.blocks, block):
+        scores = gl.where(sees(sight, own.band, at, problem, tiles.columns), scores, float("-inf"))
     if own.has_maximum:
         scores -= _saved(shared, turn, 0, tiles)
     weights = recomputed_weights(scores, _saved(shared, turn, 1, tiles), problem, clamps=False)
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     offset = _saved(shared, turn, 2, tiles)
     d_logits = logit_gradients(weights, d_weights, offset, terms, at, problem) * cap_slope
-    if masks_last:
-        if is_partial(own.blocks, block):
-            is_seen = sees(sight, own.band, at, problem, tiles.columns)
-            weights, d_logits = gl.where(is_seen, weights, 0.0), gl.where(is_seen, d_logits, 0.0)
+    if sight.row_ids is not None:
+        if is_partial(own.blocks, block):  # A product between two documents may overflow.
+            d_logits = gl.where(weights == 0, 0.0, d_logits)
 
     kept = as_operand(dropped(weights, terms, at, problem), d_values, d_outs.dtype)
     d_values = warpgroup_mma(kept, d_outs, d_values, is_async=True)

@@ -143,7 +143,7 @@ def _write(
     write(arrays.out, at, work, shared.staging.index(group), mean)
     if arrays.out_low is not None:
         precise = scale_rows(total, normalizer(state.rounded_sum, problem))
-        low = low_bits(precise, mean, shared.staging.dtype)
+        low = low_bits(precise, mean, shared.staging.dtype, problem)
         if tiles.staging_tiles == 2:
             write(arrays.out_low, at, work, shared.staging.index(tiles.groups + group), low)
         else:

@@ -14,7 +14,13 @@ from jax_fused._attention.kernels.hopper_padding import zero_padding
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
 from jax_fused._attention.kernels.softmax import Softmax, softmax_step
 from jax_fused._triton.hopper import acquire, release
-from jax_fused._triton.warp_groups import as_operand, computed_here, scale_rows, start_product
+from jax_fused._triton.warp_groups import (
+    as_operand,
+    computed_here,
+    rounded_here,
+    scale_rows,
+    start_product,
+)
 
 
 class Rows(NamedTuple):
@@ -75,7 +81,7 @@ def _weigh(
         if is_partial(rows.blocks, block):
             scores = gl.where(sees(sight, rows.band, at, problem, width), scores, float("-inf"))
     weights, rescale, state = softmax_step(scores, state, dtype, problem, is_lazy=True)
-    return dropped(weights, terms, at, problem), rescale, state
+    return rounded_here(dropped(weights, terms, at, problem), dtype), rescale, state
 
 
 @gluon.jit
@@ -113,9 +119,9 @@ def attend_in_series(
     dtype: gl.constexpr = queries.dtype
     _release_queries(rows, shared, tiles, start == stop)
     for block in range(stop - 1, start - 1, -1):
-        _zero_padded_values(rows, block, turn, shared, sight, problem)
         started = start_product(queries, acquire(shared.key_ring, turn))
         values = acquire(shared.value_ring, turn)
+        _zero_padded_values(rows, block, turn, shared, sight, problem)
         products = warpgroup_mma_wait(0, deps=[started])
         release(shared.key_ring, turn)
         _release_queries(rows, shared, tiles, block == start)
@@ -145,16 +151,17 @@ def attend_overlapped(
     dtype: gl.constexpr = queries.dtype
     if start < stop:
         started = start_product(queries, acquire(shared.key_ring, turn))
+        _zero_padded_values(rows, stop - 1, turn, shared, sight, problem)
         products = warpgroup_mma_wait(0, deps=[started])
         release(shared.key_ring, turn)
         weights, rescale, state = _weigh(
             products, state, rows, stop - 1, sight, terms, dtype, problem
         )
         for block in range(stop - 2, start - 1, -1):
-            _zero_padded_values(rows, block + 1, turn, shared, sight, problem)
             operand = as_operand(weights, total, dtype)
             started = start_product(queries, acquire(shared.key_ring, turn + 1))
             summing = warpgroup_mma(operand, acquire(shared.value_ring, turn), total, is_async=True)
+            _zero_padded_values(rows, block, turn + 1, shared, sight, problem)
             products = warpgroup_mma_wait(1, deps=[started])
             release(shared.key_ring, turn + 1)
             _release_queries(rows, shared, tiles, block == start)
@@ -172,7 +179,6 @@ def attend_overlapped(
             release(shared.value_ring, turn)
             total = scale_rows(total, rescale, mostly_ones=True)
             turn += 1
-        _zero_padded_values(rows, start, turn, shared, sight, problem)
         operand = as_operand(weights, total, dtype)
         total = warpgroup_mma(operand, acquire(shared.value_ring, turn), total)
         release(shared.value_ring, turn)

@@ -16,6 +16,12 @@ _ENTRIES_AT_ONCE = gl.constexpr(4096)  # They take 16 registers in each thread.
 
 
 @gluon.jit
+def _masked_bits(x: gl.tensor, bits: gl.tensor) -> gl.tensor:
+    """A selection would take each pair of entries apart."""
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [x, bits], x.dtype, True, 2)
+
+
+@gluon.jit
 def zero_padding(
     tiles: gl.tuple,
     first: gl.tensor,
@@ -37,9 +43,9 @@ def zero_padding(
         rows: gl.constexpr = _ENTRIES_AT_ONCE // tiles[0].shape[1]
         for start in gl.static_range(0, tokens, rows):
             own = first + start + gl.arange(0, rows, gl.SliceLayout(1, layout))
-            is_kept = is_real(ids, length, batch, own, work)[:, None]
+            kept_bits = -is_real(ids, length, batch, own, work).to(gl.int16)[:, None]
             for i in gl.static_range(len(tiles)):
                 part = tiles[i].slice(start, rows, 0)
-                part.store(gl.where(is_kept, part.load(layout), 0.0))
+                part.store(_masked_bits(part.load(layout), kept_bits))
         fence_async_shared()
         tl.debug_barrier()

@@ -101,7 +101,8 @@ def softmax_step(
     weights = tl.exp2(_exponents(scores, new_max[:, None], problem))
     rescale = _rescale(row_max, new_max, problem)
     if problem.sums_rounded_weights:
-        rounded_sum = rounded_sum * rescale + tl.sum(as_dot_sees(weights, dtype, problem.tf32), 1)
+        rounded = as_dot_sees(weights, dtype, problem.tf32, problem.has_ptx)
+        rounded_sum = rounded_sum * rescale + tl.sum(rounded, 1)
     return weights, rescale, Softmax(new_max, row_sum * rescale + tl.sum(weights, 1), rounded_sum)
 
 
@@ -118,9 +119,11 @@ def saved_sum(state: Softmax, problem: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def low_bits(precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def low_bits(
+    precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr, problem: tl.constexpr
+) -> tl.tensor:
     """`out_low`: what `out` lacks of `precise`, once it is stored in `dtype`."""
-    return precise - out.to(dtype).to(tl.float32)
+    return precise - as_dot_sees(out, dtype, False, problem.has_ptx)
 
 
 @triton.jit
@@ -138,7 +141,7 @@ def store_output(
     store(out, at, mean, when=when)
     if out_low is not None:
         precise = total * normalizer(state.rounded_sum, problem)[:, None]
-        store(out_low, at, low_bits(precise, mean, out.data.dtype.element_ty), when=when)
+        store(out_low, at, low_bits(precise, mean, out.data.dtype.element_ty, problem), when=when)
 
 
 @triton.jit

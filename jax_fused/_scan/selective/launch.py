@@ -10,7 +10,7 @@ from jax_fused._abi.settings import Backend
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.documents import marks_of, without_padding
 from jax_fused._scan.options import Options
-from jax_fused._scan.plain import ungated_dtype, with_length
+from jax_fused._scan.plain import inner_dtype, with_length
 from jax_fused._scan.selective import tiles as tables
 from jax_fused._scan.spans import entering_states
 from jax_fused._triton.arguments import cdiv
@@ -34,7 +34,7 @@ def forward(
     tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
     entering = _entering(backend, options, arrays, initial_state, tiles.span, reverse=False)
     checkpoints = float32(batch, cdiv(length, tables.CHUNK), groups, state[-1], channels)
-    ungated = jax.ShapeDtypeStruct(arrays["x"].shape, ungated_dtype(arrays["x"]))
+    ungated = jax.ShapeDtypeStruct(arrays["x"].shape, inner_dtype(arrays["x"]))
     results = launch(
         f"{_KERNELS}.forward:selective_scan_forward",
         backend,

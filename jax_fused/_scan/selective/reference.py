@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.documents import RESTARTS, marks_of, without_padding
 from jax_fused._scan.options import Options
-from jax_fused._scan.plain import gated, scan_chunks, scan_shards, step_sizes, ungated_dtype
+from jax_fused._scan.plain import gated, inner_dtype, scan_chunks, scan_shards, step_sizes
 from jax_fused._scan.selective.tiles import CHUNK
 
 
@@ -53,5 +53,5 @@ def forward(
         "y": gated(out, z, marks).astype(x.dtype),
         "final_state": final_state,
         "checkpoints": checkpoints.mT,
-        "ungated": out.astype(ungated_dtype(x)),
+        "ungated": out.astype(inner_dtype(x)),
     }

@@ -17,13 +17,13 @@ from jax_fused._abi.settings import Backend
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.documents import marks_of, without_padding
 from jax_fused._scan.options import Options
-from jax_fused._scan.plain import gated
+from jax_fused._scan.plain import gated, inner_dtype
 from jax_fused._scan.spans import entering_states
 from jax_fused._scan.ssd import tiles as tables
 from jax_fused._scan.ssd.decays import running_sums, step_gradients
 from jax_fused._scan.ssd.reference import steps_and_exponents
 from jax_fused._triton.arguments import cdiv
-from jax_fused._triton.launch import float32, launch, like
+from jax_fused._triton.launch import float32, launch
 
 _KERNELS = "jax_fused._scan.ssd.kernels"
 _OF_STEPS = ("dt", "A", "dt_bias")
@@ -163,9 +163,10 @@ def _walk(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
             call.backend, time, arrays.get(first), spans, summarise, reverse=reverse
         ),
     }
-    checkpoints = jax.ShapeDtypeStruct((batch, call.chunks, *call.state), x.dtype)
+    checkpoints = jax.ShapeDtypeStruct((batch, call.chunks, *call.state), inner_dtype(x))
+    is_gated = "z" in arrays and not reverse
     outputs = {
-        "y": like(x),
+        "y": jax.ShapeDtypeStruct(x.shape, inner_dtype(x) if is_gated else x.dtype),
         "final_state": float32(batch, *call.state),
         "checkpoints": checkpoints if saves else None,
     }
@@ -183,7 +184,9 @@ def _sum_over_heads(call: _Call, d_checkpoints: jax.Array) -> Arrays:
     tiles = tables.pair_tiles(target, x, state_size)
     by_step = call.parts_by_step(cdiv(head_size, tiles.columns))
     outputs = {
-        "d_overlaps": jax.ShapeDtypeStruct((parts, *chunks, tiles.chunk, tiles.chunk), x.dtype),
+        "d_overlaps": jax.ShapeDtypeStruct(
+            (parts, *chunks, tiles.chunk, tiles.chunk), inner_dtype(x)
+        ),
         "d_D": float32(len(x) * call.chunks, *arrays["D"].shape) if "D" in arrays else None,
         **dict.fromkeys(["d_step", "d_exponent"], by_step),
     }

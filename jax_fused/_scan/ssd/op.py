@@ -19,10 +19,11 @@ _SCAN = define_scan("fused_ssd_scan", reference.forward, launch.forward, launch.
 def scan(options: Options, request: Request, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
     """Returns y [b, t, h, p] and the final state [b, h, p, n]."""
     dtype = arrays["x"].dtype
-    if dtype == "float16":  # A state outgrows its range before y does. TF32 has as many digits.
+    if dtype == "float16" and {arrays["B"].dtype, arrays["C"].dtype} != {dtype}:
+        # Kernels round B and C to x's dtype, whose range may not hold them.
         arrays = arrays | {"x": arrays["x"].astype("float32")}
     chunk = chunk_size(arrays["x"].dtype, arrays["B"].shape[-1])
-    # Only products read a checkpoint, and they would round it to x's dtype anyway.
-    checkpoints = Checkpoints("bcgepn", chunk, is_wide=False)
+    # Only products read a checkpoint, so x's dtype will do if it has the range.
+    checkpoints = Checkpoints("bcgepn", chunk, is_wide=dtype == "float16")
     y, final_state = run_scan(_SCAN, SSD, checkpoints, options, request, arrays)
     return y.astype(dtype), final_state

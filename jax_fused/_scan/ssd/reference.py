@@ -9,7 +9,7 @@ import numpy as np
 from jax_fused._op.rule import Arrays
 from jax_fused._scan.documents import RESTARTS, marks_of, replaced, without_padding
 from jax_fused._scan.options import Options
-from jax_fused._scan.plain import decayed, gated, scan_chunks, scan_shards, step_sizes
+from jax_fused._scan.plain import decayed, gated, inner_dtype, scan_chunks, scan_shards, step_sizes
 from jax_fused._scan.ssd.tiles import chunk_size
 
 _RESTART = -1e4  # An exponent whose decay is exactly 0. `jax.debug_infs` would stop at -inf.
@@ -64,8 +64,8 @@ def forward(
     return {
         "y": without_padding(out * (gate / gain[..., None]), marks).astype(x.dtype),
         "final_state": final_state,
-        "checkpoints": checkpoints.astype(x.dtype),
-        "ungated": (out / gain[..., None]).astype(x.dtype),
+        "checkpoints": checkpoints.astype(inner_dtype(x)),
+        "ungated": (out / gain[..., None]).astype(inner_dtype(x)),
     }
 
 

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from jax_fused._scan.kernels.spans import bounds
 from jax_fused._scan.kernels.tokens import (
+    RESTARTS,
     load_marks,
     load_or_zero,
     load_real,
@@ -44,7 +45,7 @@ def _retreat(
         d_state += from_outputs[t]
         d_states = (d_state,) + d_states
         d_state = tl.where(restarts[t], 0.0, d_state * decays[t])
-        d_exponents = (tl.where(restarts[t], 0.0, d_state * earlier[t]),) + d_exponents
+        d_exponents = (d_state * earlier[t],) + d_exponents
     return d_state, stack(d_states), stack(d_exponents)
 
 
@@ -151,7 +152,7 @@ def selective_scan_backward(
 
         d_drive = tl.sum(d_drive_parts, 1)
         store(d_x, by_channel, d_drive * step + d_out * skip)
-        d_step = d_drive * signal + tl.sum(d_step_parts, 1)
+        d_step = d_drive * signal + tl.where(mark == RESTARTS, 0.0, tl.sum(d_step_parts, 1))
         if softplus:  # The slope is 0 at padding and past the end, as the step is.
             d_step *= softplus_slope(step)
         else:

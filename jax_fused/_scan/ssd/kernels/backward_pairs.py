@@ -8,21 +8,24 @@ import triton
 import triton.language as tl
 
 from jax_fused._scan.kernels.tokens import PADDING, decayed, load_marks
-from jax_fused._scan.ssd.kernels.chunk import between, steps_as_columns, steps_as_rows
+from jax_fused._scan.ssd.kernels.chunk import between, narrowed, steps_as_columns, steps_as_rows
 from jax_fused._triton.addressing import coordinates, load, loop_stages, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import dot
 
 
 @triton.jit
-def _passing(paths: tl.tensor, is_apart: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+def _passing(
+    paths: tl.tensor, is_apart: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr
+) -> tl.tensor:
     """For each step, the sum over the paths that start before it and end at it or later.
 
     Differences of running sums would be cheaper, but cancel where a decay is strong.
     """
     time = tl.arange(0, paths.shape[0])
     is_earlier = time[None, :] < time[:, None]
-    started = dot(tl.where(is_earlier, 1.0, 0.0), paths, None, tf32)
+    narrow, factor = narrowed(paths, dtype, 0)
+    started = dot(tl.where(is_earlier, 1.0, 0.0), narrow, None, tf32) * factor
     return tl.sum(tl.where(is_earlier | is_apart, 0.0, started), 1)
 
 
@@ -73,7 +76,7 @@ def ssd_scan_backward_pairs(
         is_apart = shares == 0 if is_packed else False  # Products between documents may overflow.
         paths, by_step = tl.where(is_apart, 0.0, pairs * overlaps), (block,) + at + (steps,)
         store(d_step, by_step, tl.sum(paths, 1))
-        store(d_exponent, by_step, _passing((paths * rows.size).to(signal.dtype), is_apart, tf32))
+        store(d_exponent, by_step, _passing(paths * rows.size, is_apart, signal.dtype, tf32))
         if d_D is not None:
             in_chunk = (batch * grid.shape[1] + chunk, group, head, column)
             store(d_D, in_chunk, _sum_over_time(signal, d_out))

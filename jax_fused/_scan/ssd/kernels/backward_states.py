@@ -8,7 +8,13 @@ import triton
 import triton.language as tl
 
 from jax_fused._scan.kernels.tokens import PADDING, decayed, load_marks
-from jax_fused._scan.ssd.kernels.chunk import across, since_start, steps_as_rows
+from jax_fused._scan.ssd.kernels.chunk import (
+    across,
+    dot_of_wide_left,
+    narrowed,
+    since_start,
+    steps_as_rows,
+)
 from jax_fused._triton.addressing import coordinates, load, loop_stages, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import dot
@@ -49,7 +55,9 @@ def ssd_scan_backward_states(
     by_n, is_real = (batch, time, group, n), load_marks(marks, batch, time) != PADDING
     writer, reader = load(B, by_n), load(C, by_n)
     pairs = load(d_overlaps, (part, batch, chunk, group, steps[:, None], steps[None, :]))
-    d_writer, d_reader = dot(pairs, reader, None, tf32), dot(tl.trans(pairs), writer, None, tf32)
+    zeros = tl.zeros([tiles.chunk, tiles.state], tl.float32)
+    d_writer = dot_of_wide_left(pairs, reader, zeros, tf32)
+    d_reader = dot_of_wide_left(tl.trans(pairs), writer, zeros, tf32)
 
     for item in tl.range(heads * blocks, num_stages=loop_stages(x.layout, tiles.stages)):
         head, block = part * heads + item // blocks, item % blocks
@@ -60,10 +68,12 @@ def ssd_scan_backward_states(
         state, d_state = load(checkpoints, in_chunk), load(d_checkpoints, in_chunk)
         rows = steps_as_rows(decays, at)
 
-        d_written = dot(load(x, by_column, when=is_real), d_state, None, tf32)
+        narrow, factor = narrowed(d_state, writer.dtype)
+        d_written = dot(load(x, by_column, when=is_real), narrow, None, tf32) * factor
         d_writer += decayed(d_written, rows.until_end * rows.size, is_packed)
         store(to_end, by_step, decayed(_sum_over_n(d_written, writer), rows.until_end, is_packed))
-        d_read = dot(load(d_ungated, by_column, when=is_real), state, None, tf32)
+        narrow, factor = narrowed(state, writer.dtype)
+        d_read = dot(load(d_ungated, by_column, when=is_real), narrow, None, tf32) * factor
         d_reader += decayed(d_read, since_start(rows), is_packed)
         # A path through the whole chunk passes the same steps as one to its last output.
         through = tl.sum(state.to(tl.float32) * d_state.to(tl.float32))

@@ -77,6 +77,32 @@ def between(rows: Steps, columns: Steps, reverse: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _excess(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The divisor that brings x within float16's range. It is 1 for all but huge values."""
+    return tl.maximum(tl.max(tl.abs(x), axis, keep_dims=True) * 2.0**-15, 1.0)
+
+
+@triton.jit
+def dot_of_wide_left(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    """`dot`, where the float32 `a` may pass the range of b's dtype. Each row has its own scale."""
+    if b.dtype == tl.float16:
+        excess = _excess(a, 1)
+        return dot(a * (1 / excess), b, total * (1 / excess), tf32) * excess
+    else:
+        return dot(a, b, total, tf32)
+
+
+@triton.jit
+def narrowed(b: tl.tensor, dtype: tl.constexpr, axis: tl.constexpr = None) -> tl.tuple:
+    """A right operand in `dtype`, and the factor for its product. `axis` may be the summed one."""
+    if dtype == tl.float16:
+        excess = _excess(b, axis)
+        return (b * (1 / excess)).to(dtype), excess
+    else:
+        return b.to(dtype), 1.0
+
+
+@triton.jit
 def write(
     kept: tl.tensor,
     signal: tl.tensor,
@@ -87,4 +113,4 @@ def write(
 ) -> tl.tensor:
     """The state after the chunk: what is `kept` of it, and shares of `signal` [columns, steps]."""
     shares = since_start(columns) if reverse else columns.until_end * columns.size
-    return dot(signal.to(tl.float32) * shares, writer, kept, tf32)
+    return dot_of_wide_left(signal.to(tl.float32) * shares, writer, kept, tf32)

@@ -12,6 +12,8 @@ from jax_fused._scan.kernels.tokens import PADDING, decayed, load_marks, load_or
 from jax_fused._scan.ssd.kernels.chunk import (
     across,
     between,
+    dot_of_wide_left,
+    narrowed,
     since_start,
     steps_as_columns,
     steps_as_rows,
@@ -65,11 +67,12 @@ def ssd_scan_walk(
         writes, reads = load(writer, by_n), load(reader, by_n)
         rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
 
-        out = dot(reads, tl.trans(state.to(reads.dtype)), None, tf32)
+        narrow, factor = narrowed(state, reads.dtype)
+        out = dot(reads, tl.trans(narrow), None, tf32) * factor
         out = decayed(out, rows.until_end * rows.size if reverse else since_start(rows), is_packed)
         shares = between(rows, columns, reverse) * (rows.size if reverse else columns.size)
         weights = decayed(dot(reads, tl.trans(writes), None, tf32), shares, is_packed)
-        out = dot(weights, inputs, out, tf32)
+        out = dot_of_wide_left(weights, inputs, out, tf32)
         # A second load, since Triton does not prefetch a tile that is also used transposed.
         by_time = (batch, time[None, :], group, head, column[:, None])
         transposed = load(signal, by_time, when=tl.trans(is_real))
