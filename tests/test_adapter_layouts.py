@@ -162,7 +162,7 @@ def test_row_parallel_dora_in_a_shard_map_needs_its_norm(path):
     def row_parallel(arrays, sums_norm):
         bias, weights = arrays.pop("bias"), [arrays[name] for name in "wab"]
         if sums_norm:
-            squares = jax_fused.dora_norm(*weights, implementation=path) ** 2
+            squares = jax_fused.dora_norm(*weights) ** 2
             arrays["norm"] = jax.numpy.sqrt(jax.lax.psum(squares, "model"))
         return jax.lax.psum(jax_fused.dora_matmul(**arrays, implementation=path), "model") + bias
 

@@ -10,6 +10,7 @@ from accuracy import (
     assert_accurate,
     assert_same_bits,
     attention_inputs,
+    check_attention,
     shuffled_table,
 )
 from hard_inputs import with_means, with_one_heavy_key
@@ -43,6 +44,13 @@ def test_skewed_pages(kernel, skewed):
     where = {"page_table": shuffled_table(2, 1), "lengths": [96, 80]}
     attend = functools.partial(paged_attention, implementation=kernel)
     assert_accurate(attend, oracles.paged_attention, arrays, **where)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_a_sink_that_the_first_block_outweighs(kernel, head_size):
+    arrays = attention_inputs(1, 62, 62, 2, 1, head_size, "bfloat16")
+    arrays |= {"query": arrays["query"] * 4, "sinks": np.float32([0, -1])}
+    check_attention(kernel, arrays | {"alibi_slopes": np.float32([0.1, 0.2])})
 
 
 def test_training_and_inference_give_the_same_bits(kernel):

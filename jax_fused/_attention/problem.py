@@ -44,7 +44,7 @@ class Problem:
     has_lowest: bool
     has_padded_rows: bool
     has_padded_columns: bool
-    sums_rounded_weights: bool
+    makes_out_low: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Call:
             has_lowest=self.bounds("highest" if rows_are_keys else "lowest"),
             has_padded_rows=visibility.has_padding(arrays, "key" if rows_are_keys else "query"),
             has_padded_columns=visibility.has_padding(arrays, "query" if rows_are_keys else "key"),
-            sums_rounded_weights=self.makes_out_low,
+            makes_out_low=self.makes_out_low,
         )
 
 

@@ -20,6 +20,7 @@ class Tiles:
     warps: int
     stages: int
     holds_both: bool  # If not, the gradients of keys and of values take a launch each.
+    masked_stages: int | None  # For the keys' gradient in partial blocks, if it is not `stages`.
 
 
 # (queries, keys, warps, stages) for 16-bit dtypes, by the largest head size that they serve.
@@ -64,4 +65,6 @@ def portable_tiles(which: Pass, call: Call) -> Tiles:
         stages = 1
     elif call.has_dense_terms or (fills_memory and call.has_term_arrays):  # They are staged too.
         stages = min(stages, 2)
-    return Tiles(queries, keys, head, value_head, warps, stages, holds_both=not fills_memory)
+    # A load whose mask comes from the ids gets half of a loop's stages.
+    masked_stages = 2 * stages - 1 if table is _HOPPER and "query_ids" in call.arrays else None
+    return Tiles(queries, keys, head, value_head, warps, stages, not fills_memory, masked_stages)

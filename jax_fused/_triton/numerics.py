@@ -34,23 +34,13 @@ def _widening_assembly(is_bfloat16: bool) -> str:
 
 
 @triton.jit
-def _widened_in_pairs(x: tl.tensor) -> tl.tensor:
-    """NVIDIA only. To widen single values, `ptxas` also rounds them singly, which is far slower."""
-    assembly: tl.constexpr = _widening_assembly(x.dtype == tl.bfloat16)
-    return tl.inline_asm_elementwise(assembly, "=r,=r,r", [x], tl.float32, True, 2)
-
-
-@triton.jit
-def as_dot_sees(
-    a: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr, has_ptx: tl.constexpr
-) -> tl.tensor:
-    """The float32 `a`, rounded as `dot` rounds it for a `b` of `dtype`."""
-    if tf32:
-        return _round_to_tf32(a)
-    elif has_ptx and dtype != tl.float32:
-        return _widened_in_pairs(a.to(dtype))
+def rounded(x: tl.tensor, dtype: tl.constexpr, has_ptx: tl.constexpr) -> tl.tensor:
+    """To `dtype`, and back to float32. `ptxas` rounds far faster if values come back in pairs."""
+    if has_ptx and dtype != tl.float32:
+        assembly: tl.constexpr = _widening_assembly(dtype == tl.bfloat16)
+        return tl.inline_asm_elementwise(assembly, "=r,=r,r", [x.to(dtype)], tl.float32, True, 2)
     else:
-        return a.to(dtype).to(tl.float32)
+        return x.to(dtype).to(tl.float32)
 
 
 @triton.jit

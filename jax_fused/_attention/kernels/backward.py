@@ -155,7 +155,8 @@ def attention_backward_key_value(
     d_keys = tl.zeros([tiles.keys, tiles.head], tl.float32)
     d_values = tl.zeros([tiles.keys, tiles.value_head], tl.float32)
     for needs_mask in tl.static_range(2):
-        for step in range(block_count(blocks, needs_mask) * problem.group):
+        steps = block_count(blocks, needs_mask) * problem.group
+        for step in tl.range(steps, num_stages=tiles.masked_stages if needs_mask else None):
             head = key_head * problem.group + step % problem.group
             first = nth_block(blocks, step // problem.group, needs_mask) * tiles.queries
             query_at = first + tl.arange(0, tiles.queries)

@@ -19,7 +19,9 @@ from jax_fused._attention.kernels.blocks import (
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
 from jax_fused._attention.kernels.softmax import (
     Softmax,
+    add_values,
     first_state,
+    first_totals,
     low_bits,
     recomputed_weights,
     saved_sum,
@@ -102,10 +104,9 @@ def attention_decode(
     blocks = blocks_seen(sight, band, batch, first, tiles.queries, tiles.keys)
     start, stop = _share(blocks, span, tiles)
 
-    total = tl.zeros([tiles.rows, tiles.value_head], tl.float32)
     state = first_state(tl.zeros([tiles.rows], tl.float32), sinks, head, problem)
-    of_sink = tl.where(span == 0, state.row_sum, 0.0)  # It counts once.
-    state = Softmax(state.row_max, of_sink, of_sink)
+    state = Softmax(state.row_max, tl.where(span == 0, state.row_sum, 0.0))  # A sink counts once.
+    totals = first_totals(state, tiles.value_head, problem)
     for block in range(start, stop):
         key_at = block * tiles.keys + tl.arange(0, tiles.keys)
         at = Place(batch, head[:, None], query_at[:, None], key_at[None, :], work)
@@ -118,13 +119,13 @@ def attention_decode(
         scores = tl.where(sees(sight, band, at, problem), scores, float("-inf"))
         if page_table is not None:
             scores = tl.where(is_read[None, :], scores, float("-inf"))
-        weights, rescale, state = softmax_step(scores, state, keys.dtype, problem)
+        weights, rescale, state = softmax_step(scores, state, problem)
         values = load(value, (outer, inner, key_head, value_features), when=is_read[:, None])
-        weights = dropped(weights, terms, at, problem)
-        total = dot(weights, values, total * rescale[:, None], problem.tf32)
+        kept = dropped(weights, terms, at, problem)
+        totals = add_values(totals, rescale, weights, kept, values, problem)
 
     in_out = (span, batch, query_at[:, None], head[:, None], value_features)
-    store_output(out, out_low, in_out, total, state, problem, is_used[:, None])
+    store_output(out, out_low, in_out, totals, state, problem, is_used[:, None])
     store(row_max, (span, batch, head, query_at), state.row_max, when=is_used)
     store(row_sum, (span, batch, head, query_at), saved_sum(state, problem), when=is_used)
 

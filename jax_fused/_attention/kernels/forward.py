@@ -13,7 +13,14 @@ from jax_fused._attention.kernels.blocks import (
     sees,
 )
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
-from jax_fused._attention.kernels.softmax import first_state, saved_sum, softmax_step, store_output
+from jax_fused._attention.kernels.softmax import (
+    add_values,
+    first_state,
+    first_totals,
+    saved_sum,
+    softmax_step,
+    store_output,
+)
 from jax_fused._triton.addressing import coordinates, load, store
 from jax_fused._triton.arguments import View
 from jax_fused._triton.numerics import dot
@@ -46,8 +53,8 @@ def attention_forward(
     band = band_of(sight, batch, problem)
     blocks = blocks_seen(sight, band, batch, first, tiles.queries, tiles.keys)
 
-    total = tl.zeros([tiles.queries, tiles.value_head], tl.float32)
     state = first_state(tl.zeros([tiles.queries], tl.float32), sinks, head, problem)
+    totals = first_totals(state, tiles.value_head, problem)
     for needs_mask in tl.static_range(2):
         for n in range(block_count(blocks, needs_mask)):
             key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
@@ -57,13 +64,13 @@ def attention_forward(
             scores, _ = scores_of(products, terms, at, problem)
             if needs_mask:
                 scores = tl.where(sees(sight, band, at, problem), scores, float("-inf"))
-            weights, rescale, state = softmax_step(scores, state, keys.dtype, problem)
+            weights, rescale, state = softmax_step(scores, state, problem)
             is_read = readable(sight, band, batch, key_at, problem, needs_mask)
             values = load(value, (batch, key_at[:, None], key_head, value_features), when=is_read)
-            weights = dropped(weights, terms, at, problem)
-            total = dot(weights, values, total * rescale[:, None], problem.tf32)
+            kept = dropped(weights, terms, at, problem)
+            totals = add_values(totals, rescale, weights, kept, values, problem)
 
     in_out = (batch, query_at[:, None], head, value_features)
-    store_output(out, out_low, in_out, total, state, problem)
+    store_output(out, out_low, in_out, totals, state, problem)
     store(row_max, (batch, head, query_at), state.row_max)
     store(row_sum, (batch, head, query_at), saved_sum(state, problem))

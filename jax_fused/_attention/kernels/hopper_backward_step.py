@@ -76,7 +76,8 @@ def backward_step(
     at = Place(own.batch, own.head, query_at[None, :], own.key_at[:, None], own.work)
     scores, cap_slope = scores_of(products, terms, at, problem)
     if is_partial(own.blocks, block):
-        scores = gl.where(sees(sight, own.band, at, problem, tiles.columns), scores, float("-inf"))
+        width: gl.constexpr = None if sight.row_ids is None else tiles.columns
+        scores = gl.where(sees(sight, own.band, at, problem, width), scores, float("-inf"))
     if own.has_maximum:
         scores -= _saved(shared, turn, 0, tiles)
     weights = recomputed_weights(scores, _saved(shared, turn, 1, tiles), problem, clamps=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from jax_fused._attention.kernels.blocks import Sight, band_of, blocks_seen, clamp
 from jax_fused._attention.kernels.hopper_forward_steps import (
@@ -19,10 +19,12 @@ from jax_fused._attention.kernels.hopper_forward_steps import (
 from jax_fused._attention.kernels.hopper_order import head_and_rank
 from jax_fused._attention.kernels.scores import Terms
 from jax_fused._attention.kernels.softmax import (
+    CONSTANT,
     Softmax,
     first_state,
     low_bits,
     normalizer,
+    precise_normalizer,
     saved_sum,
 )
 from jax_fused._triton.addressing import store
@@ -37,6 +39,8 @@ from jax_fused._triton.warp_groups import (
     zeros,
 )
 from jax_fused._triton.work_queue import allocate_tickets, draw_work, follow_work
+
+_CONSTANT_COLUMNS = gl.constexpr(8)  # The fewest that a product may have.
 
 
 class Arrays(NamedTuple):
@@ -59,6 +63,7 @@ class Shared(NamedTuple):
     value_ring: Any
     tickets: Any
     staging: Any
+    constants: Any  # For the second of `softmax.first_totals`.
 
 
 @gluon.constexpr_function
@@ -132,17 +137,17 @@ def _write(
     at: gl.tuple,
     work: gl.tensor,
     shared: Shared,
-    total: gl.tensor,
+    totals: gl.tuple,
     state: Softmax,
     problem: gl.constexpr,
     tiles: gl.constexpr,
     group: gl.constexpr,
 ) -> None:
-    mean = scale_rows(total, normalizer(state.row_sum, problem))
+    mean = scale_rows(totals[0], normalizer(state.row_sum, problem))
     tma.store_wait(0)
     write(arrays.out, at, work, shared.staging.index(group), mean)
     if arrays.out_low is not None:
-        precise = scale_rows(total, normalizer(state.rounded_sum, problem))
+        precise = scale_rows(totals[0], precise_normalizer(totals, problem))
         low = low_bits(precise, mean, shared.staging.dtype, problem)
         if tiles.staging_tiles == 2:
             write(arrays.out_low, at, work, shared.staging.index(tiles.groups + group), low)
@@ -173,22 +178,24 @@ def _compute(
         query_at = first + gl.arange(0, GROUP_ROWS, by_row)
         rows = Rows(batch, head, query_at, work, band, blocks, round_ * tiles.groups + group)
 
-        total = zeros(tiles.value_head)
         state = first_state(
             gl.zeros([GROUP_ROWS], gl.float32, by_row), arrays.sinks, head, problem, work
         )
+        totals = (zeros(tiles.value_head),)
+        if problem.makes_out_low:
+            totals = totals + (scale_rows(zeros(_CONSTANT_COLUMNS) + CONSTANT, state.row_sum),)
         turn = let_pass(shared, turn, loaded.stop - stop)
         if tiles.groups == 2:
-            total, state = attend_overlapped(
-                total, state, rows, turn, shared, sight, terms, problem, tiles
+            totals, state = attend_overlapped(
+                totals, state, rows, turn, shared, sight, terms, problem, tiles
             )
         else:
-            total, state = attend_in_series(
-                total, state, rows, turn, shared, sight, terms, problem, tiles
+            totals, state = attend_in_series(
+                totals, state, rows, turn, shared, sight, terms, problem, tiles
             )
         turn = let_pass(shared, turn + stop - start, start - loaded.start)
 
-        _write(arrays, (batch, head, first, 0), work, shared, total, state, problem, tiles, group)
+        _write(arrays, (batch, head, first, 0), work, shared, totals, state, problem, tiles, group)
         if tiles.staging_tiles == 0:
             tma.store_wait(0)
             release(shared.query_ring, rows.query_turn)
@@ -198,6 +205,18 @@ def _compute(
         work = follow_work(shared.tickets, arrays.counter, round_, work)
         round_ += 1
     tma.store_wait(0)
+
+
+@gluon.jit
+def _constants(keys: gl.constexpr, dtype: gl.constexpr) -> Any:
+    in_threads: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+    value = gl.full([_CONSTANT_COLUMNS, keys], CONSTANT, dtype, in_threads)
+    tile = gl.allocate_shared_memory(
+        dtype, [1, _CONSTANT_COLUMNS, keys], gl.NVMMASharedLayout(128, 16)
+    )
+    tile.index(0).store(value)
+    fence_async_shared()
+    return tile
 
 
 @gluon.jit
@@ -217,6 +236,7 @@ def attention_forward_hopper(
         allocate_ring(arrays.value, tiles.stages, tiles.groups),
         allocate_tickets(tiles.groups),
         allocate_tiles(arrays.out, staged) if staged > 0 else queries.tiles,
+        _constants(tiles.columns, queries.tiles.dtype) if problem.makes_out_low else None,
     )
     warps: gl.constexpr = worker_warps(tiles.groups)
     registers: gl.constexpr = worker_registers(tiles.groups, arrays.key.layout)

@@ -80,8 +80,44 @@ def _weigh(
     if sight.row_ids is not None or _band_hides_keys(problem, width):
         if is_partial(rows.blocks, block):
             scores = gl.where(sees(sight, rows.band, at, problem, width), scores, float("-inf"))
-    weights, rescale, state = softmax_step(scores, state, dtype, problem, is_lazy=True)
-    return rounded_here(dropped(weights, terms, at, problem), dtype), rescale, state
+    weights, rescale, state = softmax_step(scores, state, problem, is_lazy=True)
+    if terms.query_noise is None:
+        kept = rounded_here(weights, dtype)
+        whole = kept
+    else:  # Left alone, the compiler would drop in 16 bits, which takes each pair apart.
+        kept = rounded_here(computed_here(dropped(weights, terms, at, problem)), dtype)
+        whole = rounded_here(weights, dtype) if problem.makes_out_low else kept
+    return (kept, whole), rescale, state
+
+
+@gluon.jit
+def _start_sums(
+    totals: gl.tuple,
+    weights: gl.tuple,
+    values: gl.shared_memory_descriptor,
+    shared: gl.tuple,
+    turn: gl.tensor,
+) -> gl.tuple:
+    """Returns each total's running product, and its left operand."""
+    zero = turn >> 31  # Addresses that the compiler knew to be fixed would take up registers.
+    running: gl.tuple = ()
+    for i in gl.static_range(len(totals)):
+        left = as_operand(weights[i], totals[i], values.dtype)
+        right = values if i == 0 else shared.constants.index(zero).permute((1, 0))
+        running = running + (warpgroup_mma(left, right, totals[i], is_async=True), left)
+    return running
+
+
+@gluon.jit
+def _end_sums(running: gl.tuple) -> gl.tuple:
+    done = warpgroup_mma_wait(0, deps=running)
+    return (done[0],) if len(running) == 2 else (done[0], done[2])
+
+
+@gluon.jit
+def _rescaled(totals: gl.tuple, rescale: gl.tensor) -> gl.tuple:
+    total = scale_rows(totals[0], rescale, mostly_ones=True)
+    return (total,) if len(totals) == 1 else (total, scale_rows(totals[1], rescale))
 
 
 @gluon.jit
@@ -103,7 +139,7 @@ def _zero_padded_values(
 
 @gluon.jit
 def attend_in_series(
-    total: gl.tensor,
+    totals: gl.tuple,
     state: Softmax,
     rows: Rows,
     turn: gl.tensor,
@@ -126,16 +162,15 @@ def attend_in_series(
         release(shared.key_ring, turn)
         _release_queries(rows, shared, tiles, block == start)
         weights, rescale, state = _weigh(products, state, rows, block, sight, terms, dtype, problem)
-        operand = as_operand(weights, total, dtype)
-        total = warpgroup_mma(operand, values, scale_rows(total, rescale, mostly_ones=True))
+        totals = _end_sums(_start_sums(_rescaled(totals, rescale), weights, values, shared, turn))
         release(shared.value_ring, turn)
         turn += 1
-    return total, state
+    return totals, state
 
 
 @gluon.jit
 def attend_overlapped(
-    total: gl.tensor,
+    totals: gl.tuple,
     state: Softmax,
     rows: Rows,
     turn: gl.tensor,
@@ -157,12 +192,13 @@ def attend_overlapped(
         weights, rescale, state = _weigh(
             products, state, rows, stop - 1, sight, terms, dtype, problem
         )
+        if problem.makes_out_low:  # Only this total may have begun with a sink's weight.
+            totals = (totals[0], scale_rows(totals[1], rescale))
         for block in range(stop - 2, start - 1, -1):
-            operand = as_operand(weights, total, dtype)
             started = start_product(queries, acquire(shared.key_ring, turn + 1))
-            summing = warpgroup_mma(operand, acquire(shared.value_ring, turn), total, is_async=True)
+            summing = _start_sums(totals, weights, acquire(shared.value_ring, turn), shared, turn)
             _zero_padded_values(rows, block, turn + 1, shared, sight, problem)
-            products = warpgroup_mma_wait(1, deps=[started])
+            products = warpgroup_mma_wait(len(totals), deps=[started])
             release(shared.key_ring, turn + 1)
             _release_queries(rows, shared, tiles, block == start)
             weights, rescale, state = _weigh(
@@ -170,17 +206,15 @@ def attend_overlapped(
             )
             # The assembler would move the wait above the softmax. It moves nothing across a branch,
             # and a second acquire has one.
-            rounded_sum = state.rounded_sum
-            if problem.sums_rounded_weights:
-                rounded_sum = computed_here(rounded_sum)
-            state = Softmax(state.row_max, computed_here(state.row_sum), rounded_sum)
+            state = Softmax(state.row_max, computed_here(state.row_sum))
             acquire(shared.value_ring, turn)
-            total, operand = warpgroup_mma_wait(0, deps=[summing, operand])
+            totals = _end_sums(summing)
             release(shared.value_ring, turn)
-            total = scale_rows(total, rescale, mostly_ones=True)
+            totals = _rescaled(totals, rescale)
             turn += 1
-        operand = as_operand(weights, total, dtype)
-        total = warpgroup_mma(operand, acquire(shared.value_ring, turn), total)
+        totals = _end_sums(
+            _start_sums(totals, weights, acquire(shared.value_ring, turn), shared, turn)
+        )
         release(shared.value_ring, turn)
     _release_queries(rows, shared, tiles, stop - start <= 1)
-    return total, state
+    return totals, state

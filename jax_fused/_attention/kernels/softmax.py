@@ -11,12 +11,15 @@ import triton.language as tl
 
 from jax_fused._triton.addressing import load, store
 from jax_fused._triton.arguments import View
-from jax_fused._triton.numerics import LOG2_E, as_dot_sees
+from jax_fused._triton.numerics import LOG2_E, dot, rounded
 
 # From here on, neighbouring floats differ by 16 or more in the exponent.
 _HUGE = tl.constexpr(2.0**28)
 _SLACK = tl.constexpr(6)  # With the 8 that rounding may add, weights still fit in float16.
 _FLOAT32_MAX = 3.4028234663852886e38
+# The weights' sum for `out_low` is their product with this, so it is rounded as the values' sum is.
+# Matrix units also truncate what they add, and would truncate less of a constant with fewer bits.
+CONSTANT = tl.constexpr(255 / 128)
 
 
 class Softmax(NamedTuple):
@@ -24,7 +27,6 @@ class Softmax(NamedTuple):
 
     row_max: Any
     row_sum: Any
-    rounded_sum: Any  # Of the weights as they multiply the values, if `sums_rounded_weights`.
 
 
 @triton.constexpr_function
@@ -79,31 +81,51 @@ def first_state(
         sink = zeros + load(sinks, (head,), work).to(tl.float32) / problem.unit
         row_max = tl.maximum(row_max, sink)
         row_sum = tl.exp2(_exponents(sink, row_max, problem))
-    return Softmax(row_max, row_sum, row_sum)
+    return Softmax(row_max, row_sum)
 
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor,
-    state: Softmax,
-    dtype: tl.constexpr,
-    problem: tl.constexpr,
-    is_lazy: tl.constexpr = False,
+    scores: tl.tensor, state: Softmax, problem: tl.constexpr, is_lazy: tl.constexpr = False
 ) -> tl.tuple:
-    """Adds a block whose values have `dtype`. Returns its weights, and the factor for earlier ones.
+    """Adds a block to a running softmax. Returns its weights, and the factor for earlier ones.
 
     A lazy maximum ignores small rises, so that the factor is nearly always 1.
     """
-    row_max, row_sum, rounded_sum = state
+    row_max, row_sum = state
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     if is_lazy:
         new_max = tl.where(new_max - row_max > _SLACK / (problem.unit * LOG2_E), new_max, row_max)
     weights = tl.exp2(_exponents(scores, new_max[:, None], problem))
     rescale = _rescale(row_max, new_max, problem)
-    if problem.sums_rounded_weights:
-        rounded = as_dot_sees(weights, dtype, problem.tf32, problem.has_ptx)
-        rounded_sum = rounded_sum * rescale + tl.sum(rounded, 1)
-    return weights, rescale, Softmax(new_max, row_sum * rescale + tl.sum(weights, 1), rounded_sum)
+    return weights, rescale, Softmax(new_max, row_sum * rescale + tl.sum(weights, 1))
+
+
+@triton.jit
+def first_totals(state: Softmax, features: tl.constexpr, problem: tl.constexpr) -> tl.tuple:
+    """Each row's sum of weighted values, and for `out_low` that of its weights times `CONSTANT`."""
+    totals = (tl.zeros([state.row_sum.shape[0], features], tl.float32),)
+    if problem.makes_out_low:
+        columns: tl.constexpr = 8 if problem.has_ptx else 16  # The fewest that matrix units take.
+        totals = totals + (state.row_sum[:, None] * tl.full([1, columns], CONSTANT, tl.float32),)
+    return totals
+
+
+@triton.jit
+def add_values(
+    totals: tl.tuple,
+    rescale: tl.tensor,
+    weights: tl.tensor,
+    kept: tl.tensor,
+    values: tl.tensor,
+    problem: tl.constexpr,
+) -> tl.tuple:
+    """`kept` are the `weights` after dropout."""
+    added = (dot(kept, values, totals[0] * rescale[:, None], problem.tf32),)
+    if problem.makes_out_low:
+        constants = tl.full([values.shape[0], totals[1].shape[1]], CONSTANT, values.dtype)
+        added = added + (dot(weights, constants, totals[1] * rescale[:, None], problem.tf32),)
+    return added
 
 
 @triton.jit
@@ -119,11 +141,17 @@ def saved_sum(state: Softmax, problem: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def precise_normalizer(totals: tl.tuple, problem: tl.constexpr) -> tl.tensor:
+    """Under this one, the weights add up to 1 as the product with the values saw them."""
+    return normalizer(tl.max(totals[1], 1), problem) * CONSTANT
+
+
+@triton.jit
 def low_bits(
     precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr, problem: tl.constexpr
 ) -> tl.tensor:
     """`out_low`: what `out` lacks of `precise`, once it is stored in `dtype`."""
-    return precise - as_dot_sees(out, dtype, False, problem.has_ptx)
+    return precise - rounded(out, dtype, problem.has_ptx)
 
 
 @triton.jit
@@ -131,16 +159,15 @@ def store_output(
     out: View,
     out_low: View,
     at: tl.tuple,
-    total: tl.tensor,
+    totals: tl.tuple,
     state: Softmax,
     problem: tl.constexpr,
     when: tl.tensor = True,
 ) -> None:
-    """From each row's sum of weighted values."""
-    mean = total * normalizer(state.row_sum, problem)[:, None]
+    mean = totals[0] * normalizer(state.row_sum, problem)[:, None]
     store(out, at, mean, when=when)
     if out_low is not None:
-        precise = total * normalizer(state.rounded_sum, problem)[:, None]
+        precise = totals[0] * precise_normalizer(totals, problem)[:, None]
         store(out_low, at, low_bits(precise, mean, out.data.dtype.element_ty, problem), when=when)
 
 
