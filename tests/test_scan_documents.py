@@ -191,3 +191,9 @@ def test_a_state_may_outgrow_float16(op, implementation):
     values = {"x": 300, "B": 300, "C": 0.1, "dt": 3, "A": -0.01, "z": -14}
     arrays |= {name: np.full_like(arrays[name], x) for name, x in values.items()}
     op.check(implementation, arrays, segment_ids=document_ids(100, 50), return_final_state=False)
+
+
+def test_the_largest_float32_stays_in_its_document_in_tf32(gpu_kernel):
+    results = functools.partial(results_with_a_spoilt_document, SSD, gpu_kernel, "float32")
+    with jax.default_matmul_precision("default"):
+        assert_same_bits(results(lambda _: np.finfo("float32").max), results(lambda x: x))

@@ -62,9 +62,10 @@ def from_scores(
 
 
 def _rounded_to_tf32(x: jax.Array) -> jax.Array:
-    """Ties go away from 0, as in the kernels."""
-    bits = (jax.lax.bitcast_convert_type(x, jnp.int32) + 0x1000) & ~0x1FFF
-    return jnp.where(jnp.isnan(x), x, jax.lax.bitcast_convert_type(bits, jnp.float32))
+    """As in the kernels: ties go away from 0, and nothing rounds to infinity."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
+    rounded = jax.lax.bitcast_convert_type((bits + 0x1000) & ~0x1FFF, jnp.float32)
+    return jnp.where(jnp.isfinite(x) & jnp.isfinite(rounded), rounded, x)
 
 
 def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:

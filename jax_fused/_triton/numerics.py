@@ -8,11 +8,14 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """NVIDIA only. Rounding is integer arithmetic, and the float addition must come first.
+    """NVIDIA only. A value that would round to infinity is cut instead.
 
-    Where integer arithmetic reads a wgmma accumulator, `ptxas` 12 may use its initial value.
+    The float addition must come first: where integer arithmetic reads a wgmma accumulator, `ptxas`
+    12 may use its initial value.
     """
-    assembly: tl.constexpr = "add.f32 $0, $1, 0f00000000; cvt.rna.tf32.f32 $0, $0;"
+    assembly: tl.constexpr = """{ .reg .pred p; .reg .f32 size;
+        add.f32 $0, $1, 0f00000000; abs.f32 size, $0; setp.lt.f32 p, size, 0f7f7ff000;
+        @p add.s32 $0, $0, 0x1000; and.b32 $0, $0, 0xffffe000; }"""
     return tl.inline_asm_elementwise(assembly, "=r,f", [x], tl.float32, True, 1)
 
 

@@ -12,8 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from jax_fused._attention.kernels.blocks import Sight, is_partial, sees
 from jax_fused._attention.kernels.hopper_padding import zero_padding
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
-from jax_fused._attention.kernels.softmax import Softmax, softmax_step
+from jax_fused._attention.kernels.softmax import CONSTANT, Softmax, softmax_step
 from jax_fused._triton.hopper import acquire, release
+from jax_fused._triton.numerics import rounded
 from jax_fused._triton.warp_groups import (
     as_operand,
     computed_here,
@@ -73,6 +74,7 @@ def _weigh(
     dtype: gl.constexpr,
     problem: gl.constexpr,
 ) -> gl.tuple:
+    """Returns what the block gives each total, the factor for earlier blocks, and the state."""
     width: gl.constexpr = products.shape[1]
     key_at = block * width + gl.arange(0, width, gl.SliceLayout(0, products.type.layout))
     at = Place(rows.batch, rows.head, rows.query_at[:, None], key_at[None, :], rows.work)
@@ -82,12 +84,12 @@ def _weigh(
             scores = gl.where(sees(sight, rows.band, at, problem, width), scores, float("-inf"))
     weights, rescale, state = softmax_step(scores, state, problem, is_lazy=True)
     if terms.query_noise is None:
-        kept = rounded_here(weights, dtype)
-        whole = kept
-    else:  # Left alone, the compiler would drop in 16 bits, which takes each pair apart.
-        kept = rounded_here(computed_here(dropped(weights, terms, at, problem)), dtype)
-        whole = rounded_here(weights, dtype) if problem.makes_out_low else kept
-    return (kept, whole), rescale, state
+        operand = rounded_here(weights, dtype)
+        return (operand, operand), rescale, state
+    else:  # There are no registers for an operand without dropout, so its rows are summed here.
+        row_sums = gl.sum(rounded(weights, dtype, True), 1) * CONSTANT
+        row_sums = computed_here(row_sums) if problem.makes_out_low else row_sums
+        return (dropped(weights, terms, at, problem), row_sums), rescale, state
 
 
 @gluon.jit
@@ -98,20 +100,25 @@ def _start_sums(
     shared: gl.tuple,
     turn: gl.tensor,
 ) -> gl.tuple:
-    """Returns each total's running product, and its left operand."""
-    zero = turn >> 31  # Addresses that the compiler knew to be fixed would take up registers.
+    """Returns each total, and then the operands, for `_end_sums`. The values' product is last."""
     running: gl.tuple = ()
-    for i in gl.static_range(len(totals)):
-        left = as_operand(weights[i], totals[i], values.dtype)
-        right = values if i == 0 else shared.constants.index(zero).permute((1, 0))
-        running = running + (warpgroup_mma(left, right, totals[i], is_async=True), left)
-    return running
+    if len(totals) == 2:
+        if len(weights[1].shape) == 1:
+            by_row: gl.constexpr = gl.SliceLayout(1, totals[1].type.layout)
+            running = (totals[1] + gl.convert_layout(weights[1], by_row)[:, None],)
+        else:
+            zero = turn >> 31  # Addresses that the compiler knew to be fixed would take registers.
+            constants = shared.constants.index(zero).permute((1, 0))
+            left = as_operand(weights[1], totals[1], values.dtype)
+            running = (warpgroup_mma(left, constants, totals[1], is_async=True), left)
+    operand = as_operand(weights[0], totals[0], values.dtype)
+    return (warpgroup_mma(operand, values, totals[0], is_async=True),) + running + (operand,)
 
 
 @gluon.jit
 def _end_sums(running: gl.tuple) -> gl.tuple:
     done = warpgroup_mma_wait(0, deps=running)
-    return (done[0],) if len(running) == 2 else (done[0], done[2])
+    return (done[0],) if len(running) == 2 else (done[0], done[1])
 
 
 @gluon.jit
@@ -198,7 +205,7 @@ def attend_overlapped(
             started = start_product(queries, acquire(shared.key_ring, turn + 1))
             summing = _start_sums(totals, weights, acquire(shared.value_ring, turn), shared, turn)
             _zero_padded_values(rows, block, turn + 1, shared, sight, problem)
-            products = warpgroup_mma_wait(len(totals), deps=[started])
+            products = warpgroup_mma_wait(1, deps=[started])
             release(shared.key_ring, turn + 1)
             _release_queries(rows, shared, tiles, block == start)
             weights, rescale, state = _weigh(
