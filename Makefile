@@ -51,6 +51,7 @@ benchmark: $(VENV)/has-benchmarks$(SUFFIX)
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/chart.py
 	$(BIN)/python benchmarks/elementwise.py
+	$(BIN)/python benchmarks/attention_accuracy.py
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/sharded_time.py
 	$(BIN)/python benchmarks/scan_scaling.py

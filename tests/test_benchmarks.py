@@ -7,6 +7,7 @@ import pytest
 
 import adapter_cases
 import adapters
+import attention_accuracy
 import attention_memory
 import elementwise
 import launch_cost
@@ -51,6 +52,12 @@ def test_the_memory_benchmark_sees_the_scores_that_xla_holds(tmp_path):
     short, long = json.loads((tmp_path / "attention_memory.json").read_text())["rows"]
     assert long["arrays_mib"] == pytest.approx(10 * short["arrays_mib"], rel=0.01)
     assert long["scratch_mib"] > 30 * short["scratch_mib"]
+
+
+def test_the_accuracy_benchmark_finds_the_error_of_bfloat16(tmp_path):
+    attention_accuracy.main(["--small", f"--output={tmp_path}"])
+    rows = json.loads((tmp_path / "attention_accuracy.json").read_text())["rows"]
+    assert [1e-3 < row["dq"]["ours"] < 0.05 for row in rows] == [True, True]
 
 
 def test_the_scaling_benchmark_times_both_lengths_whole_and_packed(tmp_path):

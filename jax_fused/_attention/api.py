@@ -90,7 +90,7 @@ def dot_product_attention(
     """`softmax(scale * query @ key.T + bias) @ value`, as in `jax.nn.dot_product_attention`.
 
     B is the batch, T and S the query and key lengths, N and K the query and key heads, and H and V
-    the head sizes. Scores are scaled, then biased, then capped, then masked. Scores, softmax and
+    the head sizes. Scores are scaled, then capped, then biased, then masked. Scores, softmax and
     sums are float32. B, time and the heads may be sharded.
 
     Query t stands at position p = t + query_offset among the keys. With T = 3 and S = 6:
@@ -100,7 +100,7 @@ def dot_product_attention(
         1 1 . . . .     1 1 1 1 1 .           . . . 1 1 .
         1 1 1 . . .     1 1 1 1 1 1           . . . . 1 1
 
-    With T up to 16, keys and values past their lengths may hold anything, even NaN.
+    Padding, which lies past a length or has a negative id, may hold anything, even NaN.
 
     Args:
       query: [B, T, N, H] or [T, N, H]. Kernels take H and V up to 256.
@@ -118,7 +118,7 @@ def dot_product_attention(
       segment_ids: int [B, T], or a pair of [B, T] and [B, S]. A query sees the keys that have its
         id. A negative id is padding, which sees nothing.
       query_offset: an int, or int [] or [B]. None is 0.
-      logits_soft_cap: a logit x becomes `cap * tanh(x / cap)`.
+      logits_soft_cap: a scaled product x becomes `cap * tanh(x / cap)`, before any bias.
       sinks: [N]. One more logit in each row, which has no value and is neither scaled nor capped.
       alibi_slopes: [N]. Adds `-slope * |p - s|` to the bias of key s.
       dropout_rate: the share of weights that become 0. The rest are divided by `1 - rate`.

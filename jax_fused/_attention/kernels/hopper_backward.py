@@ -141,7 +141,7 @@ def _await_keys(
 ) -> None:
     """A group multiplies its own values, and for dq every group's keys."""
     for owner in gl.static_range(tiles.groups):
-        loaded = (acquire(shared.key_ring, round_ * tiles.groups + owner),)
+        loaded: gl.tuple = (acquire(shared.key_ring, round_ * tiles.groups + owner),)
         if owner == group:
             loaded = loaded + (acquire(shared.value_ring, round_ * tiles.groups + group),)
         if problem.has_padded_rows:

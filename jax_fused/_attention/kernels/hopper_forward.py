@@ -181,7 +181,7 @@ def _compute(
         state = first_state(
             gl.zeros([GROUP_ROWS], gl.float32, by_row), arrays.sinks, head, problem, work
         )
-        totals = (zeros(tiles.value_head),)
+        totals: gl.tuple = (zeros(tiles.value_head),)
         if problem.makes_out_low:
             totals = totals + (scale_rows(zeros(_CONSTANT_COLUMNS) + CONSTANT, state.row_sum),)
         turn = let_pass(shared, turn, loaded.stop - stop)

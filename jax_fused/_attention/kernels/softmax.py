@@ -104,7 +104,7 @@ def softmax_step(
 @triton.jit
 def first_totals(state: Softmax, features: tl.constexpr, problem: tl.constexpr) -> tl.tuple:
     """Each row's sum of weighted values, and for `out_low` that of its weights times `CONSTANT`."""
-    totals = (tl.zeros([state.row_sum.shape[0], features], tl.float32),)
+    totals: tl.tuple = (tl.zeros([state.row_sum.shape[0], features], tl.float32),)
     if problem.makes_out_low:
         columns: tl.constexpr = 8 if problem.has_ptx else 16  # The fewest that matrix units take.
         totals = totals + (state.row_sum[:, None] * tl.full([1, columns], CONSTANT, tl.float32),)
@@ -121,7 +121,7 @@ def add_values(
     problem: tl.constexpr,
 ) -> tl.tuple:
     """`kept` are the `weights` after dropout."""
-    added = (dot(kept, values, totals[0] * rescale[:, None], problem.tf32),)
+    added: tl.tuple = (dot(kept, values, totals[0] * rescale[:, None], problem.tf32),)
     if problem.makes_out_low:
         constants = tl.full([values.shape[0], totals[1].shape[1]], CONSTANT, values.dtype)
         added = added + (dot(weights, constants, totals[1] * rescale[:, None], problem.tf32),)
