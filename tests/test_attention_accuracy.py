@@ -47,6 +47,12 @@ def test_skewed_pages(kernel, skewed):
     assert_accurate(attend, oracles.paged_attention, arrays, **where)
 
 
+@for_each_skew
+@pytest.mark.usefixtures("in_full_precision")
+def test_skewed_data_in_float32(kernel, skewed):
+    check_attention(kernel, skewed(attention_inputs(1, 20, 2500, 2, 1, 120, "float32")))
+
+
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_a_sink_that_the_first_block_outweighs(kernel, head_size):
     arrays = attention_inputs(1, 62, 62, 2, 1, head_size, "bfloat16")

@@ -101,7 +101,7 @@ def test_finetuning_learns(finetune, capsys):
 def test_finetuning_on_kernels_follows_the_xla_path(finetune, capsys, kernel, steps):
     def losses(implementation):
         found = finetune(f"--implementation={implementation}", f"--steps={steps}")
-        assert f"fused_attention_backward: {implementation}" in capsys.readouterr().out
+        assert f"fused_attention: {implementation}" in capsys.readouterr().out
         return np.array(found)
 
     actual, expected = losses(kernel), losses("xla")

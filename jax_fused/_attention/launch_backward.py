@@ -18,7 +18,7 @@ from jax_fused._attention.problem import KERNELS, Call
 from jax_fused._attention.tiles import portable_tiles
 from jax_fused._op.rule import Arrays
 from jax_fused._triton.arguments import Box, Grid, cdiv
-from jax_fused._triton.launch import launch, like
+from jax_fused._triton.launch import float32, launch, like
 
 _ENOUGH_PROGRAMS = 512  # A few for each processor of the largest GPUs.
 _LARGE_EXPONENT = 512  # Below it, float32 holds an exponent far better than 16 bits hold a weight.
@@ -31,9 +31,10 @@ def backward(
     unit = options.unit(reference.is_biased(arrays))
     of_rows = reference.row_gradients(unit, arrays, wanted)
     of_rows = {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in of_rows.items()}
-    return of_rows | from_scores(
-        backend, options, [x for x in wanted if x not in of_rows], **arrays
-    )
+    if arrays["query"].dtype == "float32" and not Call.of(backend, options, arrays).uses_tf32:
+        arrays["d_logit_sums"] = jax.lax.collapse(reference.d_logit_sums(unit, arrays)[1], 1, 3)
+    others = [name for name in wanted if name not in of_rows]
+    return of_rows | from_scores(backend, options, others, **arrays)
 
 
 def from_scores(
@@ -49,6 +50,10 @@ def from_scores(
     tiles = hopper_tiles.backward_tiles(call) if call.fits_hopper else None
     call = dataclasses.replace(call, arrays=call.arrays | _rows(call, row_offset, bool(tiles)))
     gradients: Arrays = {}
+    if "d_logit_sums" in arrays and wanted:
+        gradients = _query(call, "d_alibi_slopes" in wanted)
+        corrected = _rows(call, gradients["row_offset"].reshape(row_offset.shape), False)
+        call = dataclasses.replace(call, arrays=call.arrays | corrected)
     if "d_key" in wanted or "d_value" in wanted:
         has_own_pass = options.deterministic_backward or "d_alibi_slopes" in wanted
         sums_query = "d_query" in wanted and not has_own_pass
@@ -99,13 +104,15 @@ def _query(call: Call, for_slopes: bool) -> Arrays:
     batch, queries, heads, _ = call.arrays["query"].shape
     tiles = portable_tiles("backward_query", call)
     inputs, problem = call.arguments(tiles.queries, whole_tiles=True)
-    d_slopes = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32) if for_slopes else None
+    sums = call.arrays.get("d_logit_sums")
+    outputs = {"d_query": like(inputs["query"]), "row_offset": like(sums)}
+    outputs["d_slopes"] = float32(batch, heads, queries) if for_slopes else None
     results = launch(
         f"{KERNELS}.backward:attention_backward_query",
         call.backend,
         grid=(batch, heads, cdiv(queries, tiles.queries)),
-        inputs=_inputs(call, inputs),
-        outputs={"d_query": like(inputs["query"]), "d_slopes": d_slopes},
+        inputs=_inputs(call, inputs) | {"d_logit_sums": sums},
+        outputs=outputs,
         constants={"problem": problem, "tiles": tiles},
         warps=tiles.warps,
         stages=tiles.stages,

@@ -96,24 +96,29 @@ def row_offset(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
 def row_gradients(
     unit: float, arrays: Arrays, wanted: Collection[str], positions: jax.Array | None = None
 ) -> Arrays:
-    """Those that need no scores: of the sinks, and of a bias that is the same for all keys.
+    """Those that need no scores: of the sinks, and of a bias that is the same for all keys."""
+    d_sinks, d_keys = d_logit_sums(unit, arrays, positions)
+    gradients = {"d_sinks": d_sinks.sum((0, 3))}
+    if "bias" in arrays and arrays["bias"].shape[-1] == 1:
+        shared = [axis for axis in range(4) if arrays["bias"].shape[axis] == 1]
+        gradients["d_bias"] = d_keys.sum(shared, keepdims=True)[..., None]
+    return {name: x for name, x in gradients.items() if name in wanted}
+
+
+def d_logit_sums(
+    unit: float, arrays: Arrays, positions: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """For each row, the d_logit of its sink, and the sum of those of its keys.
 
     A sink is a logit whose d_weight is 0, and all of a row's d_logits add up to its d_log_sum_exp.
     """
-    has_row_bias = "d_bias" in wanted and arrays["bias"].shape[-1] == 1
-    is_counted, gradients = _is_counted(arrays, positions), {}
-    d_rows = jnp.where(
-        is_counted, arrays.get("d_log_sum_exp", 0.0), jnp.zeros_like(arrays["row_sum"])
-    )
+    d_sinks = jnp.zeros_like(arrays["row_sum"])
+    d_rows = jnp.where(_is_counted(arrays, positions), arrays.get("d_log_sum_exp", 0.0), d_sinks)
     if "sinks" in arrays:
         below_max = arrays["sinks"].astype(d_rows.dtype)[..., None] / unit - arrays["row_max"]
         weights = jnp.exp(jnp.minimum(below_max, 0) * unit) / nonzero(arrays["row_sum"])
         d_sinks = -weights * row_offset(arrays, positions)
-        gradients["d_sinks"], d_rows = d_sinks.sum((0, 3)), d_rows - d_sinks
-    if has_row_bias:
-        shared = [axis for axis in range(4) if arrays["bias"].shape[axis] == 1]
-        gradients["d_bias"] = d_rows.sum(shared, keepdims=True)[..., None]
-    return {name: x for name, x in gradients.items() if name in wanted}
+    return d_sinks, d_rows - d_sinks
 
 
 def _is_counted(arrays: Arrays, positions: jax.Array | None) -> jax.Array:

@@ -135,7 +135,10 @@ class Trial:
         slices = self.transformation == "slice"  # XLA may then pass misaligned memory.
         donated = (0,) if self.transformation == "donate" else ()
 
-        @functools.partial(jax.jit, donate_argnums=donated)
+        # With only cuBLAS, XLA fails on such slices in its own products too.
+        options = {"xla_gpu_enable_triton_gemm": True} if slices else None
+
+        @functools.partial(jax.jit, donate_argnums=donated, compiler_options=options)
         def program(*inputs):
             if slices:
                 whole = like, self.case.constants

@@ -66,7 +66,7 @@ def tile_gradients(
     problem: tl.constexpr,
     needs_mask: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's weights, d_logits and d_products, from two of `load_pair` and from `load_rows`.
+    """A tile's weights, d_logits and the cap's slopes, from two of `load_pair` and `load_rows`.
 
     The mask comes last, so that no NaN of padding or of another document gets past it.
     """
@@ -76,12 +76,12 @@ def tile_gradients(
     scores, cap_slope = scores_of(products, terms, at, problem)
     weights = recomputed_weights(scores - row_max, log2_sum, problem, clamps=True)
     d_logits = logit_gradients(weights, d_weights, row_offset, terms, at, problem)
-    d_products = d_logits * cap_slope
     if needs_mask:
         is_seen = sees(sight, band, at, problem)
         weights, d_logits = tl.where(is_seen, weights, 0.0), tl.where(is_seen, d_logits, 0.0)
-        d_products = tl.where(is_seen, d_products, 0.0)
-    return weights, d_logits, d_products
+        if problem.soft_cap is not None:
+            cap_slope = tl.where(is_seen, cap_slope, 0.0)
+    return weights, d_logits, cap_slope
 
 
 @triton.jit
@@ -94,12 +94,18 @@ def attention_backward_query(
     rows: View,
     sight: Sight,
     terms: Terms,
+    d_logit_sums: View,
     d_query: View,
     d_slopes: View,
+    row_offset: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    """`d_slopes` gets each query's part of the gradient of its ALiBi slope."""
+    """`d_slopes` gets each query's part of the gradient of its ALiBi slope.
+
+    Float32 has no wider type for delta. So what a row's d_logits have in excess of its entry in
+    `d_logit_sums` is delta's error. Its effect is taken back, and `row_offset` gets a better one.
+    """
     work = tl.program_id(0)
     batch, head, rank = coordinates(grid, work)
     first = (grid.shape[2] - 1 - rank) * tiles.queries
@@ -111,18 +117,26 @@ def attention_backward_query(
 
     d_queries = tl.zeros([tiles.queries, tiles.head], tl.float32)
     d_slope = tl.zeros([tiles.queries], tl.float32)
+    found_sums, mean_keys = d_slope, d_queries
     for needs_mask in tl.static_range(2):
         for n in range(block_count(blocks, needs_mask)):
             key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
             at = Place(batch, head, query_at[:, None], key_at[None, :], work)
             is_read = readable(sight, band, batch, key_at, problem, needs_mask)
             visited = load_pair(key, value, batch, key_at, head // problem.group, tiles, is_read)
-            _, d_logits, d_products = tile_gradients(
+            weights, d_logits, cap_slope = tile_gradients(
                 owned, visited, saved, sight, band, terms, at, problem, needs_mask
             )
-            d_queries = dot(d_products, visited[0], d_queries, problem.tf32)
+            d_queries = dot(d_logits * cap_slope, visited[0], d_queries, problem.tf32)
+            if d_logit_sums is not None:
+                found_sums += tl.sum(d_logits, 1)
+                mean_keys = dot(weights * cap_slope, visited[0], mean_keys, problem.tf32)
             if d_slopes is not None:
                 d_slope -= tl.sum(d_logits * distances(terms, at, problem), 1)
+    if d_logit_sums is not None:
+        excess = found_sums - load(d_logit_sums, (batch, head, query_at))
+        d_queries -= excess[:, None] * mean_keys
+        store(row_offset, (batch, head, query_at[:, None]), saved[2] + excess[:, None])
     features = tl.arange(0, tiles.head)[None, :]
     store(d_query, (batch, query_at[:, None], head, features), d_queries * problem.scale)
     if d_slopes is not None:
@@ -164,11 +178,11 @@ def attention_backward_key_value(
             is_read = readable(sight, band, batch, query_at, problem, needs_mask)
             visited = load_pair(query, d_out, batch, query_at, head, tiles, is_read)
             saved = load_rows(rows, batch, head, at.query)
-            weights, _, d_products = tile_gradients(
+            weights, d_logits, cap_slope = tile_gradients(
                 owned, visited, saved, sight, band, terms, at, problem, needs_mask
             )
             d_values = dot(dropped(weights, terms, at, problem), visited[1], d_values, problem.tf32)
-            d_keys = dot(d_products, visited[0], d_keys, problem.tf32)
+            d_keys = dot(d_logits * cap_slope, visited[0], d_keys, problem.tf32)
     in_keys = (batch, key_at[:, None], key_head)
     if d_key is not None:  # The compiler drops the work for a gradient that is not stored.
         store(d_key, in_keys + (tl.arange(0, tiles.head)[None, :],), d_keys * problem.scale)
