@@ -198,8 +198,8 @@ def test_a_truncated_cubin_in_tritons_cache_is_compiled_again(filled_cache):
 @pytest.mark.parametrize("is_full", [False, True], ids=["cannot be made", "full"])
 def test_a_cache_that_cannot_be_written_costs_one_warning(filled_cache, tmp_path, is_full):
     fill = """
-    def refuse(event, arguments):
-        if event == "open" and str(arguments[0]).startswith(os.environ["TRITON_CACHE_DIR"]):
+    def refuse(event, arguments, full=os.environ["TRITON_CACHE_DIR"]):
+        if event == "open" and str(arguments[0]).startswith(full):
             if arguments[2] & os.O_CREAT:
                 raise OSError(28, "No space left on device")
     sys.addaudithook(refuse)"""

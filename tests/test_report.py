@@ -42,7 +42,11 @@ def test_on_a_gpu_every_kernel_is_checked_in_every_dtype(tmp_path):
 
 
 def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
-    mistake = ("_attention/kernels/forward.py", "total * factor[:, None]", "total")
+    mistake = (
+        "_attention/kernels/forward.py",
+        "weights, kept, values",
+        "weights, 2 * kept, values",
+    )
     report = report_of(install(tmp_path, mistake), **ON_THE_CPU)
     assert (report["versions"]["jax"], report["abi"]["verdict"]) == (jax.__version__, "ready")
     assert [x["op"] for x in report["checks"]] == CHECKED

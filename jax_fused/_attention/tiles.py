@@ -65,6 +65,7 @@ def portable_tiles(which: Pass, call: Call) -> Tiles:
         stages = 1
     elif call.has_dense_terms or (fills_memory and call.has_term_arrays):  # They are staged too.
         stages = min(stages, 2)
-    # A load whose mask comes from the ids gets half of a loop's stages.
-    masked_stages = 2 * stages - 1 if table is _HOPPER and "query_ids" in call.arrays else None
+    masked_stages = None
+    if table is _HOPPER and "query_ids" in call.arrays and not call.backend.settings.checks_bounds:
+        masked_stages = 2 * stages - 1  # A load whose mask comes from the ids gets half of them.
     return Tiles(queries, keys, head, value_head, warps, stages, not fills_memory, masked_stages)
