@@ -103,6 +103,7 @@ CASES = USUAL | {
     "ssd-spans": Case(SSD, (1, 1001, 6, 20, 5, 2), "float16", is_packed=True, splits_time=True),
     "ssd-256": Case(SSD, (1, 128, 2, 128, 256), is_packed=True),
     **{f"ssd-{n}-float32": Case(SSD, (1, 128, 2, 64, n), "float32") for n in (128, 256)},
+    **{f"ssd-{n}-float16": Case(SSD, (1, 128, 2, 64, n), "float16") for n in (128, 256)},
     "ssd-highest": Case(SSD, (1, 128, 2, 32, 32), "float32", "highest"),
     "conv-ragged": Case(CONV, (2, 37, 42, 8), "float16"),
     "conv-step": Case(CONV_STEP, (3, 1, 1024, 4)),
