@@ -68,18 +68,15 @@ def tile_gradients(
 ) -> tl.tuple:
     """A tile's weights, d_logits and the cap's slopes, from two of `load_pair` and `load_rows`.
 
-    With padding the mask comes last, so that no NaN gets past it. That takes more registers.
+    The mask comes last, so that no NaN of padding or of another document gets past it.
     """
     row_max, log2_sum, row_offset = saved
     products = dot(owned[0], tl.trans(visited[0]), None, problem.tf32)
     d_weights = dot(owned[1], tl.trans(visited[1]), None, problem.tf32)
     scores, cap_slope = scores_of(products, terms, at, problem)
-    masks_last: tl.constexpr = problem.has_padded_rows or problem.has_padded_columns
-    if needs_mask and not masks_last:
-        scores = tl.where(sees(sight, band, at, problem), scores, float("-inf"))
     weights = recomputed_weights(scores - row_max, log2_sum, problem, clamps=True)
     d_logits = logit_gradients(weights, d_weights, row_offset, terms, at, problem)
-    if needs_mask and masks_last:
+    if needs_mask:
         is_seen = sees(sight, band, at, problem)
         weights, d_logits = tl.where(is_seen, weights, 0.0), tl.where(is_seen, d_logits, 0.0)
         if problem.soft_cap is not None:
