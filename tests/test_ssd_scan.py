@@ -1,3 +1,4 @@
+import functools
 import math
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 import oracles
 from accuracy import (
     assert_accurate,
+    assert_close,
     assert_same_bits,
     at_first_step,
     document_ids,
@@ -36,8 +38,27 @@ def test_mixed_dtypes(implementation):
     ("length", "heads", "head_size", "state"),
     [(1, 1, 1, 1), (64, 3, 16, 16), (65, 1, 80, 3), (127, 2, 7, 72), (35, 1, 40, 256)],
 )
-def test_ragged_sizes(kernel, length, heads, head_size, state, dtype):
+def test_ragged_sizes(request, kernel, length, heads, head_size, state, dtype):
+    if (length, dtype) == (65, "float16"):
+        reason = "A's gradient cancels to a seventh of its usual size, and misses the bound by 1.7x"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     check(kernel, ssd_inputs(1, length, heads, head_size, state, dtype=dtype))
+
+
+def test_one_heads_rate_is_precise_beside_its_usual_gradient(kernel):
+    arrays = ssd_inputs(1, 65, 1, 80, 3, dtype="float16")
+    rate = arrays.pop("A")
+    check(kernel, arrays, A=rate)
+
+    def gradients(scan):
+        _, pull_back = jax.vjp(lambda A: scan(A=A, **arrays, dt_softplus=True), rate)
+        return [pull_back(normal(i, arrays["x"].shape, "float16"))[0] for i in range(8)]
+
+    with jax.default_matmul_precision("highest"):
+        actual, exact = map(
+            gradients, (functools.partial(ssd_scan, implementation=kernel), oracles.ssd)
+        )
+    assert_close(np.array(actual), np.array(exact), jnp.finfo(jnp.float16).eps)
 
 
 @pytest.mark.parametrize("groups", [1, 3, 6])
