@@ -16,6 +16,7 @@ def head_and_rank(
     members: gl.constexpr = grid.shape[1]
     blocks: gl.constexpr = grid.shape[2]
     whole: gl.constexpr = blocks // run * run
+    zero = work >> 31
     work = work.to(gl.uint32)  # Signed division takes more instructions.
     section, work = work // (members * blocks) % grid.shape[0], work % (members * blocks)
     member, rank = work // run % members, work // (run * members) * run + work % run
@@ -24,4 +25,7 @@ def head_and_rank(
         member = gl.where(rank < whole, member, rest // (blocks - whole))
         rank = gl.where(rank < whole, rank, whole + rest % (blocks - whole))
     head = section * members + member
+    if grid.shape[0] * members * blocks == 1:
+        # Gluon 3.6 crashes on a load in a branch that constants let it prove dead.
+        head, rank = zero, zero
     return (head // heads).to(gl.int32), (head % heads).to(gl.int32), rank.to(gl.int32)
