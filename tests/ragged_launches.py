@@ -49,6 +49,7 @@ def attention_cases():
     ids = accuracy.document_ids(70, -3, 58).repeat(2, 0)
     packed = functools.partial(attend, segment_ids=ids, key_value_seq_lengths=[131, 9])
     masked = functools.partial(packed, mask=accuracy.normal(0, (131, 131)) > 0, **dropout())
+    long_rows = functools.partial(attend, query_offset=1934)
     square = accuracy.attention_inputs(2, 131, 131, 3, 1, 72, "float16")
     terms = {"bias": accuracy.normal(1, (3, 131, 131)), "alibi_slopes": accuracy.normal(2, 3)}
     return [
@@ -58,6 +59,7 @@ def attention_cases():
         (masked, square | terms, False),
         (attend, accuracy.attention_inputs(2, 131, 67, 3, 1, 40, "bfloat16"), False),
         (attend, accuracy.attention_inputs(1, 67, 131, 2, 2, 200, "bfloat16"), False),
+        (long_rows, accuracy.attention_inputs(1, 67, 2001, 2, 2, 200, "float16"), False),
         (attend, accuracy.attention_inputs(2, 131, 197, 3, 1, 100, "float16"), True),
     ]
 

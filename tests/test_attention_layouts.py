@@ -140,5 +140,5 @@ def test_nothing_is_expanded(kernels_planned):
     arrays["bias"] = jax.ShapeDtypeStruct((1, 1, 1, length), "float32")
     arrays["mask"] = jax.ShapeDtypeStruct((4, 1, 1, length), bool)
     text = lowered_for("sm_80", jitted("triton"), arrays).as_text()
-    assert len(kernels_planned) == 4
+    assert len(kernels_planned) == 5
     assert f"{length}x{length}" not in text

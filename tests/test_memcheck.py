@@ -50,4 +50,5 @@ def test_the_cases_launch_every_kernel(calls_lowered):
     for family in FAMILIES:
         call_family(family, functools.partial(lowered_for, "sm_90"))
     assert {call.name for call in calls_lowered} == kernels_in_the_source()
-    assert {x.name for call in calls_lowered for x in call.buffers} >= {"counter", "order"}
+    buffers = {x.name for call in calls_lowered for x in call.buffers}
+    assert buffers >= {"counter", "order", "promoted"}

@@ -20,6 +20,7 @@ from catalog import with_gradients
 from hard_inputs import results_with, with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, from_balanced_order, to_balanced_order
 from meshes import AUTO, make_mesh, placed
+from programs import lowered_for
 from split_time import WAYS, for_each_path, for_each_way, shards, split
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
@@ -138,6 +139,48 @@ def test_padding_may_hold_nan(path, balanced_order):
     with shards(3):
         results = results_with(ring, inputs() | {"sinks": normal(5, 2)}, is_padding, is_padding)
         assert_same_bits(results(np.nan), results(1))
+
+
+@for_each_path
+@for_each_order
+def test_slopes_whose_keys_are_far_away(path, balanced_order):
+    arrays = with_means(inputs(dtype="bfloat16")) | {"alibi_slopes": np.float32([2**-2, 2**-4])}
+    ring = split(functools.partial(dot_product_attention, implementation=path), "explicit")
+
+    def output(**arguments):
+        return ring(**arguments, balanced_order=balanced_order, return_residual=True)[0]
+
+    with shards(3):
+        assert_accurate(output, oracles.attention, arrays, query_offset=3000)
+
+
+@pytest.mark.parametrize(("window", "promotes"), [(None, True), (1000, False)])
+def test_a_block_promotes_its_sums_if_the_whole_row_is_long(window, promotes, calls_lowered):
+    attend = functools.partial(dot_product_attention, implementation="triton")
+    ring = functools.partial(split(attend, WAYS[0]), local_window_size=window)
+    with shards(3):
+        arrays = attention_inputs(1, 3 * 4096, 3 * 4096, 1, 1, 64, "bfloat16")
+        lowered_for("sm_90", with_gradients(ring), arrays)
+    forward = [dict(x.constants)["problem"] for x in calls_lowered if "forward" in x.name]
+    assert {problem.promotes for problem in forward} == {promotes}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("count", "keys", "low", "measures"),
+    [(2, 2**17, "bfloat16", False), (8, 2**20, "float32", False), (2, 2**19, "float32", True)],
+)
+def test_a_long_ring_saves_more_bits_before_it_measures(
+    way, count, keys, low, measures, calls_lowered
+):
+    attend = functools.partial(dot_product_attention, implementation="triton")
+    ring = functools.partial(split(attend, way), return_residual=True)
+    arrays = attention_inputs(1, 24 * count, keys, 1, 1, 8, "bfloat16")
+    with shards(count):
+        _, pull_back = jax.eval_shape(lambda x: jax.vjp(lambda x: ring(**x), x), arrays)
+        lowered_for("sm_90", with_gradients(ring), arrays)
+    assert low == max(x.dtype.name for x in jax.tree.leaves(pull_back) if x.shape[-1:] == (8,))
+    assert measures == any(x.name == "d_logit_sums" for call in calls_lowered for x in call.outputs)
 
 
 def test_the_balanced_order_pairs_an_early_part_with_a_late_one():

@@ -11,6 +11,7 @@ import pytest
 
 import oracles
 from accuracy import assert_accurate, attention_inputs, document_ids
+from hard_inputs import with_means
 from jax_fused import dot_product_attention
 from jax_fused._op import batching
 from jax_fused._op.time_shards import TimeShards
@@ -26,7 +27,7 @@ class MappedShards(TimeShards):
     manual = ()
 
     def sent(self, tree, pairs):
-        sources = np.full(COUNT, COUNT)
+        sources = np.full(self.count, self.count)
         for source, destination in pairs:
             sources[destination] = source
         source = jax.numpy.asarray(sources)[self.index]
@@ -39,7 +40,12 @@ class MappedShards(TimeShards):
 
 
 @pytest.fixture
-def mapped_shards(monkeypatch):
+def count():
+    return COUNT
+
+
+@pytest.fixture
+def mapped_shards(monkeypatch, count):
     def mapped(function, shared):
         def over_shards(arrays):
             axes = {name: None if name in shared else 0 for name in arrays}
@@ -51,14 +57,14 @@ def mapped_shards(monkeypatch):
     monkeypatch.setattr(batching, "mapped", mapped)
     monkeypatch.setattr(batching, "can_fold", lambda *_: False)
     for module in ("_op.explicit", "_scan.selective.api", "_scan.ssd.api", "_scan.conv.api"):
-        shards = MappedShards(("time",), COUNT, True)
+        shards = MappedShards(("time",), count, True)
         monkeypatch.setattr(f"jax_fused.{module}.time_shards", lambda *_, x=shards: x)
 
 
-def in_shards(function, timed_outputs):
+def in_shards(function, timed_outputs, count=COUNT):
     def whole(**arguments):
         timed = {name: x for name, x in arguments.items() if name in TIMED}
-        parts = {k: x.reshape(len(x), COUNT, -1, *x.shape[2:]) for k, x in timed.items()}
+        parts = {k: x.reshape(len(x), count, -1, *x.shape[2:]) for k, x in timed.items()}
         results = jax.vmap(lambda x: function(**arguments | x), 1, 1, axis_name="time")(parts)
         pairs = zip(results, timed_outputs, strict=True)
         return tuple(jax.lax.collapse(x, 1, 3) if is_timed else x[:, 0] for x, is_timed in pairs)
@@ -78,6 +84,14 @@ def test_the_ring(kernel):
     ring = in_shards(functools.partial(dot_product_attention, implementation=kernel), (True, True))
     options = {"is_causal": True, "segment_ids": ids, "return_residual": True}
     assert_accurate(ring, oracles.attention, arrays, **options)
+
+
+@pytest.mark.parametrize(("count", "keys"), [(8, 2**16), (8, 2**20), (2, 2**19)])
+def test_skewed_data_in_a_long_ring(gpu_kernel, count, keys):
+    arrays = with_means(attention_inputs(1, 17 * count, keys, 1, 1, 32, "bfloat16"))
+    attend = functools.partial(dot_product_attention, implementation=gpu_kernel)
+    ring = in_shards(attend, (True, True), count)
+    assert_accurate(ring, oracles.attention, arrays, return_residual=True)
 
 
 @for_each_recurrence

@@ -24,6 +24,7 @@ from planned import (
     has_float_atomics,
     machine_code,
 )
+from register_races import assert_products_overlap
 
 CLOCK = re.compile(r"%globaltimer|s_memrealtime|MSG_RTN_GET_REALTIME")
 
@@ -91,6 +92,7 @@ CASES = USUAL | {
     **{f"attention-{head}-options": attention(head, has_options=True) for head in (64, 128, 256)},
     "attention-256-float32-options": attention(256, "float32", has_options=True),
     "attention-256-highest": attention(256, "float32", "highest"),
+    **{f"attention-{x}-long": Case(ATTENTION, (1, 512, 8192, 2, 1, x)) for x in (64, 128, 256)},
     "attention-ragged": Case(ATTENTION, (2, 131, 67, 3, 1, 20), "float16"),
     "lora-rank-1": Case(LORA, ((81,), 100, 130, 1), "float16"),
     "lora-rank-256": Case(LORA, ((1536,), 256, 1280, 256)),
@@ -162,7 +164,8 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
         assert sums_atomically == (is_hopper and case.sizes[-1] <= 128 and not case.has_options)
     is_wide = case.op is ATTENTION and (case.sizes[-1], case.dtype) == (256, "bfloat16")
     has_another = case.has_options or (is_wide and target == "sm_90")  # For a bias, or dv apart.
-    assert len(launches) == case.op.launches(sums_atomically) + has_another + 4 * case.splits_time
+    more = has_another + case.has_options + 4 * case.splits_time  # Slopes have delta measured.
+    assert len(launches) == case.op.launches(sums_atomically) + more
 
     for launch in launches:
         assert_plan_fits_binary(launch.call, launch.plan)
@@ -210,6 +213,22 @@ def test_hoppers_largest_tiles_leave_room_for_each_small_array(head_size, launch
     with override_settings(portable_only=True):
         for launch in launches_for("sm_90", function, arrays):
             assert_plan_fits_binary(launch.call, launch.plan)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_hoppers_products_still_overlap_with_promotion(head_size, launches_for):
+    arrays = accuracy.attention_inputs(1, 384, 8192, 2, 1, head_size, "bfloat16")
+    forward = launches_for("sm_90", ATTENTION.using("triton"), arrays)[0]
+    assert dict(forward.call.constants)["problem"].promotes
+    assert_products_overlap(forward.plan.image)
+
+
+def test_hopper_compiles_a_single_tile_whose_second_group_is_idle(launches_for):
+    arrays = accuracy.attention_inputs(1, 20, 20, 1, 1, 8, "float16")
+    function = functools.partial(ATTENTION.using("triton"), mask=np.ones(20, bool))
+    names = [launch.call.name for launch in launches_for("sm_90", function, arrays)]
+    assert names == ["attention_forward_hopper", "attention_backward_hopper"]
 
 
 def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):

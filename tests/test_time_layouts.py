@@ -48,8 +48,8 @@ def layout(op, time="data", others=None):
     return Layout("time", split | {"t": time, "s": time}, {}, {})
 
 
-def sharded(op, mesh, layout, **sizes):
-    return placed(op.inputs("float32", **sizes), mesh, meshes.input_specs(op, layout))
+def sharded(op, mesh, layout, dtype="float32", **sizes):
+    return placed(op.inputs(dtype, **sizes), mesh, meshes.input_specs(op, layout))
 
 
 @for_each_op
@@ -70,13 +70,14 @@ def test_time_combines_with_other_axes(op, path, time, others):
     assert set(collectives(compiled)) <= {"collective-permute", "all-reduce"}
 
 
-def _programs(op, count, length, batch=1, **options):
+def _programs(op, count, length, batch=1, dtype="float32", **options):
     """Forward without the final state, and both passes. Neither runs."""
 
     def function(**arrays):
         return op.using("interpret")(**arrays, **options)[0]
 
-    arrays = sharded(op, make_mesh((count, 1), EXPLICIT), layout(op), batch=batch, length=length)
+    mesh = make_mesh((count, 1), EXPLICIT)
+    arrays = sharded(op, mesh, layout(op), dtype=dtype, batch=batch, length=length)
     passes = (lambda arrays: function(**arrays), with_gradients(function))
     return [jax.jit(x).lower(arrays).compile() for x in passes]
 
@@ -85,12 +86,13 @@ def _sorted(moved):
     return {kind: sorted(shapes) for kind, shapes in moved.items()}
 
 
-def test_the_ring_sends_one_shard_of_keys_and_values_at_a_time():
-    forward, both = _programs(RING, 8, 512)
+@pytest.mark.parametrize(("dtype", "to_measure"), [("float16", 0), ("float32", 2)])
+def test_the_ring_sends_one_shard_of_keys_and_values_at_a_time(dtype, to_measure):
+    forward, both = _programs(RING, 8, 512, dtype=dtype)
     shard = [1, 64, 2, 8]
     assert moved_shapes(forward) == {"collective-permute": [shard] * 2}  # In the loop.
     # The same again, their gradients in the loop and after it, and those on their way home.
-    assert moved_shapes(both) == {"collective-permute": [shard] * 10}
+    assert moved_shapes(both) == {"collective-permute": [shard] * (10 + to_measure)}
 
 
 @pytest.mark.parametrize(

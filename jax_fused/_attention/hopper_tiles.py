@@ -25,6 +25,7 @@ class Tiles:
     value_head: int
     stages: int
     staging_tiles: int = 1  # For a group's outputs. With 0, they leave through its queries' tile.
+    promotion_blocks: int | None = None
 
 
 def _padded_heads(call: Call) -> list[int]:
@@ -32,18 +33,24 @@ def _padded_heads(call: Call) -> list[int]:
 
 
 def forward_tiles(call: Call) -> Tiles:
+    tiles, interval = _forward_sizes(call), call.promotion_interval
+    blocks = None if interval is None else cdiv(interval, tiles.columns)
+    return dataclasses.replace(tiles, promotion_blocks=blocks)
+
+
+def _forward_sizes(call: Call) -> Tiles:
     head, value_head = _padded_heads(call)
     widest = max(head, value_head)
     if widest == 256:
         return Tiles(2, 64, head, value_head, 2, staging_tiles=int(head != value_head))
     # Three groups have registers for the plain softmax only. At head size 128 they gain little, and
-    # lose it at a band's edge, whose mask spills, or in a ragged tile, where one has to wait.
+    # lose it to the spills of a band's edge or of promotion, or in a ragged tile, where one waits.
     queries, band = call.arrays["query"].shape[1], visibility.band_of(call.options, call.arrays)
     is_whole_blocks = band.is_static() and band.columns % 128 == 0
     has_edges = call.bounds("lowest") or call.bounds("highest") or not is_whole_blocks
     never_waits = not has_edges and -queries % (3 * GROUP_ROWS) < queries / 50
     is_plain = not call.has_term_arrays and call.options.soft_cap is None
-    takes_three = is_plain and (widest == 64 or never_waits)
+    takes_three = is_plain and (widest == 64 or (never_waits and not call.promotion_interval))
     has_room = widest == 64 or not takes_three
     staging_tiles = 2 if call.makes_out_low and has_room else 1
     groups, stages = 3 if takes_three else 2, 3 if widest == 64 else 2

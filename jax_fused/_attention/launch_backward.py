@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
-from jax_fused._attention import hopper_tiles, reference, segments, visibility
+from jax_fused._attention import delta, hopper_tiles, reference, segments, visibility
 from jax_fused._attention.hopper_tiles import GROUP_ROWS
 from jax_fused._attention.options import Options
 from jax_fused._attention.problem import KERNELS, Call
@@ -29,48 +29,59 @@ def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
     unit = options.unit(reference.is_biased(arrays))
-    of_rows = reference.row_gradients(unit, arrays, wanted)
-    of_rows = {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in of_rows.items()}
-    if arrays["query"].dtype == "float32" and not Call.of(backend, options, arrays).uses_tf32:
-        arrays["d_logit_sums"] = jax.lax.collapse(reference.d_logit_sums(unit, arrays)[1], 1, 3)
-    others = [name for name in wanted if name not in of_rows]
-    return of_rows | from_scores(backend, options, others, **arrays)
+    gradients = reference.row_gradients(unit, arrays, wanted)
+    others = [name for name in wanted if name not in gradients]
+    if delta.is_measured(call := Call.of(backend, options, arrays), others):
+        if call.is_full_float32 and "d_query" in others and "d_alibi_slopes" not in others:
+            found_sums, gradients["d_query"] = _sums_with_query(backend, options, arrays)
+            others.remove("d_query")
+        else:
+            found_sums = d_logit_sums(backend, options, **arrays)
+        arrays = delta.corrected(unit, delta.as_multiplied(call, arrays), found_sums)
+    return gradients | from_scores(backend, options, others, **arrays)
+
+
+def _sums_with_query(backend: Backend, options: Options, arrays: Arrays) -> tuple:
+    """Without the matrix units, dq's own pass can measure and correct at almost no cost."""
+    call = _with_rows(backend, options, arrays, merges=False)
+    right_sums = jax.lax.collapse(reference.d_logit_sums(call.unit, arrays)[1], 1, 3)
+    results = _query(call, ["d_logit_sums", "d_query"], right_sums)
+    found_sums = results["d_logit_sums"].reshape(arrays["row_sum"].shape)
+    return found_sums, results["d_query"].reshape(arrays["query"].shape)
+
+
+def d_logit_sums(backend: Backend, options: Options, **arrays: jax.Array) -> jax.Array:
+    """Of each row, over these keys."""
+    call = _with_rows(backend, options, arrays, merges=False)
+    return _query(call, ["d_logit_sums"])["d_logit_sums"].reshape(arrays["row_sum"].shape)
 
 
 def from_scores(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
     """The gradients that kernels compute. `arrays` may have only some of the rows' keys."""
-    if visibility.is_decoding(arrays):
-        arrays = visibility.zeroed_where_unseen(options, arrays)
     call = Call.of(backend, options, arrays)
-    # The products round d_out, and row_offset must be of the same numbers.
-    d_out = _rounded_to_tf32(arrays["d_out"]) if call.uses_tf32 else arrays["d_out"]
-    row_offset = reference.row_offset(arrays | {"d_out": d_out})
     tiles = hopper_tiles.backward_tiles(call) if call.fits_hopper else None
-    call = dataclasses.replace(call, arrays=call.arrays | _rows(call, row_offset, bool(tiles)))
+    call = _with_rows(backend, options, arrays, merges=bool(tiles))
     gradients: Arrays = {}
-    if "d_logit_sums" in arrays and wanted:
-        gradients = _query(call, "d_alibi_slopes" in wanted)
-        corrected = _rows(call, gradients["row_offset"].reshape(row_offset.shape), False)
-        call = dataclasses.replace(call, arrays=call.arrays | corrected)
     if "d_key" in wanted or "d_value" in wanted:
         has_own_pass = options.deterministic_backward or "d_alibi_slopes" in wanted
         sums_query = "d_query" in wanted and not has_own_pass
         gradients |= _hopper(call, tiles, sums_query) if tiles else _key_value(call, wanted)
     if "d_query" not in gradients and ("d_query" in wanted or "d_alibi_slopes" in wanted):
-        gradients |= _query(call, "d_alibi_slopes" in wanted)
+        gradients |= _query(call, wanted)
     if "d_bias" in wanted:
         gradients["d_bias"] = _bias(call)
     inputs = {name: arrays[name.removeprefix("d_")] for name in wanted}
     return {name: gradients[name].reshape(x.shape).astype(x.dtype) for name, x in inputs.items()}
 
 
-def _rounded_to_tf32(x: jax.Array) -> jax.Array:
-    """As in the kernels: ties go away from 0, and nothing rounds to infinity."""
-    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
-    rounded = jax.lax.bitcast_convert_type((bits + 0x1000) & ~0x1FFF, jnp.float32)
-    return jnp.where(jnp.isfinite(x) & jnp.isfinite(rounded), rounded, x)
+def _with_rows(backend: Backend, options: Options, arrays: Arrays, merges: bool) -> Call:
+    if visibility.is_decoding(arrays):
+        arrays = visibility.zeroed_where_unseen(options, arrays)
+    call = Call.of(backend, options, arrays)
+    row_offset = reference.row_offset(delta.as_multiplied(call, arrays))
+    return dataclasses.replace(call, arrays=call.arrays | _rows(call, row_offset, merges))
 
 
 def _rows(call: Call, row_offset: jax.Array, merges: bool) -> Arrays:
@@ -100,18 +111,21 @@ def _inputs(call: Call, shared: dict) -> dict:
     return shared | {name: call.arrays[name] for name in ("d_out", "rows")}
 
 
-def _query(call: Call, for_slopes: bool) -> Arrays:
+def _query(call: Call, wanted: Collection[str], right_sums: jax.Array | None = None) -> Arrays:
     batch, queries, heads, _ = call.arrays["query"].shape
     tiles = portable_tiles("backward_query", call)
     inputs, problem = call.arguments(tiles.queries, whole_tiles=True)
-    sums = call.arrays.get("d_logit_sums")
-    outputs = {"d_query": like(inputs["query"]), "row_offset": like(sums)}
-    outputs["d_slopes"] = float32(batch, heads, queries) if for_slopes else None
+    by_row, for_slopes = float32(batch, heads, queries), "d_alibi_slopes" in wanted
+    outputs = {
+        "d_query": like(inputs["query"]) if "d_query" in wanted else None,
+        "d_slopes": by_row if for_slopes else None,
+        "d_logit_sums": by_row if "d_logit_sums" in wanted else None,
+    }
     results = launch(
         f"{KERNELS}.backward:attention_backward_query",
         call.backend,
         grid=(batch, heads, cdiv(queries, tiles.queries)),
-        inputs=_inputs(call, inputs) | {"d_logit_sums": sums},
+        inputs=_inputs(call, inputs) | {"right_sums": right_sums},
         outputs=outputs,
         constants={"problem": problem, "tiles": tiles},
         warps=tiles.warps,

@@ -63,12 +63,16 @@ def _hopper(call: Call, outputs: dict) -> Arrays:
     key_value_bytes = call.arrays["key"].shape[1] * sum(call.head_sizes) * call.dtype.itemsize
     section = hopper_tiles.heads_per_section(batch * heads, problem.group, key_value_bytes)
     grid = (batch * heads // section, section, cdiv(queries, tiles.groups * GROUP_ROWS))
+    promoted = None
+    if tiles.promotion_blocks and not tiles.staging_tiles:
+        shape = (batch, heads, cdiv(queries, GROUP_ROWS), GROUP_ROWS * tiles.value_head)
+        promoted = jax.ShapeDtypeStruct(shape, call.dtype)
     return launch(
         f"{KERNELS}.hopper_forward:attention_forward_hopper",
         call.backend,
         grid=grid,
         inputs=inputs | {"sinks": call.arrays.get("sinks")},
-        outputs=outputs | {"counter": hopper_tiles.counter(grid)},
+        outputs=outputs | {"promoted": promoted, "counter": hopper_tiles.counter(grid)},
         constants={"problem": problem, "tiles": tiles},
         warps=4,
         boxes={

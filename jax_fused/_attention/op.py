@@ -7,7 +7,7 @@ bias or mask has the keys of all shards, y.
 
 The backward pass gets each row's largest score and its sum of weights. One log-sum-exp would lose
 the second where scores are large. It also gets `out_low`, which is what rounding took from `out`:
-`reference.row_offset` says why.
+`reference.row_offset` says why, and delta.py what is done where that is too little.
 """
 
 import functools
@@ -16,7 +16,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention import launch_backward, launch_forward, pages, reference, ring_passes
+from jax_fused._attention import (
+    delta,
+    launch_backward,
+    launch_forward,
+    pages,
+    reference,
+    ring_passes,
+)
 from jax_fused._attention.options import Options
 from jax_fused._op import dropout
 from jax_fused._op.derivative import by_op, pulling_back
@@ -79,7 +86,8 @@ def _rule(arrays: Arrays, options: Options) -> Rule:
         results.append(Result("log_sum_exp", _ROWS, wide))
     results += [residual("row_max", _ROWS, wide), residual("row_sum", _ROWS, wide)]
     if dtype != "float64" and options.precision != jax.lax.Precision.HIGHEST:
-        results.append(residual("out_low", "btkgv", dtype))
+        all_keys = time.whole_length(arrays["key"].shape[1]) if "key" in arrays else 0
+        results.append(residual("out_low", "btkgv", delta.low_dtype(options, dtype, all_keys)))
     return Rule(
         (*_OPERANDS, *dense),
         tuple(results),

@@ -22,6 +22,7 @@ class Options:
     deterministic_backward: bool = False
     time: TimeShards = WHOLE
     is_balanced: bool = False
+    row_keys: int | None = None  # In a block of the ring, the most keys that a whole row may see.
 
     @property
     def parts(self) -> int:

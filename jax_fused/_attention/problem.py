@@ -16,6 +16,9 @@ from jax_fused._triton.arguments import cdiv
 
 KERNELS = "jax_fused._attention.kernels"
 _SMALL_CAP = 64
+# The matrix units truncate their sums. Relative to dq, the error that this leaves in delta grows as
+# the keys in one sum, times the root of all a row's keys. Up to this product, rounding hides it.
+_TRUNCATION_LIMITS = {"bfloat16": 2**18, "float16": 2**16, "float32": 2**15}
 
 # The axis at which an array has k and g.
 _HEAD_AXES = {"query": 2, "d_out": 2, "sinks": 0, "alibi_slopes": 0}
@@ -45,6 +48,7 @@ class Problem:
     has_padded_rows: bool
     has_padded_columns: bool
     makes_out_low: bool
+    promotes: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +110,23 @@ class Call:
         is_single = self.arrays["query"].shape[1] == 1
         return not is_single and self.backend.uses_tf32(self.dtype, self.options.precision)
 
+    @property
+    def is_full_float32(self) -> bool:
+        return self.dtype == "float32" and not self.uses_tf32
+
+    @property
+    def row_keys(self) -> int:
+        """The most keys that one query may see, in all shards together."""
+        keys = visibility.key_count(self.arrays) * self.options.time.count
+        return self.options.row_keys or visibility.most_seen(self.options, keys)
+
+    @property
+    def promotion_interval(self) -> int | None:
+        """After how many keys the values' sum must leave the matrix units' accumulator, if ever."""
+        interval = _TRUNCATION_LIMITS[self.dtype.name] // math.isqrt(max(self.row_keys, 1))
+        is_reached = interval < min(self.row_keys, visibility.key_count(self.arrays))
+        return interval if self.makes_out_low and is_reached else None
+
     def bounds(self, side: Literal["lowest", "highest"]) -> bool:
         """Whether the band ends on that side."""
         return side in self.arrays or getattr(self.options, side) is not None
@@ -150,6 +171,7 @@ class Call:
             has_padded_rows=visibility.has_padding(arrays, "key" if rows_are_keys else "query"),
             has_padded_columns=visibility.has_padding(arrays, "query" if rows_are_keys else "key"),
             makes_out_low=self.makes_out_low,
+            promotes=self.promotion_interval is not None or self.is_full_float32,
         )
 
 

@@ -1,6 +1,7 @@
 """Attention in plain JAX. It holds all T x S scores in memory. op.py has the shapes."""
 
 from collections.abc import Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,7 @@ def results(
     out: jax.Array,
     row_max: jax.Array,
     row_sum: jax.Array,
+    low_dtype: Any = None,
 ) -> Arrays:
     """From the unrounded `out` of the queries at `positions`. Padding passes on no cotangent."""
     if visibility.has_padding(arrays, "query"):
@@ -52,7 +54,9 @@ def results(
     rounded = jax.lax.reduce_precision(out, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
     return {
         "out": out.astype(dtype),
-        "out_low": jax.lax.stop_gradient(out - rounded).astype(dtype),
+        "out_low": jax.lax.stop_gradient(out - rounded).astype(
+            dtype if low_dtype is None else low_dtype
+        ),
         "log_sum_exp": log_sum_exp(unit, row_max, row_sum),
         "row_max": row_max,
         "row_sum": row_sum,
@@ -102,7 +106,8 @@ def row_gradients(
     if "bias" in arrays and arrays["bias"].shape[-1] == 1:
         shared = [axis for axis in range(4) if arrays["bias"].shape[axis] == 1]
         gradients["d_bias"] = d_keys.sum(shared, keepdims=True)[..., None]
-    return {name: x for name, x in gradients.items() if name in wanted}
+    kept = {name: x for name, x in gradients.items() if name in wanted}
+    return {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in kept.items()}
 
 
 def d_logit_sums(

@@ -133,6 +133,7 @@ def _block(options: Options, arrays: Arrays, part: int, source: Any, key_part: i
         if name in arrays and arrays[name].shape[-1] > 1:
             own[name] = jax.lax.dynamic_slice_in_dim(arrays[name], first_column, keys, -1)
     unsplit: dict[str, Any] = {"time": WHOLE, "is_balanced": False, "lowest": None, "highest": None}
+    unsplit["row_keys"] = visibility.most_seen(options, keys * options.parts * options.time.count)
     return Block(dataclasses.replace(options, query_offset=0, **unsplit), own, first_column)
 
 

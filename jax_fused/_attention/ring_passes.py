@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._abi.settings import Backend
-from jax_fused._attention import launch_backward, launch_forward, reference, ring
+from jax_fused._attention import delta, launch_backward, launch_forward, reference, ring
 from jax_fused._attention.options import Options
+from jax_fused._attention.problem import Call
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 
@@ -43,13 +44,22 @@ def reference_forward(options: Options, **arrays: jax.Array) -> Arrays:
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
+    gradients = _of_rows(options, wanted, arrays)
+    others = [name for name in wanted if name not in gradients]
+    if delta.is_measured(call := Call.of(backend, options, arrays), others):
+        sums_of_block = functools.partial(launch_backward.d_logit_sums, backend)
+        arrays = _with_measured_delta(sums_of_block, options, delta.as_multiplied(call, arrays))
     of_block = functools.partial(launch_backward.from_scores, backend)
-    return _backward(of_block, options, wanted, arrays)
+    return gradients | _from_scores(of_block, options, others, arrays)
 
 
 def reference_backward(options: Options, **arrays: jax.Array) -> Arrays:
     wanted = [f"d_{name}" for name in (*_OF_QUERIES, *_OF_KEYS, "sinks") if name in arrays]
-    return _backward(_reference_gradients, options, wanted, arrays)
+    gradients = _of_rows(options, wanted, arrays)
+    others = [name for name in wanted if name not in gradients]
+    if "alibi_slopes" in arrays:
+        arrays = _with_measured_delta(_reference_d_logit_sums, options, arrays)
+    return gradients | _from_scores(_reference_gradients, options, others, arrays)
 
 
 def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) -> Arrays:
@@ -63,7 +73,8 @@ def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) ->
     lasts, _ = ring.circulate(options, arrays, visit, firsts, [None] * len(firsts))
     row_max, total, values = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *lasts)
     out, positions = values / reference.nonzero(total), ring.query_positions(options, arrays)
-    return reference.results(unit, arrays, positions, out, _as_rows(row_max), _as_rows(total))
+    low = delta.low_dtype(options, arrays["key"].dtype, arrays["key"].shape[1] * options.time.count)
+    return reference.results(unit, arrays, positions, out, _as_rows(row_max), _as_rows(total), low)
 
 
 def _before_any_key(unit: float, arrays: Arrays) -> _Softmax:
@@ -93,14 +104,29 @@ def _as_rows(beside_values: jax.Array) -> jax.Array:
     return jnp.moveaxis(beside_values[..., 0], 1, -1)
 
 
-def _backward(
-    of_block: Callable[..., Arrays], options: Options, wanted: Collection[str], arrays: Arrays
+def _of_rows(options: Options, wanted: Collection[str], arrays: Arrays) -> Arrays:
+    unit = options.unit(reference.is_biased(arrays))
+    return reference.row_gradients(unit, arrays, wanted, ring.query_positions(options, arrays))
+
+
+def _with_measured_delta(
+    sums_of_block: Callable[..., jax.Array], options: Options, arrays: Arrays
 ) -> Arrays:
+    """The keys go round once more."""
+
+    def visit(block: ring.Block, so_far: jax.Array, nothing: None) -> tuple[jax.Array, None]:
+        return so_far + sums_of_block(block.options, **block.arrays), nothing
+
+    firsts = [jnp.zeros_like(part["row_sum"]) for part in ring.parts(options, arrays)[0]]
+    lasts, _ = ring.circulate(options, arrays, visit, firsts, [None] * len(firsts))
     unit = options.unit(reference.is_biased(arrays))
     positions = ring.query_positions(options, arrays)
-    of_rows = reference.row_gradients(unit, arrays, wanted, positions)
-    wanted = [name for name in wanted if name not in of_rows]
+    return delta.corrected(unit, arrays, jnp.concatenate(lasts, -1), positions)
 
+
+def _from_scores(
+    of_block: Callable[..., Arrays], options: Options, wanted: Collection[str], arrays: Arrays
+) -> Arrays:
     def zeros(part: Arrays) -> Arrays:
         names = (name for name in part if f"d_{name}" in wanted)
         return {name: jnp.zeros_like(part[name], wide_dtype(part[name].dtype)) for name in names}
@@ -116,7 +142,6 @@ def _backward(
         for side in ring.circulate(options, arrays, visit, *firsts)
         for name in side[0]
     }
-    gradients |= {name.removeprefix("d_"): x for name, x in of_rows.items()}
     return {f"d_{name}": x.astype(arrays[name].dtype) for name, x in gradients.items()}
 
 
@@ -129,18 +154,28 @@ def _added(first_column: jax.Array, total: jax.Array, gradient: jax.Array) -> ja
     return jax.lax.dynamic_update_slice_in_dim(total, before + gradient, first_column, -1)
 
 
+def _share_of_weight(options: Options, arrays: Arrays, own: Arrays) -> jax.Array:
+    """Of each whole row, which the block with the forward results `own` has."""
+    below = jnp.minimum(own["row_max"] - arrays["row_max"], 0)
+    unit = options.unit(reference.is_biased(arrays))
+    return jnp.exp(below * unit) * own["row_sum"] / reference.nonzero(arrays["row_sum"])
+
+
+def _reference_d_logit_sums(options: Options, **arrays: jax.Array) -> jax.Array:
+    own = reference.forward(options, **arrays)
+    mean_d_weight = reference.row_offset(arrays | own | {"d_log_sum_exp": jnp.zeros(())})
+    return _share_of_weight(options, arrays, own) * (mean_d_weight - reference.row_offset(arrays))
+
+
 def _reference_gradients(options: Options, wanted: Collection[str], **arrays: jax.Array) -> Arrays:
     """Differentiates the block's share of each row's weight, and of its output."""
-    unit = options.unit(reference.is_biased(arrays))
-    row_sum = reference.nonzero(arrays["row_sum"])
 
     def shares(floats: Arrays) -> tuple[jax.Array, jax.Array]:
         own = reference.forward(options, **arrays | floats)
-        below = jnp.minimum(own["row_max"] - arrays["row_max"], 0)
-        weight = jnp.exp(below * unit) * own["row_sum"] / row_sum
+        weight = _share_of_weight(options, arrays, own)
         return _beside_values(weight) * reference.unrounded_out(own), weight
 
     floats = {name: arrays[name] for name in _OF_QUERIES + _OF_KEYS if f"d_{name}" in wanted}
-    cotangents = arrays["d_out"].astype(row_sum.dtype), -reference.row_offset(arrays)
+    cotangents = arrays["d_out"].astype(arrays["row_sum"].dtype), -reference.row_offset(arrays)
     (gradients,) = jax.vjp(shares, floats)[1](cotangents)
     return {f"d_{name}": gradient for name, gradient in gradients.items()}

@@ -51,6 +51,13 @@ def key_count(arrays: Arrays) -> int:
     return pages * arrays["key"].shape[1]
 
 
+def most_seen(options: Options, keys: int) -> int:
+    """How many of these `keys` a static window leaves to one query."""
+    if options.lowest is None or options.highest is None:
+        return keys
+    return min(keys, options.highest - options.lowest + 1)
+
+
 def band_of(options: Options, arrays: Arrays) -> Band:
     """Rows are queries. A side without a bound gets one that holds for every pair."""
     queries, keys = arrays["query"].shape[1], key_count(arrays)

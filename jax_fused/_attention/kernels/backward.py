@@ -68,15 +68,18 @@ def tile_gradients(
 ) -> tl.tuple:
     """A tile's weights, d_logits and the cap's slopes, from two of `load_pair` and `load_rows`.
 
-    The mask comes last, so that no NaN of padding or of another document gets past it.
+    With padding the mask comes last, so that no NaN gets past it. That takes more registers.
     """
     row_max, log2_sum, row_offset = saved
     products = dot(owned[0], tl.trans(visited[0]), None, problem.tf32)
     d_weights = dot(owned[1], tl.trans(visited[1]), None, problem.tf32)
     scores, cap_slope = scores_of(products, terms, at, problem)
+    masks_last: tl.constexpr = problem.has_padded_rows or problem.has_padded_columns
+    if needs_mask and not masks_last:
+        scores = tl.where(sees(sight, band, at, problem), scores, float("-inf"))
     weights = recomputed_weights(scores - row_max, log2_sum, problem, clamps=True)
     d_logits = logit_gradients(weights, d_weights, row_offset, terms, at, problem)
-    if needs_mask:
+    if needs_mask and masks_last:
         is_seen = sees(sight, band, at, problem)
         weights, d_logits = tl.where(is_seen, weights, 0.0), tl.where(is_seen, d_logits, 0.0)
         if problem.soft_cap is not None:
@@ -94,17 +97,16 @@ def attention_backward_query(
     rows: View,
     sight: Sight,
     terms: Terms,
-    d_logit_sums: View,
+    right_sums: View,
     d_query: View,
     d_slopes: View,
-    row_offset: View,
+    d_logit_sums: View,
     problem: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    """`d_slopes` gets each query's part of the gradient of its ALiBi slope.
+    """`d_slopes` gets each query's part of its ALiBi slope's gradient. Any output may be None.
 
-    Float32 has no wider type for delta. So what a row's d_logits have in excess of its entry in
-    `d_logit_sums` is delta's error. Its effect is taken back, and `row_offset` gets a better one.
+    Given the `right_sums` of the d_logits, it takes the effect of delta's error out of `d_query`.
     """
     work = tl.program_id(0)
     batch, head, rank = coordinates(grid, work)
@@ -117,7 +119,7 @@ def attention_backward_query(
 
     d_queries = tl.zeros([tiles.queries, tiles.head], tl.float32)
     d_slope = tl.zeros([tiles.queries], tl.float32)
-    found_sums, mean_keys = d_slope, d_queries
+    d_logit_sum, mean_keys = d_slope, d_queries
     for needs_mask in tl.static_range(2):
         for n in range(block_count(blocks, needs_mask)):
             key_at = nth_block(blocks, n, needs_mask) * tiles.keys + tl.arange(0, tiles.keys)
@@ -127,18 +129,22 @@ def attention_backward_query(
             weights, d_logits, cap_slope = tile_gradients(
                 owned, visited, saved, sight, band, terms, at, problem, needs_mask
             )
-            d_queries = dot(d_logits * cap_slope, visited[0], d_queries, problem.tf32)
+            if d_query is not None:
+                d_queries = dot(d_logits * cap_slope, visited[0], d_queries, problem.tf32)
             if d_logit_sums is not None:
-                found_sums += tl.sum(d_logits, 1)
+                d_logit_sum += tl.sum(d_logits, 1)
+            if right_sums is not None:
                 mean_keys = dot(weights * cap_slope, visited[0], mean_keys, problem.tf32)
             if d_slopes is not None:
                 d_slope -= tl.sum(d_logits * distances(terms, at, problem), 1)
-    if d_logit_sums is not None:
-        excess = found_sums - load(d_logit_sums, (batch, head, query_at))
+    if right_sums is not None:
+        excess = d_logit_sum - load(right_sums, (batch, head, query_at))
         d_queries -= excess[:, None] * mean_keys
-        store(row_offset, (batch, head, query_at[:, None]), saved[2] + excess[:, None])
-    features = tl.arange(0, tiles.head)[None, :]
-    store(d_query, (batch, query_at[:, None], head, features), d_queries * problem.scale)
+    if d_query is not None:
+        features = tl.arange(0, tiles.head)[None, :]
+        store(d_query, (batch, query_at[:, None], head, features), d_queries * problem.scale)
+    if d_logit_sums is not None:
+        store(d_logit_sums, (batch, head, query_at), d_logit_sum)
     if d_slopes is not None:
         store(d_slopes, (batch, head, query_at), d_slope)
 

@@ -17,6 +17,7 @@ from jax_fused._attention.kernels.hopper_forward_steps import (
     let_pass,
 )
 from jax_fused._attention.kernels.hopper_order import head_and_rank
+from jax_fused._attention.kernels.hopper_promotion import Home
 from jax_fused._attention.kernels.scores import Terms
 from jax_fused._attention.kernels.softmax import (
     CONSTANT,
@@ -52,6 +53,7 @@ class Arrays(NamedTuple):
     out_low: Any
     row_max: Any
     row_sum: Any
+    promoted: Any
     counter: Any
 
 
@@ -177,6 +179,8 @@ def _compute(
         start = clamp(blocks.start, loaded.start, stop)
         query_at = first + gl.arange(0, GROUP_ROWS, by_row)
         rows = Rows(batch, head, query_at, work, band, blocks, round_ * tiles.groups + group)
+        in_promoted = (batch, head, first // GROUP_ROWS)
+        home = Home(shared.staging.index(group), arrays.promoted, in_promoted, work)
 
         state = first_state(
             gl.zeros([GROUP_ROWS], gl.float32, by_row), arrays.sinks, head, problem, work
@@ -187,11 +191,11 @@ def _compute(
         turn = let_pass(shared, turn, loaded.stop - stop)
         if tiles.groups == 2:
             totals, state = attend_overlapped(
-                totals, state, rows, turn, shared, sight, terms, problem, tiles
+                totals, state, rows, home, turn, shared, sight, terms, problem, tiles
             )
         else:
             totals, state = attend_in_series(
-                totals, state, rows, turn, shared, sight, terms, problem, tiles
+                totals, state, rows, home, turn, shared, sight, terms, problem, tiles
             )
         turn = let_pass(shared, turn + stop - start, start - loaded.start)
 

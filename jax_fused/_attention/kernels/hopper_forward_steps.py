@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from jax_fused._attention.kernels.blocks import Sight, is_partial, sees
 from jax_fused._attention.kernels.hopper_padding import zero_padding
+from jax_fused._attention.kernels.hopper_promotion import Home, promote_if_due, with_promoted
 from jax_fused._attention.kernels.scores import Place, Terms, dropped, scores_of
 from jax_fused._attention.kernels.softmax import CONSTANT, Softmax, softmax_step
 from jax_fused._triton.hopper import acquire, release
@@ -89,7 +90,9 @@ def _weigh(
     else:  # There are no registers for an operand without dropout, so its rows are summed here.
         row_sums = gl.sum(rounded(weights, dtype, True), 1) * CONSTANT
         row_sums = computed_here(row_sums) if problem.makes_out_low else row_sums
-        return (dropped(weights, terms, at, problem), row_sums), rescale, state
+        kept = dropped(weights, terms, at, problem)
+        # Promotion needs the registers. Without it, rounding late is faster.
+        return (rounded_here(kept, dtype) if problem.promotes else kept, row_sums), rescale, state
 
 
 @gluon.jit
@@ -149,6 +152,7 @@ def attend_in_series(
     totals: gl.tuple,
     state: Softmax,
     rows: Rows,
+    home: Home,
     turn: gl.tensor,
     shared: gl.tuple,
     sight: Sight,
@@ -161,7 +165,10 @@ def attend_in_series(
     queries = acquire(shared.query_ring, rows.query_turn)
     dtype: gl.constexpr = queries.dtype
     _release_queries(rows, shared, tiles, start == stop)
+    promoted = gl.zeros_like(state.row_sum)
     for block in range(stop - 1, start - 1, -1):
+        if problem.promotes:
+            totals, promoted = promote_if_due(totals, promoted, home, stop - 1 - block, tiles)
         started = start_product(queries, acquire(shared.key_ring, turn))
         values = acquire(shared.value_ring, turn)
         _zero_padded_values(rows, block, turn, shared, sight, problem)
@@ -171,7 +178,11 @@ def attend_in_series(
         weights, rescale, state = _weigh(products, state, rows, block, sight, terms, dtype, problem)
         totals = _end_sums(_start_sums(_rescaled(totals, rescale), weights, values, shared, turn))
         release(shared.value_ring, turn)
+        if problem.promotes:
+            promoted *= rescale
         turn += 1
+    if problem.promotes:
+        totals = with_promoted(totals, promoted, home, stop - start, tiles)
     return totals, state
 
 
@@ -180,6 +191,7 @@ def attend_overlapped(
     totals: gl.tuple,
     state: Softmax,
     rows: Rows,
+    home: Home,
     turn: gl.tensor,
     shared: gl.tuple,
     sight: Sight,
@@ -201,6 +213,7 @@ def attend_overlapped(
         )
         if problem.makes_out_low:  # Only this total may have begun with a sink's weight.
             totals = (totals[0], scale_rows(totals[1], rescale))
+        promoted = gl.zeros_like(state.row_sum)
         for block in range(stop - 2, start - 1, -1):
             started = start_product(queries, acquire(shared.key_ring, turn + 1))
             summing = _start_sums(totals, weights, acquire(shared.value_ring, turn), shared, turn)
@@ -218,10 +231,16 @@ def attend_overlapped(
             totals = _end_sums(summing)
             release(shared.value_ring, turn)
             totals = _rescaled(totals, rescale)
+            if problem.promotes:
+                totals, promoted = promote_if_due(
+                    totals, promoted * rescale, home, stop - 1 - block, tiles
+                )
             turn += 1
         totals = _end_sums(
             _start_sums(totals, weights, acquire(shared.value_ring, turn), shared, turn)
         )
         release(shared.value_ring, turn)
+        if problem.promotes:
+            totals = with_promoted(totals, promoted, home, stop - start, tiles)
     _release_queries(rows, shared, tiles, stop - start <= 1)
     return totals, state

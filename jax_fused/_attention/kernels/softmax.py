@@ -112,6 +112,17 @@ def first_totals(state: Softmax, features: tl.constexpr, problem: tl.constexpr) 
 
 
 @triton.jit
+def _add_product(
+    total: tl.tensor, rescale: tl.tensor, a: tl.tensor, b: tl.tensor, problem: tl.constexpr
+) -> tl.tensor:
+    """A kernel `promotes` where one chain of additions over all keys would lose too much."""
+    if problem.promotes:  # Triton would fold a plain sum back into the product.
+        return tl.fma(total, rescale[:, None], dot(a, b, None, problem.tf32))
+    else:
+        return dot(a, b, total * rescale[:, None], problem.tf32)
+
+
+@triton.jit
 def add_values(
     totals: tl.tuple,
     rescale: tl.tensor,
@@ -121,10 +132,10 @@ def add_values(
     problem: tl.constexpr,
 ) -> tl.tuple:
     """`kept` are the `weights` after dropout."""
-    added: tl.tuple = (dot(kept, values, totals[0] * rescale[:, None], problem.tf32),)
+    added: tl.tuple = (_add_product(totals[0], rescale, kept, values, problem),)
     if problem.makes_out_low:
         constants = tl.full([values.shape[0], totals[1].shape[1]], CONSTANT, values.dtype)
-        added = added + (dot(weights, constants, totals[1] * rescale[:, None], problem.tf32),)
+        added = added + (_add_product(totals[1], rescale, weights, constants, problem),)
     return added
 
 
