@@ -171,6 +171,14 @@ def outputs_and_gradients(function, arrays, cotangents):
     return {"outputs": outputs, "gradients": pull_back(cotangents)[0]}
 
 
+def _shows_tf32(plain, exact):
+    """Whether plain JAX's products had TF32's digits, which are those of float16."""
+    may_round = jax.default_backend() == "gpu" and jax.default_matmul_precision.value != "highest"
+    if not may_round or plain.dtype != np.float32:
+        return False
+    return np.linalg.norm((plain - exact).ravel()) > 2e-5 * np.linalg.norm(exact.ravel())
+
+
 def assert_accurate(function, oracle, arrays, **options):
     """Each head of every output and gradient is within twice the oracle's own error, plus a few
     roundings of its own size."""
@@ -184,6 +192,8 @@ def assert_accurate(function, oracle, arrays, **options):
         exact = jax.device_get(run(oracle, *wide))
     # A float32 gradient still comes from products in the activations' dtype.
     unit = max(rounding(t.dtype) for t in types)
+    is_tf32 = _shows_tf32(*(jax.tree.leaves(x["outputs"])[0] for x in (plain, exact)))
+    unit = rounding(jnp.float16) if is_tf32 else unit
     floors = contract.cancellation_floors(wide[0], exact["gradients"], unit)
 
     def by_name(results):
@@ -200,7 +210,7 @@ def assert_accurate(function, oracle, arrays, **options):
             x,
             exact[name],
             plain_error,
-            unit if from_products else rounding(x.dtype),
+            unit if from_products or is_tf32 else rounding(x.dtype),
             heads=contract.head_axis(name, x),
             floor=floors.get(name, 0),
         )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oracles
-from accuracy import assert_close, attention_inputs, normal
+from accuracy import assert_accurate, assert_close, attention_inputs, normal
 from accuracy import check_attention as check
 from jax_fused import dot_product_attention
 
@@ -62,10 +62,15 @@ def test_scale(implementation, scale):
 
 
 def test_traced_scale_has_a_gradient(implementation):
-    check(
-        implementation,
-        {**attention_inputs(1, 20, 24, 1, 1, 16, "float16"), "scale": np.float32(0.5)},
-    )
+    """Eight cotangents, since twice one sample of plain JAX's error is no bound for a scalar."""
+
+    def at_each_scale(attend):
+        each = functools.partial(attend, return_residual=True)
+        return lambda scale, **arrays: jax.vmap(lambda x: each(**arrays, scale=x))(scale)
+
+    arrays = attention_inputs(1, 20, 24, 1, 1, 16, "float16") | {"scale": np.float32([0.5] * 8)}
+    attend = functools.partial(dot_product_attention, implementation=implementation)
+    assert_accurate(at_each_scale(attend), at_each_scale(oracles.attention), arrays)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

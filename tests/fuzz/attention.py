@@ -56,13 +56,15 @@ def _shared_options(draw, case, heads, head_size, keys):
         else:
             case.options["local_window_size"] = window
     # Rounding d_logits costs dq in proportion to the keys' mean, which plain JAX may not pay.
-    has_mean = abs(np.float32(case.arrays.get("key", case.arrays.get("key_pages"))).mean()) > 5
+    mean = abs(np.float32(case.arrays.get("key", case.arrays.get("key_pages"))).mean())
+    has_mean, case.cancels = mean > 5, 1 + mean
     sums = _SUMS + ("query",) * int(has_mean)
     case.ill_conditioned = lambda name: name in sums or draw.dtype == "float32"
 
 
 def dense(draw):
     decodes = draw.chance(0.2)
+    has_long_rows = not draw.is_small and draw.chance(0.15)  # Training then promotes its sums.
     while True:
         heads, key_heads, head_size, value_size = _heads(draw)
         batch = draw.by_size((1, 2), (1, 2, 2, 3, 5, 8, 33 if decodes else 4))
@@ -71,6 +73,7 @@ def dense(draw):
         keys = (
             draw.size(longest * (4 if decodes else 1)) if decodes or draw.chance(0.4) else queries
         )
+        keys = draw.size(20000, 4097) if has_long_rows else keys
         if _fits(batch, queries, keys, heads, head_size, value_size):
             break
     case = Case(jax_fused.dot_product_attention, oracles.attention, draw.dtype)
@@ -79,14 +82,14 @@ def dense(draw):
     case.arrays |= dict(zip(("query", "key", "value"), inputs, strict=True))
     _shared_options(draw, case, heads, head_size, keys)
     scores = (batch, heads, queries, keys)
-    case.options["is_causal"] = draw.chance(0.55)
+    case.options["is_causal"] = draw.chance(0.25 if has_long_rows else 0.55)
     if draw.chance(0.2):
         shape = [size if draw.chance(0.6) else 1 for size in scores]
         case.arrays["bias"] = draw.normal(shape, draw.pick(1, 4), dtype=draw.weight_dtype())
     if draw.chance(0.2):
         shape = [size if draw.chance(0.6) else 1 for size in scores]
         case.constants["mask"] = draw.generator.random(shape) < draw.pick(0.02, 0.5, 0.9)
-    if draw.chance(0.6 if decodes else 0.3):
+    if draw.chance(0.6 if decodes or has_long_rows else 0.3):
         if draw.chance(0.5):
             case.options["query_offset"] = draw.pick(keys - queries, draw.integer(-queries, keys))
         else:

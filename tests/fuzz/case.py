@@ -24,6 +24,8 @@ class Case:
     unrepeatable: tuple = ()  # Gradients whose last bits may vary.
     # Results that may also be off by as much as it changes them to round the inputs once more.
     ill_conditioned: Callable = lambda name: False
+    # For a gradient that is exactly 0: how much larger than usual the terms are that cancel in it.
+    cancels: float = 1
     may_stack: bool = True
 
     def mark(self, masks, where, *names):

@@ -111,10 +111,10 @@ class Trial:
 
         return over_copies if self.stacked else by_name
 
-    def _with_gradients(self, function, given, constants):
+    def _with_gradients(self, function, given, constants, names=None):
         """`given` has the arrays and the cotangents. Gradients go by their array's name."""
         arrays = {name: given[name] for name in self.case.arrays}
-        trained = {name: arrays[name] for name in self.trained}
+        trained = {name: arrays[name] for name in names or self.trained}
         if not trained:
             return function(arrays, constants)
         outputs, pull_back = jax.vjp(lambda own: function(arrays | own, constants), trained)
@@ -153,7 +153,8 @@ class Trial:
 
     def _inaccuracies(self, actual, given, constants):
         case = self.case
-        oracle = jax.jit(functools.partial(self._with_gradients, self._oracle))
+        names = self.trained and list(case.arrays)  # The floors need the size of every term.
+        oracle = jax.jit(functools.partial(self._with_gradients, self._oracle, names=names))
         is_tf32 = case.own_options.get("precision") == "default" and not self.draw.is_small
         unit = contract.rounding(jnp.float16 if is_tf32 else case.dtype)
 
@@ -167,7 +168,7 @@ class Trial:
 
         plain, exact = jax.device_get(oracle(given, constants)), in_float64(0)
         nearby = [in_float64(unit / 2) for _ in range(3)]
-        inputs = {name: np.float64(given[name]) for name in self.trained}
+        inputs = {name: np.float64(given[name]) for name in names}
         floors = contract.cancellation_floors(inputs, exact, unit)
         for name, x in actual.items():
             if (x.shape, x.dtype) != (plain[name].shape, plain[name].dtype):
@@ -178,13 +179,16 @@ class Trial:
                 is_stacked = name in self.stacked or bool(self.stacked and name not in case.arrays)
                 heads = contract.head_axis(name, x[0] if is_stacked else x)
                 is_narrow = name in floors or is_tf32 or case.ill_conditioned(name)
+                floor = floors.get(name, 0)
+                if not exact[name].any():  # Only the floor is left, and it is for a typical entry.
+                    floor *= case.cancels * np.sqrt(2 * np.log(x.size + 1))
                 found = contract.violation(
                     x,
                     exact[name],
                     error,
                     unit if is_narrow else contract.rounding(x.dtype),
                     heads=heads and heads + is_stacked,
-                    floor=floors.get(name, 0),
+                    floor=floor,
                 )
                 if found:
                     yield f"{name} {found}"
