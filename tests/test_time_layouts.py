@@ -142,8 +142,9 @@ def test_a_recurrence_sends_only_its_state(op, sent, summed):
 
 @for_each_op
 def test_memory_falls_with_the_number_of_devices(op):
-    two, eight = (bytes_on_a_device(_programs(op, count, 2**14)[1]) for count in (2, 8))
-    assert eight < 0.3 * two
+    """From four on, since a ring of two has no loop, and so none of a loop's copies."""
+    four, eight = (bytes_on_a_device(_programs(op, count, 2**14)[1]) for count in (4, 8))
+    assert eight < 0.54 * four
 
 
 @for_each_op
