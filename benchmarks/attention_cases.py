@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import jax_fused
 from case import Arrays, Case, normal, packed_ids
-from jax_fused._abi.settings import override_settings
+from jax_fused._runtime.settings import override_settings
 
 
 def _jax_attention(segment_ids: Any = None, **arguments: Any) -> jax.Array:

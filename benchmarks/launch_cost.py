@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 import jax_fused
-from jax_fused._abi.launchers import gpu_backend
-from jax_fused._abi.settings import current_settings
-from jax_fused._abi.targets import PLATFORMS, local_gpus
-from jax_fused._triton.addressing import load, store
-from jax_fused._triton.arguments import View
-from jax_fused._triton.launch import launch, like
+from jax_fused._device.addressing import load, store
+from jax_fused._device.view import View
+from jax_fused._kernel.launch import launch, like
+from jax_fused._runtime.launchers import gpu_backend
+from jax_fused._runtime.settings import current_settings
+from jax_fused._runtime.targets import PLATFORMS, local_gpus
 from measure import checked_error, median_milliseconds
 from tables import Row, argument_parser, chosen_names, write_table
 

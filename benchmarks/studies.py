@@ -15,7 +15,7 @@ import serving_cases
 from adapter_cases import adapter_case
 from attention_cases import attention_case
 from case import Case
-from jax_fused._abi.settings import override_settings
+from jax_fused._runtime.settings import override_settings
 
 # A name in capitals is a private constant beside the table. Any other is a field of its tiles.
 Changes = dict[str, int]
@@ -68,11 +68,11 @@ def _attention(head_size: int, length: int) -> Iterator[Study]:
         ("portable dk and dv", ("key", "value"), "launch_backward:portable_tiles", mirrored),
     ]:
         name = f"attention, {kernel}, head size {head_size}"
-        yield Study(name, case, trained, f"_attention.{table}", candidates)
+        yield Study(name, case, trained, f"_ops.attention.{table}", candidates)
 
 
 def _selective_scan(case: Case) -> Iterator[Study]:
-    tables = "_scan.selective.tiles"
+    tables = "_ops.scan.selective.tiles"
     splits = _each(FILLING_WARPS=(528, 2112, 4224))
     forward = _each(steps=(4, 8, 16), channels=(16, 32), stages=(2, 4))
     backward = _each(channels=(16,), state=(2,), stages=(3, 4))
@@ -85,7 +85,7 @@ def _selective_scan(case: Case) -> Iterator[Study]:
 
 
 def _ssd_scan(case: Case) -> Iterator[Study]:
-    tables = "_scan.ssd.tiles"
+    tables = "_ops.scan.ssd.tiles"
     walks = _each(columns=(32, 64), warps=(4, 8), stages=(1, 2, 3))
     walks += _each(columns=(32,), warps=(2,))  # Too few for wgmma, so it also checks the others.
     walks += _each(FILLING_PROGRAMS=(1056, 2112))
@@ -98,7 +98,7 @@ def _ssd_scan(case: Case) -> Iterator[Study]:
 
 
 def _convolution(case: Case) -> Iterator[Study]:
-    table, forward = "_scan.conv.launch:_tiles", _each(MAPPED_AT_ONCE=(2048, 8192), WARPS=(2, 4))
+    table, forward = "_ops.scan.conv.launch:_tiles", _each(MAPPED_AT_ONCE=(2048, 8192), WARPS=(2, 4))
     backward = _each(SUMMED_AT_ONCE=(256, 512, 1024), SPAN=(64, 256))
     yield Study(f"{case.name}, forward", case, (), table, forward)
     yield Study(f"{case.name}, both", case, case.trained, table, backward)
@@ -107,7 +107,7 @@ def _convolution(case: Case) -> Iterator[Study]:
 def _step(case: Case) -> Study:
     """The state is not donated here, so each time includes one copy of it."""
     candidates = _each(STATE_PER_PROGRAM=(1024, 2048, 8192), STATE_PER_THREAD=(8, 16, 32))
-    return Study(case.name, case, (), "_scan.step.launch:_tiles", candidates)
+    return Study(case.name, case, (), "_ops.scan.step.launch:_tiles", candidates)
 
 
 def _adapters(small: bool, outputs: int, rank: int) -> Iterator[Study]:
@@ -126,7 +126,7 @@ def _adapters(small: bool, outputs: int, rank: int) -> Iterator[Study]:
     ]:
         case = adapter_case(kind, tokens, inputs, outputs, rank)
         name, trained = f"adapters, {name}, rank {rank}", case.trained if trains else ()
-        yield Study(name, case, trained, f"_lora.tiles:{table}", candidates)
+        yield Study(name, case, trained, f"_ops.lora.tiles:{table}", candidates)
 
 
 def _serving(small: bool) -> Iterator[Study]:
@@ -134,7 +134,7 @@ def _serving(small: bool) -> Iterator[Study]:
     decode += _each(SEVERAL_WAVES=(1024, 2048), SHORTEST_SPAN=(256, 512))
     decode += _each(ONE_WAVE=(128, 512))
     for case in serving_cases.decoding(small):
-        yield Study(f"serving, {case.name}", case, (), "_attention.launch_decode:_tiles", decode)
+        yield Study(f"serving, {case.name}", case, (), "_ops.attention.launch_decode:_tiles", decode)
     shrink = _each(span=(512, 1024, 4096), depth=(64, 128, 256), stages=(3, 5))
     gradient = _each(columns=(64, 128), depth=(32, 64), stages=(3, 5))
     few, *many = serving_cases.adapters(small)
@@ -146,7 +146,7 @@ def _serving(small: bool) -> Iterator[Study]:
             (case, "gradient", case.trained, gradient),
         ]
     for case, kernel, trained, candidates in kernels:
-        name, table = f"serving, {case.name}, {kernel}", f"_lora.multi.tiles:{kernel}_tiles"
+        name, table = f"serving, {case.name}, {kernel}", f"_ops.multi_lora.tiles:{kernel}_tiles"
         yield Study(name, case, trained, table, candidates)
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from unittest import mock
 
-from jax_fused._abi.targets import PLATFORMS, local_gpus, local_target
+from jax_fused._runtime.targets import PLATFORMS, local_gpus, local_target
 
 
 def local_architecture() -> str | None:

@@ -19,4 +19,4 @@ target_include_directories(jax_fused_ffi SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_compile_options(jax_fused_ffi PRIVATE -Wall -Wextra -Wconversion -Wshadow)
 target_link_libraries(jax_fused_ffi PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-install(TARGETS jax_fused_ffi LIBRARY DESTINATION jax_fused/_abi)
+install(TARGETS jax_fused_ffi LIBRARY DESTINATION jax_fused/_runtime)

@@ -10,7 +10,7 @@ namespace jax_fused {
 
 #pragma GCC visibility push(default)
 
-// jax_fused/_abi/handler.py mirrors it.
+// jax_fused/_runtime/handler.py mirrors it.
 struct Verdict {
   uint32_t driver_major, driver_minor, max_shared_bytes, processors;
   char refusal[512];  // Empty if a binary with the stamp would be loaded.

@@ -1,4 +1,4 @@
-// The `plan` attribute of a custom call. jax_fused/_abi/plan.py writes it, and
+// The `plan` attribute of a custom call. jax_fused/_runtime/plan.py writes it, and
 // docs/architecture.md gives the format.
 #ifndef JAX_FUSED_FFI_PLAN_H_
 #define JAX_FUSED_FFI_PLAN_H_

@@ -1,20 +1,20 @@
 """Fused attention, matmuls with adapters and Mamba's scans for JAX, as Triton kernels."""
 
 from jax_fused import flax, peft
-from jax_fused._abi.export import export
-from jax_fused._abi.handler import register
-from jax_fused._abi.settings import check_bounds, compile_for, use_launcher
-from jax_fused._abi.tracing import trace_programs
-from jax_fused._attention.api import dot_product_attention
-from jax_fused._attention.balanced_order import from_balanced_order, to_balanced_order
-from jax_fused._attention.paged_api import append_to_pages, paged_attention
-from jax_fused._lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
-from jax_fused._lora.multi.api import multi_lora_matmul
-from jax_fused._lora.quantized import QuantizedWeight, quantize
-from jax_fused._scan.conv.api import causal_conv1d, causal_conv1d_step
-from jax_fused._scan.selective.api import selective_scan
-from jax_fused._scan.ssd.api import ssd_scan
-from jax_fused._scan.step.api import selective_scan_step, ssd_step
+from jax_fused._ops.attention.api import dot_product_attention
+from jax_fused._ops.attention.balanced_order import from_balanced_order, to_balanced_order
+from jax_fused._ops.attention.paged_api import append_to_pages, paged_attention
+from jax_fused._ops.lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
+from jax_fused._ops.lora.quantized import QuantizedWeight, quantize
+from jax_fused._ops.multi_lora.api import multi_lora_matmul
+from jax_fused._ops.scan.conv.api import causal_conv1d, causal_conv1d_step
+from jax_fused._ops.scan.selective.api import selective_scan
+from jax_fused._ops.scan.ssd.api import ssd_scan
+from jax_fused._ops.scan.step.api import selective_scan_step, ssd_step
+from jax_fused._runtime.export import export
+from jax_fused._runtime.handler import register
+from jax_fused._runtime.settings import check_bounds, compile_for, use_launcher
+from jax_fused._runtime.tracing import trace_programs
 
 __all__ = [
     "QuantizedWeight",

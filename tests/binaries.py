@@ -9,7 +9,7 @@ import tempfile
 
 import msgpack
 
-from jax_fused._abi.releases import triton_folder
+from jax_fused._runtime.releases import triton_folder
 
 # EF_AMDGPU_MACH, from LLVM's guide to its AMDGPU backend.
 _AMD_CHIPS = {0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950", 0x41: "gfx1100", 0x4E: "gfx1201"}

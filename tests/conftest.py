@@ -10,9 +10,9 @@ import jax
 import pytest
 
 from catalog import with_gradients
-from jax_fused._abi import cache, releases
-from jax_fused._abi.settings import override_settings
-from jax_fused._abi.targets import KernelsUnavailableError, local_target
+from jax_fused._runtime import cache, releases
+from jax_fused._runtime.settings import override_settings
+from jax_fused._runtime.targets import KernelsUnavailableError, local_target
 from programs import Launch, lowered_for, python
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -82,7 +82,7 @@ def on_the_cpu():
 @pytest.fixture
 def kernels_planned(monkeypatch):
     """Each launch that is lowered for the handler from now on, whatever was cached before."""
-    from jax_fused._triton import compiler
+    from jax_fused._kernel import compiler
 
     plan_launch, launches = compiler.plan_launch, []
 
@@ -100,7 +100,7 @@ def kernels_planned(monkeypatch):
 @pytest.fixture
 def calls_lowered(monkeypatch):
     """Each call that is lowered for the handler from now on. None is compiled, so none can run."""
-    from jax_fused._triton import launch
+    from jax_fused._kernel import launch
 
     lower, calls = launch._LAUNCHERS["native"], []
 
@@ -118,7 +118,7 @@ def calls_lowered(monkeypatch):
 @pytest.fixture
 def products(monkeypatch):
     """How many tiles each interpreted program has multiplied, by its number."""
-    from jax_fused._triton import compat
+    from jax_fused._kernel import compat
 
     multiply, counts = compat._dot_rounded_once, collections.Counter()
 

@@ -13,7 +13,7 @@ use() {
   python - "$1" <<'PYTHON'
 import pathlib, sys
 import jax, numpy, jax_fused
-from jax_fused._abi.handler import library
+from jax_fused._runtime.handler import library
 
 package = pathlib.Path(jax_fused.__file__).parent
 assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists()

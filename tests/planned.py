@@ -5,8 +5,8 @@ import re
 import pytest
 
 import binaries
-from jax_fused._abi.plan import Pointer, Scalar, TensorMap
-from jax_fused._abi.targets import TARGETS
+from jax_fused._runtime.plan import Pointer, Scalar, TensorMap
+from jax_fused._runtime.targets import TARGETS
 
 # KiB of shared memory for one program, and the matrix instruction, from the vendors' manuals.
 HARDWARE = {

@@ -13,10 +13,10 @@ import sys
 import jax
 
 import jax_fused
-from jax_fused._abi.targets import TARGETS
+from jax_fused._runtime.targets import TARGETS
 
 TESTS = pathlib.Path(__file__).parent
-LIBRARY = "jax_fused/_abi/libjax_fused_ffi.so"  # Inside a folder that `install` filled.
+LIBRARY = "jax_fused/_runtime/libjax_fused_ffi.so"  # Inside a folder that `install` filled.
 Launch = collections.namedtuple("Launch", ["call", "plan", "stages"])  # Triton's IR, by name.
 AS_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION",

@@ -20,9 +20,9 @@ from catalog import (
     int8_inputs,
     with_gradients,
 )
-from jax_fused._abi.settings import Backend, Settings, override_settings
-from jax_fused._abi.targets import local_target
-from jax_fused._triton.launch import launch, like
+from jax_fused._kernel.launch import launch, like
+from jax_fused._runtime.settings import Backend, Settings, override_settings
+from jax_fused._runtime.targets import local_target
 
 attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
 

@@ -74,7 +74,7 @@ def span_of(op):
 def shorten_spans(op, monkeypatch):
     for scan in ("selective", "ssd"):
         monkeypatch.setattr(
-            f"jax_fused._scan.{scan}.tiles.span_length", lambda *_, **__: span_of(op)
+            f"jax_fused._ops.scan.{scan}.tiles.span_length", lambda *_, **__: span_of(op)
         )
     jax.clear_caches()
 

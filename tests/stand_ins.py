@@ -13,8 +13,8 @@ import tempfile
 
 import jax
 
-from jax_fused._abi import handler
-from jax_fused._abi.releases import triton_folder
+from jax_fused._runtime import handler
+from jax_fused._runtime.releases import triton_folder
 
 NATIVE = pathlib.Path(__file__).parent / "native"
 FFI = NATIVE.parents[1] / "ffi"

@@ -11,7 +11,7 @@ import pytest
 import accuracy
 import jax_fused
 from catalog import with_gradients
-from jax_fused._abi.settings import override_settings
+from jax_fused._runtime.settings import override_settings
 from miscompiles import assert_no_known_fault
 from planned import (
     assert_plan_fits_binary,

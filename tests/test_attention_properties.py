@@ -10,7 +10,7 @@ import pytest
 import oracles
 from accuracy import assert_close, attention_inputs, check_attention, normal
 from jax_fused import dot_product_attention
-from jax_fused._attention import tiles
+from jax_fused._ops.attention import tiles
 
 
 def random_call(seed, longest, dtype, head_sizes):

@@ -11,8 +11,8 @@ import oracles
 from accuracy import attention_inputs, check_attention, document_ids, normal
 from catalog import with_gradients
 from jax_fused import dot_product_attention
-from jax_fused._attention import segments
-from jax_fused._attention.visibility import Band
+from jax_fused._ops.attention import segments
+from jax_fused._ops.attention.visibility import Band
 
 assert_alike = functools.partial(np.testing.assert_allclose, atol=1e-6, equal_nan=False)
 

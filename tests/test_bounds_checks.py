@@ -7,12 +7,12 @@ import pytest
 import accuracy
 import jax_fused
 from catalog import for_each_op
-from jax_fused._abi.targets import local_target
+from jax_fused._runtime.targets import local_target
 from programs import install, python
 
 WRONG_HEAD = {
-    "portable": ("_attention/kernels/forward.py", "head // problem.group", "head"),
-    "hopper": ("_attention/kernels/hopper_forward.py", "head // problem.group", "head"),
+    "portable": ("_ops/attention/kernels/forward.py", "head // problem.group", "head"),
+    "hopper": ("_ops/attention/kernels/hopper_forward.py", "head // problem.group", "head"),
 }
 
 

@@ -10,7 +10,7 @@ import jax_fused
 import meshes
 from accuracy import assert_close
 from catalog import LORA, OPS, for_each_op, with_gradients
-from jax_fused._abi.interpreter import INTERPRETER_TARGET
+from jax_fused._runtime.interpreter import INTERPRETER_TARGET
 from meshes import AUTO, EXPLICIT
 from programs import python
 

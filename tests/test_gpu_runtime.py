@@ -26,9 +26,9 @@ from catalog import (
     total,
     with_gradients,
 )
-from jax_fused._abi.handler import library
-from jax_fused._abi.settings import override_settings
-from jax_fused._abi.targets import local_target
+from jax_fused._runtime.handler import library
+from jax_fused._runtime.settings import override_settings
+from jax_fused._runtime.targets import local_target
 from programs import AS_GRAPH, WITHOUT_GRAPH, python
 from transformed import stacked
 

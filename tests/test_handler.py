@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from jax_fused._abi.plan import Plan, Pointer, Scalar, Stamp, TensorMap, call_attributes
+from jax_fused._runtime.plan import Plan, Pointer, Scalar, Stamp, TensorMap, call_attributes
 from stand_ins import (
     CUDA,
     FAILED_PRECONDITION,

@@ -10,9 +10,9 @@ import accuracy
 import jax_fused
 from accuracy import assert_close, assert_same_bits
 from catalog import ATTENTION, CONV, LORA, OPS, SCAN, SERVING, SSD, for_each, with_gradients
-from jax_fused._abi.plan import Pointer, Scalar
-from jax_fused._abi.releases import jax_triton_takes_gluon
-from jax_fused._abi.settings import override_settings
+from jax_fused._runtime.plan import Pointer, Scalar
+from jax_fused._runtime.releases import jax_triton_takes_gluon
+from jax_fused._runtime.settings import override_settings
 from pretended_gpus import record_jax_triton
 from programs import LIBRARY, install, lowered_for, python
 from transformed import stacked

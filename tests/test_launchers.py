@@ -12,11 +12,11 @@ import pytest
 import binaries
 import jax_fused
 from catalog import LORA
-from jax_fused._abi import assemblers, handler, releases
-from jax_fused._abi.assemblers import Assembler
-from jax_fused._abi.plan import CALL_TARGET
-from jax_fused._abi.targets import TARGETS, KernelsUnavailableError
-from jax_fused._triton.compiler import compile_call
+from jax_fused._kernel.compiler import compile_call
+from jax_fused._runtime import assemblers, handler, releases
+from jax_fused._runtime.assemblers import Assembler
+from jax_fused._runtime.plan import CALL_TARGET
+from jax_fused._runtime.targets import TARGETS, KernelsUnavailableError
 from pretended_gpus import variables_for
 from programs import LIBRARY, install, python
 from stand_ins import CUDA, FFI, ROCM, built

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 import jax_fused
 from accuracy import attention_inputs
 from catalog import CONV, LORA, LORA_INT8, SCAN, SSD, for_each, for_each_op, with_gradients
-from jax_fused._abi.interpreter import INTERPRETER_TARGET
+from jax_fused._runtime.interpreter import INTERPRETER_TARGET
 from programs import interpreted_launches, lowered_for, python
 
 

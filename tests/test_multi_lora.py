@@ -90,7 +90,7 @@ def test_any_share_of_tokens_for_each_adapter(kernel, counts):
 
 
 def test_more_ids_than_one_step_of_the_sort(kernel, monkeypatch):
-    monkeypatch.setattr("jax_fused._lora.multi.tiles._MOST_IDS", 32)
+    monkeypatch.setattr("jax_fused._ops.multi_lora.tiles._MOST_IDS", 32)
     with check_bounds():
         check(kernel, multi_lora_inputs((111,), 16, 16, 2, 4, "float16"), random_ids(111, 2))
 

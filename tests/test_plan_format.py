@@ -16,7 +16,7 @@ import pytest
 import accuracy
 import binaries
 import jax_fused
-from jax_fused._abi.plan import (
+from jax_fused._runtime.plan import (
     CALL_TARGET,
     Plan,
     Pointer,
@@ -25,7 +25,7 @@ from jax_fused._abi.plan import (
     TensorMap,
     call_attributes,
 )
-from jax_fused._abi.targets import local_target
+from jax_fused._runtime.targets import local_target
 from stand_ins import CUDA, FFI, NATIVE, ROCM, Call, built
 
 # Never write these again. They are y = x @ w + hidden @ b + bias in float16, with 24 rows, 16

@@ -43,7 +43,7 @@ def test_on_a_gpu_every_kernel_is_checked_in_every_dtype(tmp_path):
 
 def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
     mistake = (
-        "_attention/kernels/forward.py",
+        "_ops/attention/kernels/forward.py",
         "weights, kept, values",
         "weights, 2 * kept, values",
     )

@@ -7,8 +7,8 @@ import pytest
 
 import jax_fused
 from accuracy import document_ids, scan_inputs, ssd_inputs
-from jax_fused._abi.targets import TARGETS
-from jax_fused._scan.selective import tiles
+from jax_fused._ops.scan.selective import tiles
+from jax_fused._runtime.targets import TARGETS
 from recurrences import SELECTIVE, SSD, for_each_scan, required, shorten_spans, span_of
 
 

@@ -8,14 +8,7 @@ import pytest
 
 import jax_fused
 from accuracy import assert_accurate, assert_same_bits, conv_inputs, document_ids
-from recurrences import (
-    CONV,
-    for_each_recurrence,
-    for_each_scan,
-    required,
-    shorten_spans,
-    span_of,
-)
+from recurrences import CONV, for_each_recurrence, for_each_scan, required, shorten_spans, span_of
 from split_time import shards, split
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu", "in_full_precision")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jax_fused
-from jax_fused._abi.settings import override_settings
+from jax_fused._runtime.settings import override_settings
 from miscompiles import assert_no_known_fault
 from planned import (
     assert_plan_fits_binary,

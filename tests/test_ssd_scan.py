@@ -67,7 +67,7 @@ def test_groups(implementation, groups):
 
 
 def test_a_program_sums_over_several_heads(kernel, monkeypatch):
-    monkeypatch.setattr("jax_fused._scan.ssd.tiles._FILLING_PROGRAMS", 4)
+    monkeypatch.setattr("jax_fused._ops.scan.ssd.tiles._FILLING_PROGRAMS", 4)
     check(kernel, ssd_inputs(1, 23, 6, 40, 33))
 
 
@@ -79,7 +79,7 @@ def test_many_chunks_and_heads(gpu_kernel):
 @pytest.mark.parametrize("head_size", [16, 32, 64, 128])
 def test_every_shape_of_the_matrix_units_tiles(gpu_kernel, head_size, state, monkeypatch):
     """Triton has miscompiled similar chains of products, and only for some shapes."""
-    monkeypatch.setattr("jax_fused._scan.ssd.tiles._FILLING_PROGRAMS", 4)
+    monkeypatch.setattr("jax_fused._ops.scan.ssd.tiles._FILLING_PROGRAMS", 4)
     arrays = ssd_inputs(1, 333, 6, head_size, state, dtype="bfloat16")
     check(gpu_kernel, arrays | {"A": arrays["A"] / 10}, segment_ids=document_ids(200, -3, 130))
 

@@ -13,9 +13,9 @@ import pytest
 
 import accuracy
 from catalog import ATTENTION, CONV, CONV_STEP, LORA, SCAN, SCAN_STEP, SSD, SSD_STEP, Entry
-from jax_fused._abi import tracing
-from jax_fused._abi.settings import override_settings
-from jax_fused._abi.targets import TARGETS
+from jax_fused._runtime import tracing
+from jax_fused._runtime.settings import override_settings
+from jax_fused._runtime.targets import TARGETS
 from miscompiles import assert_no_known_fault
 from planned import (
     HARDWARE,

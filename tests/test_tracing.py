@@ -13,7 +13,7 @@ import jax_fused
 import meshes
 from accuracy import assert_same_bits
 from catalog import ATTENTION, LORA, OPS, for_each, with_gradients
-from jax_fused._abi import tracing
+from jax_fused._runtime import tracing
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_fused._abi.releases import compiler_digest, warn_once
-from jax_fused._abi.settings import Backend
 from jax_fused._op import proposed
 from jax_fused._op.explicit import splits_automatically
 from jax_fused._op.rule import Arrays, Axes, Rule, named, ordered, shardings
+from jax_fused._runtime.releases import compiler_digest, warn_once
+from jax_fused._runtime.settings import Backend
 
 if TYPE_CHECKING:
     from jax_fused._op.op import Op

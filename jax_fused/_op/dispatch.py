@@ -7,12 +7,12 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from jax_fused._abi import cache
-from jax_fused._abi.interpreter import register_interpreter
-from jax_fused._abi.launchers import gpu_backend
-from jax_fused._abi.releases import require_triton, warn_once
-from jax_fused._abi.settings import Backend, Settings, current_settings
-from jax_fused._abi.targets import PLATFORMS, TARGETS, KernelsUnavailableError
+from jax_fused._runtime import cache
+from jax_fused._runtime.interpreter import register_interpreter
+from jax_fused._runtime.launchers import gpu_backend
+from jax_fused._runtime.releases import require_triton, warn_once
+from jax_fused._runtime.settings import Backend, Settings, current_settings
+from jax_fused._runtime.targets import PLATFORMS, TARGETS, KernelsUnavailableError
 
 Implementation = Literal["triton", "xla", "interpret"]
 

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_fused._abi.settings import Backend
 from jax_fused._op import batching, explicit
 from jax_fused._op.derivative import Gradients
 from jax_fused._op.dispatch import Request, log_choice
 from jax_fused._op.primitive import primitive_named
 from jax_fused._op.rule import Arrays, Axes, Names, Rule, named, ordered
+from jax_fused._runtime.settings import Backend
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,17 +10,17 @@ from typing import Any
 
 import jax
 
-from jax_fused._abi import handler, launchers, releases
-from jax_fused._abi.settings import current_settings
-from jax_fused._abi.targets import (
+from jax_fused._report import cases, self_check
+from jax_fused._report.text import check_title
+from jax_fused._runtime import handler, launchers, releases
+from jax_fused._runtime.settings import current_settings
+from jax_fused._runtime.targets import (
     PLATFORMS,
     KernelsUnavailableError,
     architecture_of,
     local_gpus,
     local_target,
 )
-from jax_fused._report import cases, self_check
-from jax_fused._report.text import check_title
 
 Finding = tuple[str, Any]
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused._abi.settings import override_settings
 from jax_fused._report.cases import LIMITS, Case
+from jax_fused._runtime.settings import override_settings
 
 
 def run(case: Case, device: jax.Device) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import contract
 from fuzz import adapters, attention, scans
 from fuzz.case import Case, Draw
-from jax_fused._abi.settings import override_settings
+from jax_fused._runtime.settings import override_settings
 
 # Each with its share of the cases.
 OPS = {

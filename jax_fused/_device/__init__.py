@@ -1,0 +1,1 @@
+"""Device code that knows no op. Every module but `view` imports Triton."""

@@ -1,0 +1,40 @@
+"""Gluon device code for Hopper: flags by which a program tells others that its TMA writes are done.
+
+Flags are zeroed int32. CUDA starts programs in no promised order, so roles go by `arrival`. A
+program that raises flags must wait for none, and have arrived before those that do: then it is
+running whenever they are.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jax_fused._device.addressing import address
+from jax_fused._device.view import View
+
+
+@gluon.jit
+def _execute(assembly: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(assembly, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def arrival(flags: View) -> gl.tensor:
+    """How many programs started before this one. The first vmap element's last flag counts them."""
+    return gl.atomic_add(flags.data + (flags.layout.size - 1), 1, sem="relaxed")
+
+
+@gluon.jit
+def raise_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
+    # `tma.store_wait` waits only until the shared tile has been read.
+    _execute("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
+    tl.debug_barrier()
+    gl.atomic_xchg(address(flags, (index,), work), 1, sem="release")
+
+
+@gluon.jit
+def await_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
+    flag = address(flags, (index,), work)
+    while gl.atomic_add(flag, 0, sem="acquire") == 0:
+        pass
+    _execute("fence.proxy.async.global;")

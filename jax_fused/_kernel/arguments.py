@@ -1,0 +1,149 @@
+"""What a kernel receives. Shapes are compile-time constants, so a call passes only addresses."""
+
+import dataclasses
+import json
+import math
+import types
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused._device.view import Grid, Layout, View
+from jax_fused._runtime.tracing import ROW
+
+_TRITON_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "int8": "i8",
+    "uint8": "u8",
+    "int32": "i32",
+    "uint32": "u32",
+    "bool": "u8",
+}
+
+
+def cdiv(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def padded_tile(size: int, at_least: int = 1) -> int:
+    """The smallest legal tile that covers `size`: a power of two."""
+    return max(1 << (size - 1).bit_length(), at_least)
+
+
+def bundles(kernel: Any) -> dict[str, Any]:
+    """The parameters that take several arrays, and the named tuple that annotates each."""
+    annotations = kernel.fn.__annotations__.items()
+    return {name: x for name, x in annotations if hasattr(x, "_fields") and x is not View}
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    """Passes an array as a TMA descriptor, for tiles over `row_axis` and the last axis."""
+
+    rows: int
+    columns: int
+    row_axis: int = -2
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: Any
+    layout: Layout
+    box: Box | None
+    is_zeroed: bool = False  # An output that the kernel adds to.
+    overwrites: str | None = None  # The input whose memory this output may take.
+    own_shape: tuple[int, ...] | None = None  # XLA's, where the layout has another.
+
+    @property
+    def element_type(self) -> str:
+        return _TRITON_TYPES[self.dtype.name]
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        """The tile of its TMA descriptor, whose first axis is the vmap element."""
+        assert self.box is not None
+        return (1,) * (len(self.layout.shape) - 1) + (self.box.rows, self.box.columns)
+
+    @property
+    def copies(self) -> int:
+        return math.prod(elements for _, elements, _ in self.layout.mapping)
+
+    @property
+    def nbytes(self) -> int:
+        return self.copies * self.layout.size * self.dtype.itemsize
+
+    @property
+    def array_type(self) -> jax.ShapeDtypeStruct:
+        mapped = tuple(elements for _, elements, _ in self.layout.mapping)
+        return jax.ShapeDtypeStruct((*mapped, *(self.own_shape or self.layout.shape)), self.dtype)
+
+    def first_value(self, poisons: bool) -> float | None:
+        """What an output holds before the launch, if that matters."""
+        is_poisoned = poisons and not self.overwrites and jnp.issubdtype(self.dtype, jnp.floating)
+        return 0 if self.is_zeroed else math.nan if is_poisoned else None
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    """One launch with nothing left open: the input of the compiler and of the interpreter."""
+
+    kernel: str  # "module:function". Only compiling or interpreting it imports Triton.
+    grid: Grid
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+    stages: int
+    registers: int | None
+    persistent: bool
+    traced: bool
+    zeroed_after: str | None = None  # An input. See `barriers.first_contents`.
+
+    @property
+    def name(self) -> str:
+        return self.kernel.partition(":")[2]
+
+    @property
+    def timeline(self) -> Buffer | None:
+        """A row for each program of a traced call. Its words are 32-bit, as JAX's are."""
+        if not self.traced:
+            return None
+        layout = Layout.dense((self.grid.total, ROW.itemsize // 4))
+        return Buffer("timeline", np.dtype(np.int32), layout, None)
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
+        return (*self.outputs, self.timeline) if self.timeline else self.outputs
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.inputs + self.results
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """The position of each input that is overwritten, and of the output that takes it."""
+        names = [buffer.name for buffer in self.inputs]
+        return {names.index(x.overwrites): i for i, x in enumerate(self.outputs) if x.overwrites}
+
+    def other_arguments(self) -> dict[str, Any]:
+        """The kernel's arguments that are not arrays."""
+        return {"grid": self.grid, **dict(self.constants)}
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "KernelCall":
+        """For the interpreter, which reads only the fields of the grid and of the constants."""
+        call = json.loads(text, object_hook=lambda fields: types.SimpleNamespace(**fields))
+        for buffer in call.inputs + call.outputs:
+            buffer.dtype, buffer.layout = np.dtype(buffer.dtype), Layout(**vars(buffer.layout))
+        call.inputs, call.outputs = (
+            tuple(Buffer(**vars(x)) for x in side) for side in (call.inputs, call.outputs)
+        )
+        return cls(**vars(call))

@@ -1,0 +1,303 @@
+"""What compiling and interpreting need that is private to Triton, or differs in 3.6 to 3.9."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pkgutil
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
+from triton.compiler import code_generator
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.language.extra import cuda, hip
+from triton.runtime import interpreter
+
+from jax_fused._kernel.checked_cache import with_checked_cache
+from jax_fused._runtime import assemblers
+from jax_fused._runtime.releases import Release, major_minor
+from jax_fused._runtime.targets import Target
+
+# 3.9 never frees Gluon's layout classes, and at exit prints a page about all that they still reach.
+# Python empties the modules that are alive then, so keeping them alive ends the report.
+gl.BlockedLayout._modules = [
+    x for name, x in sys.modules.copy().items() if name.startswith("triton")
+]
+
+# The interpreter patches `triton.language` for the whole process, so it excludes compiling.
+_language_lock = threading.RLock()
+
+
+_TENSOR_MEMORY_COLUMNS = 512  # On sm_100. Past it, Triton compiles a kernel that only traps.
+
+
+@triton.jit
+def _unknown_unit() -> tl.tensor:
+    return -1
+
+
+# The intrinsics that tracing reads. AMD's compute unit has one from 3.8 on.
+CLOCK_AND_UNIT = {
+    "cuda": (cuda.globaltimer, cuda.smid),
+    "rocm": (hip.memrealtime, getattr(hip, "smid", _unknown_unit)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    name: str
+    image: bytes = dataclasses.field(repr=False)
+    toolchain: Release
+    warps: int
+    warp_size: int
+    shared_bytes: int
+    descriptors: tuple[tuple[int, tuple[int, ...]], ...]  # The swizzle and box of each.
+    stages: Any = dataclasses.field(repr=False, compare=False)  # Triton's IR, by name.
+
+
+class _Constant(tl.core.base_value):
+    """A dataclass as a Triton value with no IR, whose fields are constexprs.
+
+    3.6 unwraps constexprs inside tuples, and then fails on any value that has no Triton type.
+    """
+
+    def __init__(self, record: Any) -> None:
+        self._record = record
+        self.type = tl.constexpr(self).type
+        for field in dataclasses.fields(record):
+            setattr(self, field.name, constant(getattr(record, field.name)))
+
+    def __repr__(self) -> str:  # Triton's cache key.
+        return repr(self._record)
+
+    def _flatten_ir(self, handles: list) -> None:
+        pass
+
+    def _set_name(self, builder: Any, name: str) -> None:
+        pass
+
+
+def constant(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tl.tuple([constant(item) for item in value])
+    return _Constant(value) if dataclasses.is_dataclass(value) else tl.constexpr(value)
+
+
+def kernel_named(name: str) -> Any:
+    with _language_lock:
+        return pkgutil.resolve_name(name)
+
+
+def descriptor_layout(element: str, block: tuple[int, ...]) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(block), tl.str_to_ty(element, None))
+
+
+def compile_kernel(
+    kernel: Any, signature: dict, constants: dict, promises: dict, target: Target, options: dict
+) -> Binary:
+    source_type = GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource
+    is_cuda = target.platform == "cuda"
+    if is_cuda:
+        gpu = GPUTarget("cuda", target.capability, target.warp_size)
+    else:
+        gpu = GPUTarget("hip", target.architecture, target.warp_size)
+    with compiling(target):
+        source = source_type(kernel, signature, constants, promises)
+        options = {"enable_fp_fusion": True, **options}
+        compiled = with_checked_cache(lambda: triton.compile(source, target=gpu, options=options))
+        image = compiled.asm["cubin" if is_cuda else "hsaco"]
+        # Byte 8 of an AMD ELF file is its code object version, less 2.
+        toolchain = _assembler(target).release if is_cuda else (image[8] + 2, 0)
+    metadata = compiled.metadata
+    _refuse_unsupported_launch(metadata)
+    descriptors = getattr(metadata, "tensordesc_meta", None) or ()
+    return Binary(
+        name=metadata.name,
+        image=image,
+        toolchain=toolchain,
+        warps=metadata.num_warps,  # Warp specialisation adds to the number that was asked for.
+        warp_size=metadata.warp_size,
+        shared_bytes=metadata.shared,
+        descriptors=tuple((d["swizzle"], tuple(d["block_size"])) for d in descriptors),
+        stages=compiled.asm,
+    )
+
+
+@contextlib.contextmanager
+def compiling(target: Target) -> Iterator[None]:
+    """Holds Triton, set up to compile for `target`."""
+    knobs = triton.knobs
+    with (
+        _language_lock,
+        knobs.compilation.scope(),
+        knobs.nvidia.scope(),
+        knobs.amd.scope(),
+        _nested_tuples(),
+    ):
+        knobs.compilation.disable_line_info = True  # It would embed the install path.
+        if target.platform == "rocm":
+            knobs.amd.use_async_copy = False  # On gfx950, 3.9 fails in it on a short vector.
+        if target.platform == "rocm" and major_minor(triton.__version__) < (3, 9):
+            knobs.amd.use_in_thread_transpose = False  # 3.6 fails in it on some ragged tiles.
+        named_by_user = {os.environ.get(f"TRITON_{x}_PATH") for x in ("PTXAS", "PTXAS_BLACKWELL")}
+        if target.platform == "cuda":
+            own = _assembler(target)
+            choose = assemblers.require_sound if own.path in named_by_user else assemblers.choose
+            knobs.nvidia.ptxas = knobs.nvidia.ptxas_blackwell = choose(own, target).path
+        _forget_assembler()
+        try:
+            yield
+        finally:
+            _forget_assembler()
+
+
+@contextlib.contextmanager
+def _nested_tuples() -> Iterator[None]:
+    """3.6 fills in an argument's inner tuples, but leaves their old types in the outer ones."""
+    if (set_path := getattr(code_generator, "set_iterable_path", None)) is None:
+        yield
+        return
+
+    def set_and_retype(outer: Any, path: tuple[int, ...], value: Any) -> None:
+        if len(path) > 1:
+            set_and_retype(outer[path[0]], path[1:], value)
+            value = outer[path[0]]
+        set_path(outer, path[:1], value)
+
+    code_generator.set_iterable_path = set_and_retype
+    try:
+        yield
+    finally:
+        code_generator.set_iterable_path = set_path
+
+
+@contextlib.contextmanager
+def passes_for(kernel: Any) -> Iterator[None]:
+    """For jax-triton, which would have Triton's passes undo the layouts of a Gluon kernel."""
+    backend = nvidia.CUDABackend
+    usual = vars(backend)["make_ttir"], vars(backend)["make_ttgir"]
+    if kernel.is_gluon():
+        backend.make_ttir = staticmethod(lambda module, *_: module)
+        backend.make_ttgir = backend.gluon_to_ttgir
+    try:
+        yield
+    finally:
+        backend.make_ttir, backend.make_ttgir = usual
+
+
+def _assembler(target: Target) -> assemblers.Assembler:
+    tool = nvidia.get_ptxas(target.capability)
+    return assemblers.Assembler(tool.path, major_minor(tool.version))
+
+
+def _forget_assembler() -> None:
+    """Triton remembers these by architecture, so its cache would serve another's cubin."""
+    nvidia.get_ptxas_version.cache_clear()
+    nvidia.get_features.cache_clear()
+
+
+def _refuse_unsupported_launch(metadata: Any) -> None:
+    extras = "global_scratch_size", "profile_scratch_size", "launch_pdl", "launch_cooperative_grid"
+    needs = [name for name in extras if getattr(metadata, name, False)]
+    if metadata.num_ctas != 1:
+        needs.append("num_ctas")
+    if needs:
+        raise NotImplementedError(
+            f"{metadata.name} was compiled with {', '.join(needs)}, which our launcher lacks. "
+            "Turn off Triton's instrumentation."
+        )
+    if (getattr(metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise ValueError(
+            f"{metadata.name} needs {metadata.tmem_size} columns of tensor memory, but there are "
+            f'{_TENSOR_MEMORY_COLUMNS}. Use implementation="xla".'
+        )
+
+
+def interpreted_pointer(array: np.ndarray) -> Any:
+    pointer = tl.pointer_type(getattr(tl, array.dtype.name))
+    address = np.array([array.ctypes.data], np.uint64)
+    return tl.tensor(interpreter.TensorHandle(address, pointer), pointer)
+
+
+@contextlib.contextmanager
+def interpreting(kernel: Any, programs: int) -> Iterator[Callable[..., None]]:
+    """Yields a function that runs one program of `kernel` with NumPy."""
+    builder = interpreter.interpreter_builder
+
+    def run_program(index: int, /, **arguments: Any) -> None:
+        builder.set_grid_idx(index, 0, 0)
+        _rewritten(kernel.fn)(**arguments)
+
+    with _language_lock:
+        # Triton patches the language modules that it finds among a function's globals.
+        scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={0: tl, 1: tl.core}))
+        try:
+            scope.set_attr(triton.JITFunction, "__call__", _call_helper)
+            scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+            scope.set_attr(builder, "create_dot", _dot_rounded_once)
+            # Triton would compute on the raw bits of bfloat16, and truncate to it.
+            scope.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
+            scope.set_attr(interpreter, "_interpreter", _MEMORY)
+            scope.set_attr(builder, "cast_impl", _cast)
+            scope.set_attr(builder, "get_bf16", lambda x: _cast(builder.get_fp32(x), tl.bfloat16))
+            # Debug mode keeps our asserts. Its overflow checks would take a sixth of the time.
+            scope.set_attr(
+                builder,
+                "options",
+                interpreter.InterpreterOptions(debug=True, sanitize_overflow=False),
+            )
+            builder.set_grid_dim(programs, 1, 1)
+            yield run_program
+        finally:
+            scope.restore()
+
+
+def _numpy_dtype(dtype: Any, usual: Callable = interpreter._get_np_dtype) -> np.dtype:
+    return np.dtype("bfloat16") if dtype.scalar.is_bf16() else usual(dtype)
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    return array.view(np.uint16) if array.dtype == "bfloat16" else array
+
+
+def _load(pointers: np.ndarray, mask: np.ndarray, other: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return _NATIVE.load(pointers, mask, _bits(other), _bits(other).dtype).view(dtype)
+
+
+# Its C++ part takes only NumPy's own dtypes.
+_NATIVE = interpreter._interpreter
+_MEMORY = types.SimpleNamespace(**vars(_NATIVE))
+_MEMORY.load = _load
+_MEMORY.store = lambda pointers, values, mask: _NATIVE.store(pointers, _bits(values), mask)
+
+
+def _cast(source: Any, dtype: Any) -> Any:
+    return interpreter.TensorHandle(source.data.astype(_numpy_dtype(dtype)), dtype.scalar)
+
+
+def _dot_rounded_once(a: Any, b: Any, total: Any, *options: Any) -> Any:
+    """Some BLAS kernels order a sum by the tile's shape, so two passes would differ on a score."""
+    builder = interpreter.interpreter_builder
+    wide = interpreter.TensorHandle(total.data.astype(np.float64), tl.float64)
+    wide = type(builder).create_dot(builder, a, b, wide, *options)
+    return interpreter.TensorHandle(wide.data.astype(total.data.dtype), total.dtype.scalar)
+
+
+def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
+    return _rewritten(helper.fn)(*args, **kwargs)
+
+
+@functools.cache
+def _rewritten(function: Any) -> Callable:
+    # Rewriting adds names to the function's globals. Give it a copy, not the real module's.
+    copy = types.FunctionType(function.__code__, dict(function.__globals__), function.__name__)
+    return interpreter.FunctionRewriter(copy).rewrite_ast()

@@ -1,0 +1,101 @@
+"""Turns a kernel call into a binary for an explicit target, and a plan to launch it."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from jax_fused._kernel import compat
+from jax_fused._kernel.arguments import Buffer, KernelCall
+from jax_fused._kernel.entry import entry_for
+from jax_fused._runtime.plan import Parameter, Plan, Pointer, Scalar, Stamp, TensorMap
+from jax_fused._runtime.targets import Target
+
+_TENSOR_MAP_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
+_SCRATCH_POINTERS = (Scalar(0), Scalar(0))  # Triton appends two; our kernels use neither.
+
+
+def plan_launch(call: KernelCall, target: Target, *, prefilled: tuple[Buffer, ...] = ()) -> Plan:
+    """The operands end with one buffer for each `prefilled` output, aliased to it."""
+    binary = compile_call(call, target)
+    buffers = call.inputs + prefilled + call.results
+    index_of = {buffer.name: index for index, buffer in enumerate(buffers)}
+    parameters = _parameters(entry_for(call, target.platform).buffers, index_of, binary)
+    return Plan(
+        stamp=Stamp(
+            target.platform,
+            target.architecture,
+            binary.toolchain,
+            binary.warp_size,
+            binary.shared_bytes,
+        ),
+        kernel_name=binary.name,
+        image=binary.image,
+        programs=call.grid.total,
+        programs_per_processor=int(call.persistent),
+        threads=binary.warps * binary.warp_size,
+        buffer_bytes=tuple(buffer.nbytes for buffer in buffers),
+        parameters=(*parameters, *_SCRATCH_POINTERS),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def compile_call(call: KernelCall, target: Target) -> compat.Binary:
+    """Cached here for the process, and by Triton on disk."""
+    entry = entry_for(call, target.platform)
+    signature = {buffer.name: _type(buffer) for buffer in entry.buffers}
+    signature |= dict.fromkeys(entry.constants, "constexpr")
+    aligned = [i for i, buffer in enumerate(entry.buffers) if buffer.box is None]
+    promises = {(i,): [["tt.divisibility", 16]] for i in aligned}  # The handler checks it.
+    options = {"num_warps": call.warps, "num_stages": call.stages}
+    if call.registers and target.platform == "cuda":
+        options["maxnreg"] = call.registers
+    if any(buffer.layout.checked_as for buffer in entry.buffers):
+        # Rounding to TF32 may wrap. One stage, for the reason in `addressing.loop_stages`.
+        options |= {"debug": True, "sanitize_overflow": False, "num_stages": 1}
+    binary = compat.compile_kernel(
+        entry.function, signature, entry.constants, promises, target, options
+    )
+    if binary.shared_bytes > target.shared_memory:
+        shapes = ", ".join(f"{buffer.name} {buffer.layout.shape}" for buffer in call.inputs)
+        raise ValueError(
+            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory for {shapes}, but "
+            f'{target.architecture} has {target.shared_memory}. Use implementation="xla".'
+        )
+    return binary
+
+
+def _type(buffer: Buffer) -> str:
+    if buffer.box is None:
+        return f"*{buffer.element_type}"
+    layout = compat.descriptor_layout(buffer.element_type, buffer.block)
+    return f"tensordesc<{buffer.element_type}[{','.join(map(str, buffer.block))}],{layout!r}>"
+
+
+def _parameters(
+    buffers: tuple[Buffer, ...], index_of: dict[str, int], binary: compat.Binary
+) -> Iterator[Parameter]:
+    descriptors = iter(binary.descriptors)
+    for buffer in buffers:
+        if buffer.box is None:
+            yield Pointer(index_of[buffer.name])
+            continue
+        sizes, strides = descriptor_axes(buffer)
+        swizzle, box = next(descriptors)
+        yield TensorMap(
+            buffer=index_of[buffer.name],
+            element_type=_TENSOR_MAP_TYPES[buffer.dtype.name],
+            swizzle=swizzle,
+            sizes=sizes[::-1],
+            byte_strides=tuple(stride * buffer.dtype.itemsize for stride in strides[::-1]),
+            box=box[::-1],
+        )
+        yield from map(Scalar, sizes + strides)
+
+
+def descriptor_axes(buffer: Buffer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Sizes and strides in the order: vmap element, the other axes, rows, columns."""
+    assert buffer.box is not None
+    axes = list(zip(buffer.layout.shape, buffer.layout.strides, strict=True))
+    axes.insert(-1, axes.pop(buffer.box.row_axis))
+    sizes, strides = zip((buffer.copies, math.prod(buffer.layout.shape)), *axes, strict=True)
+    return sizes, strides

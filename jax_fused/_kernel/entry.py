@@ -1,0 +1,75 @@
+"""Writes the function that is compiled and launched: it takes bare pointers, and calls the kernel.
+
+Every launcher can pass those, and tracing goes round the call, so that no kernel knows of either.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import linecache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+
+from jax_fused._device.view import View
+from jax_fused._kernel import compat
+from jax_fused._kernel.arguments import Buffer, KernelCall, bundles
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    function: Any
+    buffers: tuple[Buffer, ...]  # Its first parameters: operands, and then results.
+    constants: dict[str, Any]  # The rest.
+
+
+@triton.jit
+def _record(timeline: tl.tensor, start: tl.tensor, end: tl.tensor, unit: tl.tensor) -> None:
+    """Writes this program's `tracing.ROW`."""
+    row = timeline.to(tl.pointer_type(tl.int64)) + tl.program_id(0).to(tl.int64) * 4
+    tl.store(row, start)
+    tl.store(row + 1, end)
+    tl.store(row + 2, unit)
+    tl.store(row + 3, tl.num_programs(0))
+
+
+@functools.lru_cache(maxsize=1024)
+def entry_for(call: KernelCall, platform: str) -> Entry:
+    kernel = compat.kernel_named(call.kernel)
+    constants = {f"{name}_": value for name, value in call.other_arguments().items()}
+    arguments = {name: f"{name}_" for name in call.other_arguments()}
+    fields = {name: bundle._fields for name, bundle in bundles(kernel).items()}
+    order = [field for name in kernel.arg_names for field in fields.get(name, [name])]
+    buffers: list[Buffer] = []
+    for side in (call.inputs, call.outputs):
+        for buffer in sorted(side, key=lambda buffer: order.index(buffer.name)):
+            buffers.append(buffer)
+            constants[f"{buffer.name}_"] = buffer.layout
+            arguments[buffer.name] = f"View({buffer.name}, {buffer.name}_)"
+    for name in fields:
+        arguments[name] = f"{name}_type({', '.join(map(arguments.pop, fields[name]))})"
+    body = [f"kernel({', '.join(map('='.join, arguments.items()))})"]
+    if call.timeline:
+        buffers.append(call.timeline)
+        record = f"record({call.timeline.name}, started, clock(), unit())"
+        body = ["started = clock()", *body, "tl.debug_barrier()", record]
+    parameters = [buffer.name for buffer in buffers] + [f"{x}: tl.constexpr" for x in constants]
+    source = "\n    ".join([f"def {call.name}({', '.join(parameters)}):", *body]) + "\n"
+    constants = {name: compat.constant(value) for name, value in constants.items()}
+    return Entry(_define(source, call.kernel, platform), tuple(buffers), constants)
+
+
+@functools.cache
+def _define(source: str, kernel_name: str, platform: str) -> Any:
+    kernel = compat.kernel_named(kernel_name)
+    clock, unit = compat.CLOCK_AND_UNIT[platform]
+    scope = {"__name__": __name__, "tl": tl, "View": View, "kernel": kernel}
+    scope |= {"clock": clock, "unit": unit, "record": _record}
+    scope |= {f"{name}_type": bundle for name, bundle in bundles(kernel).items()}
+    # Triton reads a function's source through `inspect`.
+    file = f"<entry {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), scope)
+    return (gluon.jit if kernel.is_gluon() else triton.jit)(scope[kernel_name.partition(":")[2]])

@@ -1,0 +1,191 @@
+"""The running softmax of every forward kernel, and its weights again for the backward ones.
+
+A weight is 2 ** `_exponents`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import load, store
+from jax_fused._device.numerics import LOG2_E, dot, rounded
+from jax_fused._device.view import View
+
+# From here on, neighbouring floats differ by 16 or more in the exponent.
+_HUGE = tl.constexpr(2.0**28)
+_SLACK = tl.constexpr(6)  # With the 8 that rounding may add, weights still fit in float16.
+_FLOAT32_MAX = 3.4028234663852886e38
+# The weights' sum for `out_low` is their product with this, so it is rounded as the values' sum is.
+# Matrix units also truncate what they add, and would truncate less of a constant with fewer bits.
+CONSTANT = tl.constexpr(255 / 128)
+
+
+class Softmax(NamedTuple):
+    """Each row's state, over the keys so far."""
+
+    row_max: Any
+    row_sum: Any
+
+
+@triton.constexpr_function
+def _power_of_two_above(x: float) -> float:
+    return 2.0 ** math.ceil(math.log2(x))
+
+
+@triton.constexpr_function
+def _lowest_score(factor: float) -> float:
+    return -_FLOAT32_MAX / max(factor, 1)
+
+
+@triton.jit
+def _factor_and_shift(row_max: tl.tensor, problem: tl.constexpr) -> tl.tuple:
+    """An exponent is `score * factor - shift`, in one fused instruction.
+
+    What rounding takes from the shift stays in the top exponent. That is harmless until scores are
+    huge. There, only equal scores have any weight, and a power of two serves, which rounds nothing.
+    """
+    factor: tl.constexpr = problem.unit * LOG2_E
+    factors = tl.where(tl.abs(row_max) * factor < _HUGE, factor, _power_of_two_above(factor))
+    return factors, tl.fma(row_max, factors, 0.0)  # A plain product could be fused into its uses.
+
+
+@triton.jit
+def _exponents(scores: tl.tensor, row_max: tl.tensor, problem: tl.constexpr) -> tl.tensor:
+    if problem.is_biased:  # A bias may be the lowest float, which a factor would overflow.
+        return (scores - row_max) * (problem.unit * LOG2_E)
+    else:
+        factors, shift = _factor_and_shift(row_max, problem)
+        return tl.fma(scores, factors, -shift)
+
+
+@triton.jit
+def _rescale(old_max: tl.tensor, new_max: tl.tensor, problem: tl.constexpr) -> tl.tensor:
+    if problem.is_biased:
+        return tl.exp2(_exponents(old_max, new_max, problem))
+    else:
+        return tl.exp2(
+            _factor_and_shift(old_max, problem)[1] - _factor_and_shift(new_max, problem)[1]
+        )
+
+
+@triton.jit
+def first_state(
+    zeros: tl.tensor, sinks: View, head: tl.tensor, problem: tl.constexpr, work: tl.tensor = None
+) -> Softmax:
+    """The maximum starts finite, so that a fully masked block gives weights of 0, not NaN."""
+    factor: tl.constexpr = 1 if problem.is_biased else _power_of_two_above(problem.unit * LOG2_E)
+    row_max, row_sum = zeros + _lowest_score(factor), zeros
+    if sinks is not None:
+        sink = zeros + load(sinks, (head,), work).to(tl.float32) / problem.unit
+        row_max = tl.maximum(row_max, sink)
+        row_sum = tl.exp2(_exponents(sink, row_max, problem))
+    return Softmax(row_max, row_sum)
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, state: Softmax, problem: tl.constexpr, is_lazy: tl.constexpr = False
+) -> tl.tuple:
+    """Adds a block to a running softmax. Returns its weights, and the factor for earlier ones.
+
+    A lazy maximum ignores small rises, so that the factor is nearly always 1.
+    """
+    row_max, row_sum = state
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    if is_lazy:
+        new_max = tl.where(new_max - row_max > _SLACK / (problem.unit * LOG2_E), new_max, row_max)
+    weights = tl.exp2(_exponents(scores, new_max[:, None], problem))
+    rescale = _rescale(row_max, new_max, problem)
+    return weights, rescale, Softmax(new_max, row_sum * rescale + tl.sum(weights, 1))
+
+
+@triton.jit
+def first_totals(state: Softmax, features: tl.constexpr, problem: tl.constexpr) -> tl.tuple:
+    """Each row's sum of weighted values, and for `out_low` that of its weights times `CONSTANT`."""
+    totals: tl.tuple = (tl.zeros([state.row_sum.shape[0], features], tl.float32),)
+    if problem.makes_out_low:
+        columns: tl.constexpr = 8 if problem.has_ptx else 16  # The fewest that matrix units take.
+        totals = totals + (state.row_sum[:, None] * tl.full([1, columns], CONSTANT, tl.float32),)
+    return totals
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, rescale: tl.tensor, a: tl.tensor, b: tl.tensor, problem: tl.constexpr
+) -> tl.tensor:
+    """A kernel `promotes` where one chain of additions over all keys would lose too much."""
+    if problem.promotes:  # Triton would fold a plain sum back into the product.
+        return tl.fma(total, rescale[:, None], dot(a, b, None, problem.tf32))
+    else:
+        return dot(a, b, total * rescale[:, None], problem.tf32)
+
+
+@triton.jit
+def add_values(
+    totals: tl.tuple,
+    rescale: tl.tensor,
+    weights: tl.tensor,
+    kept: tl.tensor,
+    values: tl.tensor,
+    problem: tl.constexpr,
+) -> tl.tuple:
+    """`kept` are the `weights` after dropout."""
+    added: tl.tuple = (_add_product(totals[0], rescale, kept, values, problem),)
+    if problem.makes_out_low:
+        constants = tl.full([values.shape[0], totals[1].shape[1]], CONSTANT, values.dtype)
+        added = added + (_add_product(totals[1], rescale, weights, constants, problem),)
+    return added
+
+
+@triton.jit
+def normalizer(row_sum: tl.tensor, problem: tl.constexpr) -> tl.tensor:
+    """The factor for a row's sum of weighted values."""
+    return tl.where(row_sum == 0, 0.0, problem.dropout_factor / row_sum)
+
+
+@triton.jit
+def saved_sum(state: Softmax, problem: tl.constexpr) -> tl.tensor:
+    """The sum of weights on the scale where a score of `row_max` weighs exactly 1."""
+    return state.row_sum * tl.exp2(-_exponents(state.row_max, state.row_max, problem))
+
+
+@triton.jit
+def precise_normalizer(totals: tl.tuple, problem: tl.constexpr) -> tl.tensor:
+    """Under this one, the weights add up to 1 as the product with the values saw them."""
+    return normalizer(tl.max(totals[1], 1), problem) * CONSTANT
+
+
+@triton.jit
+def low_bits(
+    precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr, problem: tl.constexpr
+) -> tl.tensor:
+    """`out_low`: what `out` lacks of `precise`, once it is stored in `dtype`."""
+    return precise - rounded(out, dtype, problem.has_ptx)
+
+
+@triton.jit
+def store_output(
+    out: View,
+    out_low: View,
+    at: tl.tuple,
+    totals: tl.tuple,
+    state: Softmax,
+    problem: tl.constexpr,
+    when: tl.tensor = True,
+) -> None:
+    mean = totals[0] * normalizer(state.row_sum, problem)[:, None]
+    store(out, at, mean, when=when)
+    if out_low is not None:
+        precise = totals[0] * precise_normalizer(totals, problem)[:, None]
+        store(out_low, at, low_bits(precise, mean, out.data.dtype.element_ty, problem), when=when)
+
+
+@triton.jit
+def recomputed_weights(
+    below_max: tl.tensor, log2_sum: tl.tensor, problem: tl.constexpr, clamps: tl.constexpr
+) -> tl.tensor:
+    """A kernel `clamps` if it may sum a score in another order than the forward pass did."""
+    exponents = below_max * (problem.unit * LOG2_E) - log2_sum
+    return tl.exp2(tl.minimum(exponents, 0.0) if clamps else exponents)

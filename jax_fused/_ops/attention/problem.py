@@ -1,0 +1,179 @@
+"""What every attention kernel is given, for one shard. Query heads are one axis here."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._kernel.arguments import cdiv
+from jax_fused._op import dropout
+from jax_fused._op.rule import Arrays
+from jax_fused._ops.attention import reference, segments, visibility
+from jax_fused._ops.attention.options import Options
+from jax_fused._runtime.settings import Backend
+
+KERNELS = "jax_fused._ops.attention.kernels"
+_SMALL_CAP = 64
+# The matrix units truncate their sums. Relative to dq, the error that this leaves in delta grows as
+# the keys in one sum, times the root of all a row's keys. Up to this product, rounding hides it.
+_TRUNCATION_LIMITS = {"bfloat16": 2**18, "float16": 2**16, "float32": 2**15}
+
+# The axis at which an array has k and g.
+_HEAD_AXES = {"query": 2, "d_out": 2, "sinks": 0, "alibi_slopes": 0}
+_HEAD_AXES |= dict.fromkeys(["bias", "mask", "query_noise", "key_noise"], 1)
+_TERMS = ("bias", "mask", "alibi_slopes", "query_offset", "query_noise", "key_noise")
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A kernel's constants. Its rows are the queries or keys that a program owns."""
+
+    heads: int
+    group: int
+    scale: float
+    unit: float
+    soft_cap: float | None
+    has_rough_tanh: bool
+    is_biased: bool
+    query_offset: int
+    dropout_threshold: int
+    dropout_factor: float
+    tf32: bool
+    has_ptx: bool
+    rows_are_keys: bool
+    band: tuple[int, ...]  # Empty if it is an array.
+    has_lowest: bool
+    has_padded_rows: bool
+    has_padded_columns: bool
+    makes_out_low: bool
+    promotes: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    backend: Backend
+    options: Options
+    arrays: Arrays
+    makes_out_low: bool
+
+    @classmethod
+    def of(
+        cls, backend: Backend, options: Options, arrays: Arrays, makes_out_low: bool = False
+    ) -> "Call":
+        merged = {
+            name: jax.lax.collapse(arrays[name], axis, axis + 2)
+            for name, axis in _HEAD_AXES.items()
+            if name in arrays
+        }
+        if "query_ids" in arrays:
+            ids = segments.as_int32(arrays["query_ids"], arrays["key_ids"])
+            merged["query_ids"], merged["key_ids"] = ids
+        return cls(backend, options, arrays | merged, makes_out_low)
+
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        return self.arrays["key"].shape[-1], self.arrays["value"].shape[-1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.arrays["key"].dtype
+
+    @property
+    def unit(self) -> float:
+        return self.options.unit(reference.is_biased(self.arrays))
+
+    @property
+    def has_dense_terms(self) -> bool:
+        """Whether a bias or mask differs along both the queries and the keys."""
+        return any(1 not in self.arrays[x].shape[2:] for x in ("bias", "mask") if x in self.arrays)
+
+    @property
+    def fits_hopper(self) -> bool:
+        return self.backend.fits_hopper(self.dtype, *self.head_sizes)
+
+    @property
+    def has_term_arrays(self) -> bool:
+        """Whether a tile of scores needs more arrays than the queries and keys."""
+        return any(name in self.arrays for name in (*_TERMS, "query_ids"))
+
+    @property
+    def _allows_rough_tanh(self) -> bool:
+        """Its error, times a small cap, is lost in a 16-bit output but not in the residual."""
+        is_small = (self.options.soft_cap or math.inf) <= _SMALL_CAP
+        return is_small and self.fits_hopper and not self.options.returns_residual
+
+    @property
+    def uses_tf32(self) -> bool:
+        """XLA does not round the float32 of a single query."""
+        is_single = self.arrays["query"].shape[1] == 1
+        return not is_single and self.backend.uses_tf32(self.dtype, self.options.precision)
+
+    @property
+    def is_full_float32(self) -> bool:
+        return self.dtype == "float32" and not self.uses_tf32
+
+    @property
+    def row_keys(self) -> int:
+        """The most keys that one query may see, in all shards together."""
+        keys = visibility.key_count(self.arrays) * self.options.time.count
+        return self.options.row_keys or visibility.most_seen(self.options, keys)
+
+    @property
+    def promotion_interval(self) -> int | None:
+        """After how many keys the values' sum must leave the matrix units' accumulator, if ever."""
+        interval = _TRUNCATION_LIMITS[self.dtype.name] // math.isqrt(max(self.row_keys, 1))
+        is_reached = interval < min(self.row_keys, visibility.key_count(self.arrays))
+        return interval if self.makes_out_low and is_reached else None
+
+    def bounds(self, side: Literal["lowest", "highest"]) -> bool:
+        """Whether the band ends on that side."""
+        return side in self.arrays or getattr(self.options, side) is not None
+
+    def arguments(
+        self, rows: int, *, rows_are_keys: bool = False, whole_tiles: bool = False
+    ) -> tuple[dict[str, jax.Array | None], Problem]:
+        """The inputs and constants of a kernel whose programs own blocks of `rows`.
+
+        With `whole_tiles`, rows past the end of the arrays need no mask.
+        """
+        options, arrays = self.options, self.arrays
+        band, ids = visibility.band_of(options, arrays), ["query_ids", "key_ids"]
+        if rows_are_keys:
+            band, ids = band.mirrored(), ids[::-1]
+        if whole_tiles and isinstance(band.rows, int):
+            band = band._replace(rows=cdiv(band.rows, rows) * rows)
+        is_static = band.is_static()
+        inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_TERMS)}
+        inputs["band"] = None if is_static else _as_array(band, len(arrays["query"]))
+        inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
+        inputs["spans"] = None
+        if "query_ids" in arrays:
+            inputs["spans"] = segments.document_spans(arrays[ids[0]], arrays[ids[1]], rows)
+        heads = arrays["query"].shape[2]
+        return inputs, Problem(
+            heads=heads,
+            group=heads // arrays["key"].shape[2],
+            scale=options.scale,
+            unit=self.unit,
+            soft_cap=options.soft_cap,
+            has_rough_tanh=self._allows_rough_tanh,
+            is_biased=reference.is_biased(arrays),
+            query_offset=options.query_offset,
+            dropout_threshold=dropout.threshold(options.dropout_rate),
+            dropout_factor=1 / (1 - options.dropout_rate),
+            tf32=self.uses_tf32,
+            has_ptx=self.backend.is_nvidia,
+            rows_are_keys=rows_are_keys,
+            band=tuple(band) if is_static else (),
+            has_lowest=self.bounds("highest" if rows_are_keys else "lowest"),
+            has_padded_rows=visibility.has_padding(arrays, "key" if rows_are_keys else "query"),
+            has_padded_columns=visibility.has_padding(arrays, "query" if rows_are_keys else "key"),
+            makes_out_low=self.makes_out_low,
+            promotes=self.promotion_interval is not None or self.is_full_float32,
+        )
+
+
+def _as_array(band: visibility.Band, batch: int) -> jax.Array:
+    return jnp.stack([jnp.full(batch, bound, jnp.int32) for bound in band], 1)

@@ -1,0 +1,1 @@
+"""What the scans, the convolution and their steps share."""

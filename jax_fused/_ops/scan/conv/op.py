@@ -1,0 +1,54 @@
+"""The convolution and its step as ops: their rules and definitions.
+
+Factors: b batch, t time, d channels, w width, k rows of the state, which are one fewer.
+"""
+
+import functools
+
+import jax
+
+from jax_fused._op.derivative import by_op, pulling_back
+from jax_fused._op.dispatch import Request
+from jax_fused._op.dtypes import wide_dtype
+from jax_fused._op.op import Definition, Op
+from jax_fused._op.rule import Arrays, Operand, Result, Rule
+from jax_fused._ops.scan.conv import launch, reference
+from jax_fused._ops.scan.conv.options import Options
+
+_BACKWARD = Definition(
+    "fused_causal_conv1d_backward", pulling_back(reference.forward), launch.backward
+)
+_FORWARD = Definition("fused_causal_conv1d", reference.forward, launch.forward, by_op(_BACKWARD))
+_STEP_BACKWARD = Definition.without_kernel(
+    "fused_causal_conv1d_step_backward", pulling_back(reference.step)
+)
+_STEP = Definition("fused_causal_conv1d_step", reference.step, launch.step, by_op(_STEP_BACKWARD))
+
+_WEIGHTS = (Operand("weight", "wd", is_weight=True), Operand("bias", "d", is_weight=True))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def convolve(options: Options, request: Request, keeps_state: bool, arrays: Arrays) -> Arrays:
+    """Returns `y`, and `final_state` if it is kept."""
+    dtype, rows = arrays["x"].dtype, arrays["weight"].shape[0] - 1
+    operands = (Operand("x", "btd"), Operand("initial_state", "bkd"), Operand("segment_ids", "bt"))
+    results = (Result("y", "btd", dtype), Result("final_state", "bkd", dtype, summed="t"))
+    sizes, time = (("k", rows),), options.time
+    rule = Rule(operands + _WEIGHTS, results[: 1 + keeps_state], "bd", sizes, "t", time)
+    outputs = Op(_FORWARD, rule, options, request)(_with_wide_weights(arrays))
+    return {name: x if name == "y" else time.summed(x) for name, x in outputs.items()}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def step(options: Options, request: Request, arrays: Arrays) -> Arrays:
+    """Returns `y` and `new_state`."""
+    dtype = arrays["x"].dtype
+    results = (Result("y", "bd", dtype), Result("new_state", "bkd", dtype))
+    rule = Rule((Operand("x", "bd"), Operand("state", "bkd"), *_WEIGHTS), results, "bd")
+    return Op(_STEP, rule, options, request)(arrays)
+
+
+def _with_wide_weights(arrays: Arrays) -> Arrays:
+    """So that their gradients are summed wide, across shards too."""
+    wide = wide_dtype(*(array.dtype for array in arrays.values()))
+    return arrays | {x.name: arrays[x.name].astype(wide) for x in _WEIGHTS if x.name in arrays}

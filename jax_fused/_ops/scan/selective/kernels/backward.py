@@ -1,0 +1,166 @@
+"""Scan backward: each program takes a block of channels through a span, last chunk first.
+
+It recomputes a chunk's states from the checkpoint before it, then carries their gradient back. All
+of a chunk's states would not fit in registers, so it takes one slice of n at a time, and the
+gradients of the state and of A wait in memory between chunks.
+
+Every array with an n axis has it second to last here, so that a slice of it is contiguous. `BC` has
+a chunk of B and one of C in each row: of a shorter row, every thread would fetch a copy.
+"""
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.numerics import LOG2_E
+from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.time_slices import bounds
+from jax_fused._ops.scan.common.kernels.tokens import (
+    RESTARTS,
+    load_marks,
+    load_or_zero,
+    load_real,
+    silu,
+    softplus_slope,
+    through_silu,
+    without_padding,
+)
+from jax_fused._ops.scan.selective.kernels.steps import advance, stack, step_size, unstack
+
+
+@triton.jit
+def _retreat(
+    d_state: tl.tensor,
+    from_outputs: tl.tuple,
+    decays: tl.tuple,
+    restarts: tl.tuple,
+    first: tl.tensor,
+    states: tl.tuple,
+) -> tl.tuple:
+    """Returns the gradients of the state before the chunk, of each state, and of each exponent."""
+    earlier = (first,) + states
+    d_states: tl.tuple = ()
+    d_exponents: tl.tuple = ()
+    for t in tl.static_range(len(decays) - 1, -1, -1):
+        d_state += from_outputs[t]
+        d_states = (d_state,) + d_states
+        d_state = tl.where(restarts[t], 0.0, d_state * decays[t])
+        d_exponents = (d_state * earlier[t],) + d_exponents
+    return d_state, stack(d_states), stack(d_exponents)
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    pairs = tl.reshape(tile, [2, tile.shape[0] // 2, tile.shape[1]])
+    return tl.split(tl.permute(pairs, (1, 2, 0)))
+
+
+@triton.jit
+def _sum_over_channels(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Of both, as rows like BC's. Transposing first lets each thread make one whole sum."""
+    both = tl.permute(tl.join(first, second), (2, 1, 3, 0))
+    rows = tl.reshape(both, [first.shape[2], first.shape[1] * 2 * first.shape[0]])
+    return tl.reshape(tl.sum(rows, 0), [first.shape[1], 2 * first.shape[0]])
+
+
+@triton.jit
+def selective_scan_backward(
+    grid: tl.constexpr,
+    x: View,
+    dt: View,
+    A: View,
+    BC: View,
+    D: View,
+    z: View,
+    dt_bias: View,
+    marks: View,
+    checkpoints: View,
+    ungated: View,
+    d_y: View,
+    d_entering: View,
+    d_x: View,
+    d_dt: View,
+    d_A: View,
+    d_BC: View,
+    d_D: View,
+    d_z: View,
+    d_dt_bias: View,
+    d_state: View,
+    softplus: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    length: tl.constexpr = x.layout.shape[1]
+    state_size: tl.constexpr = A.layout.shape[1]
+    batch, span, group, block = coordinates(grid, tl.program_id(0))
+    first_chunk, end = bounds(span, tiles.span // tiles.steps, checkpoints.layout.shape[1])
+    part = batch * grid.shape[1] + span
+    # Hiding the alignment keeps all of a channel's steps in one thread, from load to store.
+    channel = tl.multiple_of(block * tiles.channels + tl.arange(0, tiles.channels), 1)[None, :]
+    in_row = tl.arange(0, 2 * tiles.steps)
+    bias, skip = load_or_zero(dt_bias, (group, channel)), load_or_zero(D, (group, channel))
+    d_D_sum = tl.zeros([tiles.channels], tl.float32)
+    d_bias_sum = tl.zeros([tiles.channels], tl.float32)
+    for start in range(0, state_size, tiles.state):
+        in_state = (group, (start + tl.arange(0, tiles.state))[:, None], channel)
+        store(d_state, (batch, span) + in_state, load(d_entering, (batch, span) + in_state))
+        store(d_A, (part,) + in_state, tl.zeros([tiles.state, tiles.channels], tl.float32))
+
+    for done in tl.range(end - first_chunk, num_stages=1):  # A prefetch would read stale gradients.
+        chunk = end - 1 - done
+        time = (chunk * tiles.steps + tl.arange(0, tiles.steps))[:, None]
+        by_channel, mark = (batch, time, group, channel), load_marks(marks, batch, time)
+        signal = load_real(x, by_channel, mark)
+        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
+        d_out = load(d_y, by_channel).to(tl.float32)
+        if z is not None:
+            gate = load(z, by_channel).to(tl.float32)
+            d_gate = through_silu(d_out * load(ungated, by_channel).to(tl.float32), gate)
+            store(d_z, by_channel, without_padding(d_gate, mark))
+            d_out *= silu(gate)
+        d_out = without_padding(d_out, mark)
+        d_D_sum += tl.sum(d_out * signal, 0)
+
+        d_drive_parts = tl.zeros([tiles.steps, tiles.state, tiles.channels], tl.float32)
+        d_step_parts = tl.zeros_like(d_drive_parts)
+        tl.debug_barrier()  # Other threads may have written what this one reads next.
+        for start in tl.range(
+            0, state_size, tiles.state, num_stages=loop_stages(x.layout, tiles.stages)
+        ):
+            n = start + tl.arange(0, tiles.state)
+            in_state, in_chunk = (group, n[:, None], channel), (batch, chunk, group)
+            in_span, in_part = (batch, span) + in_state, (part,) + in_state
+            rates = load(A, in_state)[None, :, :]
+            into_state, from_state = _halves(load(BC, in_chunk + (n[None, :], in_row[:, None])))
+            from_state = from_state[:, :, None]
+            first = load(checkpoints, (batch, chunk) + in_state)[None, :, :]
+            states, decays, restarts = advance(
+                first, rates * LOG2_E, step, mark, signal, into_state
+            )
+
+            d_last = load(d_state, in_span)[None, :, :]
+            from_outputs = unstack(d_out[:, None, :] * from_state)
+            d_first, d_states, d_exponents = _retreat(
+                d_last, from_outputs, decays, restarts, first, states
+            )
+            d_B, d_C = d_states * (step * signal)[:, None, :], stack(states) * d_out[:, None, :]
+            in_block = (block,) + in_chunk + (n[:, None], in_row[None, :])
+            store(d_BC, in_block, _sum_over_channels(d_B, d_C))
+            store(d_state, in_span, tl.sum(d_first, 0))
+            store(d_A, in_part, load(d_A, in_part) + tl.sum(d_exponents * step[:, None, :], 0))
+            d_drive_parts += d_states * into_state[:, :, None]
+            d_step_parts += d_exponents * rates
+
+        d_drive = tl.sum(d_drive_parts, 1)
+        store(d_x, by_channel, d_drive * step + d_out * skip)
+        d_step = d_drive * signal + tl.where(mark == RESTARTS, 0.0, tl.sum(d_step_parts, 1))
+        if softplus:  # The slope is 0 at padding and past the end, as the step is.
+            d_step *= softplus_slope(step)
+        else:
+            d_step = without_padding(tl.where(time < length, d_step, 0.0), mark)
+        store(d_dt, by_channel, d_step)
+        d_bias_sum += tl.sum(d_step, 0)
+
+    if D is not None:
+        store(d_D, (part, group, channel), d_D_sum[None, :])
+    if dt_bias is not None:
+        store(d_dt_bias, (part, group, channel), d_bias_sum[None, :])

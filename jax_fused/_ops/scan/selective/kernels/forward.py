@@ -1,0 +1,75 @@
+"""Scan forward: each program carries the state of a block of channels through a span of time."""
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.numerics import LOG2_E
+from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.time_slices import bounds
+from jax_fused._ops.scan.common.kernels.tokens import (
+    load_marks,
+    load_or_zero,
+    load_real,
+    silu,
+    without_padding,
+)
+from jax_fused._ops.scan.selective.kernels.steps import advance, stack, step_size
+from jax_fused._ops.scan.selective.tiles import CHUNK
+
+_CHUNK = tl.constexpr(CHUNK)
+
+
+@triton.jit
+def selective_scan_forward(
+    grid: tl.constexpr,
+    x: View,
+    dt: View,
+    A: View,
+    B: View,
+    C: View,
+    D: View,
+    z: View,
+    dt_bias: View,
+    marks: View,
+    entering: View,
+    y: View,
+    final_state: View,
+    checkpoints: View,
+    ungated: View,
+    softplus: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    length: tl.constexpr = x.layout.shape[1]
+    batch, span, group, block = coordinates(grid, tl.program_id(0))
+    first, end = bounds(span, tiles.span, length)
+    channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
+    n = tl.arange(0, tiles.state)
+    in_state = (group, channel, n[:, None])
+    rates = (load(A, in_state) * LOG2_E)[None, :, :]
+    bias, skip = load_or_zero(dt_bias, (group, channel)), load_or_zero(D, (group, channel))
+    state = tl.zeros_like(rates)
+    if entering is not None:
+        state = load(entering, (batch, span) + in_state)[None, :, :]
+
+    for start in tl.range(first, end, tiles.steps, num_stages=loop_stages(x.layout, tiles.stages)):
+        if checkpoints is not None:
+            if start % _CHUNK.value == 0:
+                chunk = start // _CHUNK.value
+                store(checkpoints, (batch, chunk, group, n[:, None], channel), tl.sum(state, 0))
+        time = (start + tl.arange(0, tiles.steps))[:, None]
+        by_channel, by_n = (batch, time, group, channel), (batch, time, group, n[None, :])
+        mark = load_marks(marks, batch, time)
+        signal = load_real(x, by_channel, mark)
+        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
+        states, _, _ = advance(state, rates, step, mark, signal, load(B, by_n))
+        state = states[tiles.steps - 1]
+        out = tl.sum(stack(states) * load(C, by_n)[:, :, None], 1)
+        if D is not None:
+            out += skip * signal
+        if ungated is not None:
+            store(ungated, by_channel, out)
+        if z is not None:
+            out *= silu(load(z, by_channel).to(tl.float32))
+        store(y, by_channel, without_padding(out, mark))
+    store(final_state, (batch,) + in_state, tl.sum(state, 0), when=end == length)

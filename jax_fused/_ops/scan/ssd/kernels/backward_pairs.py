@@ -1,0 +1,84 @@
+"""Mamba-2 backward, second part: the paths from one step's input to an output in the same chunk.
+
+Each program takes one chunk through some heads of a group, so the sum over heads stays in
+registers. Rows are the steps where paths start, and columns those where they end.
+"""
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.numerics import dot
+from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks
+from jax_fused._ops.scan.ssd.kernels.chunk import between, narrowed, steps_as_columns, steps_as_rows
+
+
+@triton.jit
+def _passing(
+    paths: tl.tensor, is_apart: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr
+) -> tl.tensor:
+    """For each step, the sum over the paths that start before it and end at it or later.
+
+    Differences of running sums would be cheaper, but cancel where a decay is strong.
+    """
+    time = tl.arange(0, paths.shape[0])
+    is_earlier = time[None, :] < time[:, None]
+    narrow, factor = narrowed(paths, dtype, 0)
+    started = dot(tl.where(is_earlier, 1.0, 0.0), narrow, None, tf32) * factor
+    return tl.sum(tl.where(is_earlier | is_apart, 0.0, started), 1)
+
+
+@triton.jit
+def _sum_over_time(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Of their product. The matrix units do it without an exchange between warps."""
+    column = tl.arange(0, first.shape[1])
+    products = dot(tl.trans(first), second, None, False)
+    return tl.sum(tl.where(column[:, None] == column[None, :], products, 0.0), 1)
+
+
+@triton.jit
+def ssd_scan_backward_pairs(
+    grid: tl.constexpr,
+    x: View,
+    decays: View,
+    B: View,
+    C: View,
+    marks: View,
+    d_ungated: View,
+    d_overlaps: View,
+    d_step: View,
+    d_exponent: View,
+    d_D: View,
+    tf32: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    heads: tl.constexpr = x.layout.shape[3] // grid.shape[3]
+    blocks: tl.constexpr = d_step.layout.shape[0]
+    is_packed: tl.constexpr = marks is not None
+    batch, chunk, group, part = coordinates(grid, tl.program_id(0))
+    steps = tl.arange(0, tiles.chunk)
+    time = (chunk * tiles.chunk + steps)[:, None]
+    by_n = (batch, time, group, tl.arange(0, tiles.state)[None, :])
+    is_real = load_marks(marks, batch, time) != PADDING
+    overlaps = dot(load(B, by_n), tl.trans(load(C, by_n)), None, tf32)
+    total = tl.zeros_like(overlaps)
+
+    for item in tl.range(heads * blocks, num_stages=loop_stages(x.layout, tiles.stages)):
+        head, block = part * heads + item // blocks, item % blocks
+        column = block * tiles.columns + tl.arange(0, tiles.columns)
+        by_column, at = (batch, time, group, head, column[None, :]), (batch, group, head, chunk)
+        signal, d_out = load(x, by_column, when=is_real), load(d_ungated, by_column, when=is_real)
+        rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
+        shares = between(rows, columns, True)
+        pairs = decayed(dot(signal, tl.trans(d_out), None, tf32), shares, is_packed)
+        total += pairs * rows.size
+        is_apart = shares == 0 if is_packed else False  # Products between documents may overflow.
+        paths, by_step = tl.where(is_apart, 0.0, pairs * overlaps), (block,) + at + (steps,)
+        store(d_step, by_step, tl.sum(paths, 1))
+        store(d_exponent, by_step, _passing(paths * rows.size, is_apart, signal.dtype, tf32))
+        if d_D is not None:
+            in_chunk = (batch * grid.shape[1] + chunk, group, head, column)
+            store(d_D, in_chunk, _sum_over_time(signal, d_out))
+
+    store(d_overlaps, (part, batch, chunk, group, steps[:, None], steps[None, :]), total)

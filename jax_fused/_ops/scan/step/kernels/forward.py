@@ -1,0 +1,52 @@
+"""One step of either scan: each program reads and writes a tile [rows, n] of the state, once."""
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import coordinates, load, load_broadcast, store
+from jax_fused._device.numerics import LOG2_E
+from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.tokens import decay, precise_softplus, silu
+
+
+@triton.jit
+def scan_step(
+    grid: tl.constexpr,
+    state: View,
+    x: View,
+    dt: View,
+    A: View,
+    B: View,
+    C: View,
+    D: View,
+    z: View,
+    dt_bias: View,
+    y: View,
+    new_state: View,
+    softplus: tl.constexpr,
+    lowest: tl.constexpr,
+    highest: tl.constexpr,
+    tiles: tl.constexpr,
+) -> None:
+    batch, group, head, block = coordinates(grid, tl.program_id(0))
+    n = tl.arange(0, tiles.state)[None, :]
+    in_weights = (group, head, (block * tiles.rows + tl.arange(0, tiles.rows))[:, None])
+    by_row, by_n = (batch,) + in_weights, (batch, group, n)
+    tile = load(state, by_row + (n,))
+    step = load_broadcast(dt, by_row).to(tl.float32)
+    if dt_bias is not None:
+        step += load_broadcast(dt_bias, in_weights)
+    if softplus:
+        step = precise_softplus(step)
+    if lowest is not None:
+        step = tl.where(step < lowest, lowest, tl.where(step > highest, highest, step))
+    signal, rates = load(x, by_row).to(tl.float32), load_broadcast(A, in_weights + (n,)) * LOG2_E
+    tile = decay(step * rates) * tile + (step * signal) * load(B, by_n).to(tl.float32)
+    out = tl.sum(tile * load(C, by_n).to(tl.float32), 1, keep_dims=True)
+    if D is not None:
+        out += load(D, in_weights) * signal
+    if z is not None:
+        out *= silu(load(z, by_row).to(tl.float32))
+    store(y, by_row, out)
+    tl.debug_barrier()  # Several threads may read one entry, and the new state takes its place.
+    store(new_state, by_row + (n,), tile)

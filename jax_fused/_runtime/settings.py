@@ -1,0 +1,116 @@
+"""Ambient settings that change what is compiled, and so take part in JAX's cache keys."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
+
+import jax
+
+from jax_fused._runtime.releases import jax_triton_takes_gluon
+from jax_fused._runtime.targets import TMA_MULTIPLE, Target, named_target
+
+Launcher = Literal["native", "jax-triton"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    target: Target | None = None
+    launcher: Launcher | None = None
+    checks_bounds: bool = False
+    traces: bool = False
+    # For tests and benchmarks: skip the Hopper kernels; fill outputs with NaN before a launch.
+    portable_only: bool = False
+    poison_outputs: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """Where and how one lowering's kernels will run."""
+
+    target: Target
+    settings: Settings
+    # The interpreter is reached through the handler on a CPU, and by a host callback elsewhere.
+    launcher: Launcher | Literal["interpreter", "callback"] = "native"
+    may_use_xla: bool = False  # No kernel was asked for, so an op's table decides for each shard.
+    weights: frozenset[str] = frozenset()  # The op's operands that a scan over layers would stack.
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.target.platform == "cuda" and not self.interpreted
+
+    @property
+    def interpreted(self) -> bool:
+        return self.launcher in ("interpreter", "callback")
+
+    def fits_hopper(self, dtype: Any, *row_sizes: int) -> bool:
+        """Whether a Hopper kernel can take arrays whose rows have these sizes."""
+        has_kernels = self.target.architecture == "sm_90" and not self.settings.portable_only
+        can_launch = self.launcher != "jax-triton" or jax_triton_takes_gluon()
+        is_aligned = all(size % TMA_MULTIPLE == 0 for size in row_sizes)
+        return has_kernels and can_launch and dtype.itemsize == 2 and is_aligned
+
+    def uses_tf32(self, dtype: Any, precision: jax.lax.Precision) -> bool:
+        """Whether dots round their float32 operands, as XLA's do on NVIDIA GPUs."""
+        return self.is_nvidia and dtype == "float32" and precision != jax.lax.Precision.HIGHEST
+
+
+def _variable(name: str, *allowed: str) -> Any:
+    value = os.environ.get(name) or None
+    if value is not None and value not in allowed:
+        raise ValueError(f"{name}={value!r} is not known. Use {' or '.join(allowed)}, or unset it.")
+    return value
+
+
+_context = jax.make_user_context(
+    Settings(
+        launcher=_variable("JAX_FUSED_LAUNCHER", *get_args(Launcher)),
+        checks_bounds=_variable("JAX_FUSED_CHECK_BOUNDS", "0", "1") == "1",
+    )
+)
+
+
+def current_settings() -> Settings:
+    return _context.value
+
+
+@contextlib.contextmanager
+def override_settings(**changes: Any) -> Iterator[None]:
+    with _context(dataclasses.replace(current_settings(), **changes)):
+        yield
+
+
+def compile_for(target: str) -> contextlib.AbstractContextManager[None]:
+    """Compiles kernels for `target`, such as "sm_90" or "gfx942", instead of this host's GPU.
+
+    It applies to what is traced inside the block and lowered for the target's platform:
+
+        with compile_for("sm_90"):
+            lowered = jax.jit(f).trace(x).lower(lowering_platforms=("cuda",))
+    """
+    return override_settings(target=named_target(target))
+
+
+def use_launcher(launcher: Launcher | None) -> contextlib.AbstractContextManager[None]:
+    """Chooses what launches the GPU kernels that are traced inside the block.
+
+    "native" is our own handler, and "jax-triton" needs the extra of that name. One that cannot
+    serve raises RuntimeError. None takes the first that can. The default is None, or the
+    environment variable JAX_FUSED_LAUNCHER.
+    """
+    if launcher is not None and launcher not in get_args(Launcher):
+        raise ValueError(f'launcher={launcher!r} is not known. Use None, "native" or "jax-triton".')
+    return override_settings(launcher=launcher)
+
+
+def check_bounds(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Builds the kernels that are traced inside the block with an assert on each index they use.
+
+    They are much slower. On a GPU, a failed assert prints the array and the axis, and leaves the
+    device unusable for the process. Set CUDA_LAUNCH_BLOCKING=1, or the message may be lost.
+    JAX_FUSED_CHECK_BOUNDS=1 turns it on by default.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"enabled must be True or False, but got {enabled!r}.")
+    return override_settings(checks_bounds=enabled)
