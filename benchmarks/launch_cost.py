@@ -12,6 +12,7 @@ import triton.language as tl
 import jax_fused
 from jax_fused._device.addressing import load, store
 from jax_fused._device.view import View
+from jax_fused._kernel.kernel import Config, Kernel
 from jax_fused._kernel.launch import launch, like
 from jax_fused._runtime.launchers import gpu_backend
 from jax_fused._runtime.settings import current_settings
@@ -35,15 +36,15 @@ HEADER = """\
 
 
 @triton.jit
-def add_one(grid: tl.constexpr, x: View, y: View) -> None:
+def add_one(grid: tl.constexpr, x: View, y: View, config: tl.constexpr) -> None:
     at = (tl.arange(0, x.layout.size),)
     store(y, at, load(x, at) + 1)
 
 
 def _add_one(x: jax.Array) -> jax.Array:
     backend = gpu_backend(current_settings(), next(filter(local_gpus, PLATFORMS)), None)
-    arrays = {"inputs": {"x": x}, "outputs": {"y": like(x)}}
-    return launch(f"{__name__}:add_one", backend, grid=(1,), constants={}, warps=4, **arrays)["y"]
+    kernel = Kernel(f"{__name__}:add_one", lambda _: Config())
+    return launch(kernel, backend, kernel.config(backend), (1,), {"x": x}, {"y": like(x)})["y"]
 
 
 def _attend(implementation: str, fixed: np.ndarray, x: jax.Array) -> jax.Array:

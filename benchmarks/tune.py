@@ -1,11 +1,12 @@
-"""Times candidate tiles for each kernel on this GPU, fastest first. studies.py lists them.
+"""Times each kernel's candidate configs on this GPU, fastest first. studies.py has the cases.
 
-Candidates compile in parallel. One that does not fit the GPU is left out. "none" is what the tables
-choose today, and the others must give its results.
+Candidates compile in parallel. One that does not fit the GPU is left out. "none" is the heuristic's
+config, and the others must give its results.
 """
 
 import concurrent.futures
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ import jax
 import jax_fused
 import workers
 from case import normal
+from jax_fused._kernel.kernel import Overrides
 from measure import checked_error, device_milliseconds
 from passes import both, forward
-from studies import Changes, Study, all_studies
+from studies import Study, all_studies
 from tables import Row, argument_parser, chosen_names, write_table
 
 HEADER = "| Study | Changes | Time, ms |\n|---|---|--:|"
@@ -29,7 +31,7 @@ def _inputs(study: Study) -> tuple[Any, ...]:
     return arrays, normal(99, *jax.eval_shape(study.case.ours, **arrays).shape)
 
 
-def exported(name: str, small: bool, target: str, changes: Changes) -> bytearray | None:
+def exported(name: str, small: bool, target: str, changes: Overrides) -> bytearray | None:
     """It takes the study's name, since a case cannot be sent to another process."""
     study = all_studies(small)[name]
     run = functools.partial(both, study.trained) if study.trained else forward
@@ -39,7 +41,7 @@ def exported(name: str, small: bool, target: str, changes: Changes) -> bytearray
         try:
             return export(*jax.eval_shape(functools.partial(_inputs, study))).serialize()
         except ValueError as error:
-            if "memory" not in str(error):
+            if not re.search("memory|registers", str(error)):
                 raise
             return None
 
@@ -62,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not (target := workers.local_architecture()):
         parser.error("JAX found no GPU. Install a GPU extra.")
     studies = all_studies(args.small)
-    fitting = (name for name in studies if target == "sm_90" or "hopper" not in name)
+    fitting = (name for name in studies if target == "sm_90" or "sm90" not in name)
     names = chosen_names(parser, args.only, fitting)
     jax_fused.register()
     with workers.processes() as pool:
@@ -71,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ", ".join(f"{k} {v}" for k, v in x.items()) or "none": pool.submit(
                     exported, name, args.small, target, x
                 )
-                for x in [{}, *studies[name].candidates[: 1 if args.small else None]]
+                for x in [{}, *studies[name].kernel.candidates[: 1 if args.small else None]]
             }
             for name in names
         }

@@ -91,7 +91,7 @@ class Cuda final : public Driver {
     info.driver_minor = static_cast<uint32_t>(version_ % 1000 / 10);
     info.warp_size = attribute(cuda::kWarpSize);
     info.max_shared_bytes = attribute(cuda::kMaxSharedMemoryPerBlockOptIn);
-    info.processors = attribute(cuda::kMultiprocessorCount);
+    info.sms = attribute(cuda::kMultiprocessorCount);
     return info;
   }
 

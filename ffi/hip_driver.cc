@@ -91,7 +91,7 @@ class Hip final : public Driver {
     info.driver_minor = static_cast<uint32_t>(version_ / 100'000 % 100);
     info.warp_size = attribute(hip::kWarpSize);
     info.max_shared_bytes = attribute(hip::kMaxSharedMemoryPerBlock);
-    info.processors = attribute(hip::kMultiprocessorCount);
+    info.sms = attribute(hip::kMultiprocessorCount);
     return info;
   }
 

@@ -12,7 +12,7 @@ namespace jax_fused {
 
 // jax_fused/_runtime/handler.py mirrors it.
 struct Verdict {
-  uint32_t driver_major, driver_minor, max_shared_bytes, processors;
+  uint32_t driver_major, driver_minor, max_shared_bytes, sms;
   char refusal[512];  // Empty if a binary with the stamp would be loaded.
 };
 
@@ -22,7 +22,7 @@ extern "C" void jax_fused_examine(int device, const char* platform, const char* 
   try {
     Driver& driver = std::string_view(platform) == "cuda" ? CudaDriver() : HipDriver();
     const DeviceInfo info = driver.Describe(device);
-    *verdict = {info.driver_major, info.driver_minor, info.max_shared_bytes, info.processors, {}};
+    *verdict = {info.driver_major, info.driver_minor, info.max_shared_bytes, info.sms, {}};
     CheckCompatible({platform, architecture, toolchain_major, 0, warp_size, 0}, info);
   } catch (const std::exception& error) {
     std::snprintf(verdict->refusal, sizeof verdict->refusal, "%s", error.what());

@@ -31,8 +31,8 @@ void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers) {
 
 LaunchShape ShapeOn(const DeviceInfo& device, const Plan& plan) {
   uint64_t programs = plan.programs;
-  if (plan.programs_per_processor != 0) {
-    programs = std::min(programs, uint64_t{plan.programs_per_processor} * device.processors);
+  if (plan.programs_per_sm != 0) {
+    programs = std::min(programs, uint64_t{plan.programs_per_sm} * device.sms);
   }
   return {static_cast<uint32_t>(programs), plan.threads, plan.stamp.shared_bytes};
 }

@@ -156,7 +156,7 @@ Plan DecodePlan(std::string_view bytes) {
   plan.image_bytes = reader.Word();
   plan.image_checksum = reader.Between("the binary's checksum");
   plan.programs = reader.Between("the number of programs", 1, kMaxPrograms);
-  plan.programs_per_processor = reader.Between("the programs per processor");
+  plan.programs_per_sm = reader.Between("the programs per processor");
   plan.threads = reader.Between("the number of threads", 1, kMaxThreads);
   if (plan.stamp.platform == "rocm" && uint64_t{plan.programs} * plan.threads > kMax32) {
     throw Corrupt("its grid has more threads than HIP can count");

@@ -49,8 +49,8 @@ struct Plan {
   uint64_t image_bytes = 0;
   uint32_t image_checksum = 0;
   uint32_t programs = 0;
-  // If not 0, the kernel loops over its work, and the grid is capped at this many per processor.
-  uint32_t programs_per_processor = 0;
+  // If not 0, the kernel loops over its work, and the grid is capped at this many per SM.
+  uint32_t programs_per_sm = 0;
   uint32_t threads = 0;
   std::vector<uint64_t> buffer_bytes;  // Operands, then results.
   std::vector<Parameter> parameters;

@@ -25,7 +25,7 @@ struct DeviceInfo {
   uint32_t driver_minor = 0;
   uint32_t warp_size = 0;
   uint32_t max_shared_bytes = 0;
-  uint32_t processors = 0;
+  uint32_t sms = 0;  // Or AMD's compute units.
 };
 
 // Throws an error that names both sides and the fix.

@@ -1,11 +1,11 @@
 """Fused attention, matmuls with adapters and Mamba's scans for JAX, as Triton kernels."""
 
 from jax_fused import flax, peft
+from jax_fused._gemm.quantized import QuantizedWeight, quantize
 from jax_fused._ops.attention.api import dot_product_attention
 from jax_fused._ops.attention.balanced_order import from_balanced_order, to_balanced_order
 from jax_fused._ops.attention.paged_api import append_to_pages, paged_attention
 from jax_fused._ops.lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
-from jax_fused._ops.lora.quantized import QuantizedWeight, quantize
 from jax_fused._ops.multi_lora.api import multi_lora_matmul
 from jax_fused._ops.scan.conv.api import causal_conv1d, causal_conv1d_step
 from jax_fused._ops.scan.selective.api import selective_scan

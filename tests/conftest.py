@@ -1,6 +1,7 @@
 import collections
 import os
 import pathlib
+from dataclasses import replace
 
 # Several test processes share one GPU, and XLA's autotuning would take most of their time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -10,9 +11,11 @@ import jax
 import pytest
 
 from catalog import with_gradients
+from jax_fused._op import lowering
 from jax_fused._runtime import cache, releases
 from jax_fused._runtime.settings import override_settings
 from jax_fused._runtime.targets import KernelsUnavailableError, local_target
+from overrides import short_time_slices
 from programs import Launch, lowered_for, python
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -70,6 +73,26 @@ def jax_triton():
 @pytest.fixture
 def in_full_precision():
     with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
+def on_a_tiny_gpu(monkeypatch):
+    """Heuristics see one SM, so a program takes the work that they would spread over many."""
+    choose = lowering.choose
+
+    def with_one_sm(*arguments):
+        backend = choose(*arguments)
+        return backend and replace(backend, target=replace(backend.target, sms=1))
+
+    monkeypatch.setattr(lowering, "choose", with_one_sm)
+    with override_settings(config_overrides=(("no kernel", "sms", 1),)):  # A key of its own in jit.
+        yield
+
+
+@pytest.fixture
+def short_slices():
+    with short_time_slices():
         yield
 
 

@@ -20,6 +20,8 @@ from catalog import (
     int8_inputs,
     with_gradients,
 )
+from jax_fused._device.view import View
+from jax_fused._kernel.kernel import Config, Kernel
 from jax_fused._kernel.launch import launch, like
 from jax_fused._runtime.settings import Backend, Settings, override_settings
 from jax_fused._runtime.targets import local_target
@@ -28,16 +30,15 @@ attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
 
 
 @triton.jit
-def write_past_the_end(grid: tl.constexpr, x, y):
+def write_past_the_end(grid: tl.constexpr, x: View, y: View, config: tl.constexpr):
     tl.store(y.data + y.layout.size, tl.load(x.data))
 
 
 def launch_stray_kernel():
     jax_fused.register()
     x, backend = jax.numpy.ones(200), Backend(local_target("cuda"), Settings())
-    arrays = {"inputs": {"x": x}, "outputs": {"y": like(x)}}
-    kernel = f"{__name__}:write_past_the_end"
-    y = launch(kernel, backend, grid=(1,), constants={}, warps=1, **arrays)
+    kernel = Kernel(f"{__name__}:write_past_the_end", lambda _: Config(num_warps=1))
+    y = launch(kernel, backend, kernel.config(backend), (1,), {"x": x}, {"y": like(x)})
     jax.block_until_ready(y)
 
 

@@ -66,17 +66,9 @@ def _for_each(*ops):
 for_each_scan, for_each_recurrence = _for_each(SELECTIVE, SSD), _for_each(SELECTIVE, SSD, CONV)
 
 
-def span_of(op):
-    """One or two chunks, since the interpreter is slow."""
+def slice_of(op):
+    """Steps that are whole slices under `short_time_slices`, in any dtype."""
     return 32 if op is SELECTIVE else 64
-
-
-def shorten_spans(op, monkeypatch):
-    for scan in ("selective", "ssd"):
-        monkeypatch.setattr(
-            f"jax_fused._ops.scan.{scan}.tiles.span_length", lambda *_, **__: span_of(op)
-        )
-    jax.clear_caches()
 
 
 def required(arrays):

@@ -62,7 +62,11 @@ class Case:
             return lowered_for(target, run, w, arrays)
 
 
-TWICE, MASKED, DECODING = "matmul matmul", "dropped matmul matmul dropped", "spans sum spans sum"
+TWICE, MASKED, DECODING = (
+    "matmul matmul",
+    "dropout matmul matmul dropout",
+    "split_k reduce split_k reduce",
+)
 RAGGED = {"dtype": "float16", "widths": (100, 130)}
 CASES = {
     "dora": Case(f"norm {TWICE}", public="dora"),
@@ -84,14 +88,14 @@ CASES = {
     "int8-float32": Case(TWICE, stored="int8", dtype="float32"),
     "int8-activations": Case("matmul", INT8_ACTIVATIONS, stored="int8"),
     "decoding": Case(DECODING, rows=64, rank=64),
-    "decoding-dropout": Case(f"{DECODING} dropped", GELU | DROPOUT, 64, 64),
+    "decoding-dropout": Case(f"{DECODING} dropout", GELU | DROPOUT, 64, 64),
     "decoding-int8": Case(DECODING, rows=16, stored="int8"),
     "decoding-fp8": Case(DECODING, rows=32, rank=64, stored=FP8, widths=(4096, 14336)),
     "decoding-float32": Case(DECODING, rows=32, rank=64, dtype="float32"),
     "decoding-int8-float32": Case(DECODING, rows=16, rank=64, stored="int8", dtype="float32"),
     "decoding-ragged": Case(DECODING, GELU, 1, 1, "int8", **RAGGED),
     "decoding-checks_bounds": Case(DECODING, rows=3, stored="int8", checks_bounds=True),
-    "decoding-int8-activations": Case("spans sum", INT8_ACTIVATIONS, 32, 64, "int8"),
+    "decoding-int8-activations": Case("split_k reduce", INT8_ACTIVATIONS, 32, 64, "int8"),
 }
 SAMPLE = {
     "sm_80": ["decoding-fp8"],
@@ -105,9 +109,9 @@ SAMPLE = {
 def test_each_option_compiles_and_fits(target, case, kernels_planned):
     case.lower(target)
     is_hopper = target == "sm_90" and case.dtype == "bfloat16" and not case.stored
-    large = "lora_matmul_hopper" if is_hopper else "lora_matmul"
-    names = {"matmul": large, "norm": "dora_norm_squares"}
-    expected = [names.get(x, f"lora_matmul_{x}") for x in case.kernels.split()]
+    large = "gemm_sm90" if is_hopper else "gemm"
+    names = {"matmul": large, "norm": "dora_norm_squares", "dropout": "lora_dropout_matmul"}
+    expected = [names.get(x, f"gemm_{x}") for x in case.kernels.split()]
     assert [launch.call.name for launch in kernels_planned] == expected
     for launch in kernels_planned:
         assert_plan_fits_binary(launch.call, launch.plan)
@@ -116,25 +120,26 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
         if case.dtype != "float32":
             assert re.search("mma|mfma", code)
         assert_no_known_fault(launch)
-        if launch.call.name == "lora_matmul_hopper" and not case.checks_bounds:
+        if launch.call.name == "gemm_sm90" and not case.checks_bounds:
             assert_products_overlap(launch.plan.image)
 
 
 @pytest.mark.parametrize(
     ("case", "kernels"),
     [
-        (CASES["dora"], "squares hopper hopper"),
-        (CASES["gelu-dropout"], "dropped hopper hopper dropped"),
+        (CASES["dora"], "squares sm90 sm90"),
+        (CASES["gelu-dropout"], "dropout sm90 sm90 dropout"),
         (CASES["decoding-int8"], DECODING),
-        (CASES["int8"], "hopper hopper"),  # On a base that XLA has written out.
+        (CASES["int8"], "sm90 sm90"),  # On a base that XLA has written out.
         (Case("", rows=256, stored="int8"), ""),
         (CASES["int8-activations"], ""),
         (CASES["lokr"], ""),
-        (CASES["dropout-float32"], "dropped"),
+        (CASES["dropout-float32"], "dropout"),
         (CASES["rank-24"], ""),  # Its rows are not aligned.
-        (Case("", rows=640, widths=(18944, 3584)), "hopper"),  # Forward, 70 tiles are too few.
+        (Case("", rows=640, widths=(18944, 3584)), "sm90"),  # Forward, 70 tiles are too few.
     ],
 )
-def test_the_default_takes_a_kernel_where_it_wins(case, kernels, kernels_planned):
+def test_the_default_takes_a_kernel_where_it_wins(case, kernels, calls_lowered):
     case.lower("sm_90", implementation=None)
-    assert [launch.call.name.split("_")[-1] for launch in kernels_planned] == kernels.split()
+    assert len(calls_lowered) == len(kernels.split())
+    assert all(part in x.name for part, x in zip(kernels.split(), calls_lowered, strict=True))

@@ -10,7 +10,7 @@ import pytest
 import oracles
 from accuracy import assert_close, attention_inputs, check_attention, normal
 from jax_fused import dot_product_attention
-from jax_fused._ops.attention import tiles
+from overrides import small_attention_tiles
 
 
 def random_call(seed, longest, dtype, head_sizes):
@@ -99,16 +99,13 @@ def random_ids(random, batch, length, is_packed):
 
 
 @pytest.fixture
-def longest(kernel, monkeypatch):
+def longest(kernel):
     """The interpreter gets small tiles, so that short sequences have many."""
     if kernel != "interpret":
         yield 700
         return
-    small = {which: {64: (16, 32, 4, 1)} for which in tiles._LARGE_MEMORY}
-    monkeypatch.setattr(tiles, "_LARGE_MEMORY", small)
-    monkeypatch.setattr(tiles, "_SMALL_MEMORY", small)
-    yield 90
-    jax.clear_caches()
+    with small_attention_tiles():
+        yield 90
 
 
 @pytest.mark.parametrize("seed", range(100, 116))

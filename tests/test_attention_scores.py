@@ -36,10 +36,9 @@ def test_a_bias_shared_by_more_sequences_than_programs(gpu_kernel):
     check_attention(gpu_kernel, arrays | {"bias": normal(4, (1, 3, 49, 49))})
 
 
-def test_a_program_sums_several_sequences_and_heads_into_a_bias(kernel, monkeypatch):
-    monkeypatch.setattr("jax_fused._ops.attention.launch_backward._ENOUGH_PROGRAMS", 2)
-    arrays = attention_inputs(4, 9, 11, 2, 1, 8, "float16") | {"bias": normal(4, (9, 11))}
-    check_attention(kernel, arrays, key_value_seq_lengths=[11, 0, 5, 9])
+def test_a_program_sums_several_sequences_and_heads_into_a_bias(kernel, on_a_tiny_gpu):
+    arrays = attention_inputs(8, 9, 11, 2, 1, 8, "float16") | {"bias": normal(4, (9, 11))}
+    check_attention(kernel, arrays, key_value_seq_lengths=[11, 0, 5, 9] * 2)
 
 
 def test_a_float32_bias_on_bfloat16_inputs(implementation):

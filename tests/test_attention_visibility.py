@@ -164,7 +164,7 @@ def test_more_packed_keys_than_processors(gpu_kernel, options):
 def test_tiles_that_see_most_come_first():
     ids = np.concatenate([document_ids(7, 13, -20, 70), document_ids(60, 3, 47)])
     band = Band(110, np.int32([110, 90]), 0, 110)
-    order = segments.slowest_first(segments.document_spans(ids, ids, 4), band, rows=4, groups=3)
+    order = segments.slowest_first(segments.document_ranges(ids, ids, 4), band, rows=4, groups=3)
     sees = np.triu(ids[:, :, None] == ids[:, None]) & (ids[:, None] >= 0)
     sees[1, :, 90:] = False
     counts = np.add.reduceat(sees, np.arange(0, 110, 12), axis=1).astype(bool).sum(2)

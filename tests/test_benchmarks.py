@@ -22,6 +22,8 @@ import sharded_time
 import studies
 import tune
 
+STEP_STUDY = next(name for name in studies.all_studies(True) if "ssd_step" in name)
+
 
 @pytest.mark.parametrize("op", ["packed", "lora", "mamba-2", "convolution"])
 def test_it_writes_json_and_markdown(op, tmp_path):
@@ -121,16 +123,16 @@ def test_the_benchmark_of_sharded_time_splits_it(tmp_path):
 
 def test_a_candidate_changes_the_program_and_nothing_after_it():
     def program(**changes):
-        stored = tune.exported("ssd_step", True, "sm_90", changes)
+        stored = tune.exported(STEP_STUDY, True, "sm_90", changes)
         return jax.export.deserialize(stored).mlir_module()
 
-    first, *changed, last = [program(**x) for x in [{}, {"rows": 4}, {"STATE_PER_THREAD": 8}, {}]]
+    first, *changed, last = [program(**x) for x in [{}, {"block_p": 4}, {"num_warps": 8}, {}]]
     assert first == last
     assert len({first, *changed}) == 3
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("study", ["portable forward, head size 64", "wide, backward"])
+@pytest.mark.parametrize("study", ["ssd_scan_backward_pairs", "causal_conv1d_forward"])
 def test_the_tuning_script_times_a_candidate_beside_todays_tiles(study, tmp_path):
     tune.main(["--small", f"--only={study}", f"--output={tmp_path}"])
     rows = json.loads((tmp_path / "tuning.json").read_text())["rows"]
@@ -139,7 +141,7 @@ def test_the_tuning_script_times_a_candidate_beside_todays_tiles(study, tmp_path
 
 
 def test_the_tuning_script_ranks_what_fits_and_refuses_what_is_wrong(monkeypatch):
-    study, times = studies.all_studies(True)["ssd_step"], {"none": 2.0, "slow": 3.0, "fast": 1.0}
+    study, times = studies.all_studies(True)[STEP_STUDY], {"none": 2.0, "slow": 3.0, "fast": 1.0}
     monkeypatch.setattr(tune, "device_milliseconds", lambda calls, *_, **__: times)
 
     def program(factor):

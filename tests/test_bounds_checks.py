@@ -11,8 +11,8 @@ from jax_fused._runtime.targets import local_target
 from programs import install, python
 
 WRONG_HEAD = {
-    "portable": ("_ops/attention/kernels/forward.py", "head // problem.group", "head"),
-    "hopper": ("_ops/attention/kernels/hopper_forward.py", "head // problem.group", "head"),
+    "portable": ("_ops/attention/kernels/portable/forward.py", "head // problem.gqa_group", "head"),
+    "hopper": ("_ops/attention/kernels/sm90/forward.py", "head // problem.gqa_group", "head"),
 }
 
 

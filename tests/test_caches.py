@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from catalog import OPS, for_each, total
-from jax_fused._runtime import cache, releases
+from jax_fused._runtime import cache, releases, sources
 from programs import exported_text, install, outputs_of, python, start_python
 
 PRELUDE = """
@@ -57,11 +57,11 @@ def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_pat
     (first,) = map(json.loads, outputs_of(start("first", [2])))
     later = outputs_of(
         start("options", [2, 3]),
-        start("source", [2], ("_ops/lora/kernels/hopper_products.py", "turn += 1", "turn += 2")),
+        start("source", [2], ("_gemm/kernels/sm90.py", "state += 1", "state += 2")),
         start(
             "tiles",
             [2],
-            ("_ops/lora/tiles.py", "64, 64, warps=4, stages=8", "64, 64, warps=4, stages=7"),
+            ("_gemm/configs.py", "64, 64, num_warps=4, stages=8", "64, 64, num_warps=4, stages=7"),
         ),
     )
     options, source, tiles = map(json.loads, later)
@@ -159,7 +159,7 @@ def test_a_damaged_entry_is_made_again(make, tmp_path, damage):
     [
         lambda patch, folder: (folder / "cache").write_text("not a folder"),
         lambda patch, folder: patch.setenv("TRITON_ALWAYS_COMPILE", "1"),
-        lambda patch, folder: patch.setattr(releases, "_IMPORTED_SOURCE", "an earlier release"),
+        lambda patch, folder: patch.setitem(sources._IMPORTED, "jax_fused.removed_since", b""),
     ],
     ids=["unwritable", "compiler-variable", "source-replaced"],
 )

@@ -87,7 +87,7 @@ def test_a_tensor_map_is_encoded_and_passed_by_value(version, rows, clears_bit):
 @on_each_host
 def test_a_persistent_grid_is_capped_by_each_devices_processors(host):
     calls = [
-        call_for(host, device=device, programs=programs, programs_per_processor=2)
+        call_for(host, device=device, programs=programs, programs_per_sm=2)
         for device, programs in [(0, 70000), (2, 70000), (1, 7)]
     ]
     assert [launch.grid[0] for launch in host.run(*calls).of("launch")] == [20, 24, 7]

@@ -128,5 +128,5 @@ def test_the_interpreter_refuses_buffers_that_it_was_not_planned_for():
     compiled = jax.jit(LORA.using("interpret")).lower(**arrays).compile()
     (description,) = interpreted_launches(compiled)
     launch = jax.ffi.ffi_call(INTERPRETER_TARGET, jax.ShapeDtypeStruct((12, 32), "float32"))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="lora_matmul was planned for buffers of"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="gemm was planned for buffers of"):
         launch(*arrays.values(), call=description).block_until_ready()

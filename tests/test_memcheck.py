@@ -2,13 +2,13 @@
 
 import functools
 import os
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from declared import declared_kernels
 from programs import TESTS, lowered_for
 from ragged_launches import FAMILIES, call_family
 
@@ -38,17 +38,9 @@ def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
     assert done.stdout.count("at write_past_the_end+") == errors, done.stdout
 
 
-def kernels_in_the_source():
-    """The functions that take a grid, and that no device code calls."""
-    files = (TESTS.parent / "jax_fused").glob("**/kernels/*.py")
-    source = "".join(file.read_text() for file in files)
-    names = re.findall(r"^def ([a-z]\w+)\(\s*grid:", source, re.MULTILINE)
-    return {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1}
-
-
 def test_the_cases_launch_every_kernel(calls_lowered):
     for family in FAMILIES:
         call_family(family, functools.partial(lowered_for, "sm_90"))
-    assert {call.name for call in calls_lowered} == kernels_in_the_source()
+    assert {call.name for call in calls_lowered} == {kernel.name for kernel in declared_kernels()}
     buffers = {x.name for call in calls_lowered for x in call.buffers}
     assert buffers >= {"counter", "order", "promoted"}

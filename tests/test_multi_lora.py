@@ -19,6 +19,7 @@ from accuracy import (
 )
 from catalog import with_gradients
 from jax_fused import QuantizedWeight, check_bounds, lora_matmul, multi_lora_matmul, quantize
+from jax_fused._gemm.routing import ROUTE
 from meshes import for_each_axis_type, make_mesh, placed
 from transformed import stacked
 
@@ -89,9 +90,8 @@ def test_any_share_of_tokens_for_each_adapter(kernel, counts):
         check(kernel, multi_lora_inputs(ids.shape, 16, 16, 3, 4, "float16"), ids)
 
 
-def test_more_ids_than_one_step_of_the_sort(kernel, monkeypatch):
-    monkeypatch.setattr("jax_fused._ops.multi_lora.tiles._MOST_IDS", 32)
-    with check_bounds():
+def test_more_ids_than_one_step_of_the_sort(kernel):
+    with check_bounds(), ROUTE.override(block_ids=32, num_warps=1):
         check(kernel, multi_lora_inputs((111,), 16, 16, 2, 4, "float16"), random_ids(111, 2))
 
 
@@ -246,7 +246,7 @@ def test_matmuls_with_the_same_ids_are_routed_once(on_the_cpu):
     first, second = (multi_lora_inputs((2, MANY), *x) for x in [(16, 8, 3, 4), (8, 24, 3, 2)])
     compiled = jax.jit(jax.grad(layer, (0, 1))).lower(first, second, np.int32([0, 2])).compile()
     calls = [line for line in compiled.as_text().splitlines() if " custom-call(" in line]
-    assert sum("multi_lora_route" in line for line in calls) == 1
+    assert sum("route_tokens" in line for line in calls) == 1
 
 
 @pytest.mark.parametrize("mapped", [("a", "b", "scale"), ("adapter_ids",), ("w", "a")], ids=str)

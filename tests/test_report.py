@@ -43,9 +43,9 @@ def test_on_a_gpu_every_kernel_is_checked_in_every_dtype(tmp_path):
 
 def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
     mistake = (
-        "_ops/attention/kernels/forward.py",
-        "weights, kept, values",
-        "weights, 2 * kept, values",
+        "_ops/attention/kernels/portable/forward.py",
+        "p, p_kept, values",
+        "p, 2 * p_kept, values",
     )
     report = report_of(install(tmp_path, mistake), **ON_THE_CPU)
     assert (report["versions"]["jax"], report["abi"]["verdict"]) == (jax.__version__, "ready")
@@ -54,14 +54,14 @@ def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
     assert report["checks"][2]["kernels"] == ["selective_scan_forward", "selective_scan_backward"]
     launched = {kernel for x in report["checks"] for kernel in x["kernels"]}
     assert launched >= {
-        "attention_merge",
+        "attention_combine",
         "multi_lora_expand",
         "multi_lora_gradient",
-        "multi_lora_sum",
-        "lora_matmul",
-        "lora_matmul_dropped",
-        "lora_matmul_spans",
-        "lora_matmul_sum",
+        "multi_lora_reduce",
+        "gemm",
+        "lora_dropout_matmul",
+        "gemm_split_k",
+        "gemm_reduce",
     }
     assert "ok   lora_matmul with an fp8 base in float32" in as_text(report)
     (fault,) = report["faults"]

@@ -27,8 +27,7 @@ from recurrences import (
     SSD,
     for_each_recurrence,
     for_each_scan,
-    shorten_spans,
-    span_of,
+    slice_of,
 )
 
 pytestmark = pytest.mark.usefixtures("in_full_precision")
@@ -148,8 +147,8 @@ def test_ids_follow_a_sharded_batch(op, axis_type, implementation):
 
 
 def results_with_a_spoilt_document(op, implementation, dtype, spoil):
-    """Those of the documents before and after it. It crosses a span, and ends inside a chunk."""
-    chunk = span_of(op)
+    """Those of the other documents. The spoilt one crosses a time slice, and ends in a chunk."""
+    chunk = slice_of(op)
     ids = document_ids(5, chunk + 2, 2 * chunk)
     arrays, is_spoilt = op.inputs(1, ids.shape[1], dtype=dtype), ids == ids[0, 5]
     function = op.using(implementation, segment_ids=ids)
@@ -171,15 +170,13 @@ def results_with_a_spoilt_document(op, implementation, dtype, spoil):
 @pytest.mark.parametrize(
     ("dtype", "huge"), [("float16", 6e4), ("bfloat16", 1e20), ("float32", 3e38)]
 )
-def test_huge_values_stay_in_their_document(op, implementation, dtype, huge, monkeypatch):
-    shorten_spans(op, monkeypatch)
+def test_huge_values_stay_in_their_document(op, implementation, dtype, huge, short_slices):
     results = functools.partial(results_with_a_spoilt_document, op, implementation, dtype)
     assert_same_bits(results(lambda x: np.sign(np.float32(x)) * huge), results(lambda x: x))
 
 
 @pytest.mark.parametrize("op", [SELECTIVE, CONV], ids=["selective_scan", "causal_conv1d"])
-def test_nan_stays_in_its_document(op, implementation, monkeypatch):
-    shorten_spans(op, monkeypatch)
+def test_nan_stays_in_its_document(op, implementation, short_slices):
     results = functools.partial(results_with_a_spoilt_document, op, implementation, "float32")
     assert_same_bits(results(lambda _: np.nan), results(lambda x: x))
 

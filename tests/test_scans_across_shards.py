@@ -8,7 +8,7 @@ import pytest
 
 import jax_fused
 from accuracy import assert_accurate, assert_same_bits, conv_inputs, document_ids
-from recurrences import CONV, for_each_recurrence, for_each_scan, required, shorten_spans, span_of
+from recurrences import CONV, for_each_recurrence, for_each_scan, required, slice_of
 from split_time import shards, split
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu", "in_full_precision")
@@ -62,9 +62,8 @@ def test_without_options_in_float16(op, path):
 
 
 @for_each_scan
-def test_shards_that_split_time_again_into_ragged_spans(op, monkeypatch):
-    shorten_spans(op, monkeypatch)
-    arrays = op.inputs(1, 2 * (span_of(op) + 3), groups=2)
+def test_shards_that_split_time_again_into_ragged_slices(op, short_slices):
+    arrays = op.inputs(1, 2 * (slice_of(op) + 3), groups=2)
     with jax_fused.check_bounds():
         check(op, "interpret", "explicit", arrays | {"A": arrays["A"] / 30}, 2)
 

@@ -44,7 +44,7 @@ class Attention:
     dtype: str = "bfloat16"
     options: dict = dataclasses.field(default_factory=dict)
     checks_bounds: bool = False
-    kernels = ("attention_decode", "attention_merge")
+    kernels = ("attention_decode", "attention_combine")
 
     def lower(self, target):
         query = shaped((2, self.queries, 32, self.head), self.dtype)
@@ -73,8 +73,9 @@ class Adapters:
 
     @property
     def kernels(self):
-        each_pass = ("spans", "sum") if self.tokens <= 64 else ("route", "shrink", "expand")
-        return tuple(f"multi_lora_{x}" for x in [*each_pass * 2, "route", "gradient", "gradient"])
+        each_pass = ("split_k", "reduce") if self.tokens <= 64 else ("route", "shrink", "expand")
+        steps = [*each_pass * 2, "route", "gradient", "gradient"]
+        return tuple("route_tokens" if x == "route" else f"multi_lora_{x}" for x in steps)
 
     def lower(self, target):
         def both(w, ids, x, a, b, scale):
@@ -124,6 +125,8 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
         assert_plan_fits_binary(launch.call, launch.plan)
         assert not has_float_atomics(launch)
         code = machine_code(launch)
-        if case.dtype != "float32" and not launch.call.name.endswith(("merge", "route", "sum")):
+        if case.dtype != "float32" and not launch.call.name.endswith(
+            ("combine", "tokens", "reduce")
+        ):
             assert re.search("mma|mfma", code)
         assert_no_known_fault(launch)

@@ -56,7 +56,12 @@ def mapped_shards(monkeypatch, count):
 
     monkeypatch.setattr(batching, "mapped", mapped)
     monkeypatch.setattr(batching, "can_fold", lambda *_: False)
-    for module in ("_op.explicit", "_ops.scan.selective.api", "_ops.scan.ssd.api", "_ops.scan.conv.api"):
+    for module in (
+        "_op.explicit",
+        "_ops.scan.selective.api",
+        "_ops.scan.ssd.api",
+        "_ops.scan.conv.api",
+    ):
         shards = MappedShards(("time",), count, True)
         monkeypatch.setattr(f"jax_fused.{module}.time_shards", lambda *_, x=shards: x)
 

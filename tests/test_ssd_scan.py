@@ -66,8 +66,7 @@ def test_groups(implementation, groups):
     check(implementation, ssd_inputs(2, 20, 6, 4, 5, groups))
 
 
-def test_a_program_sums_over_several_heads(kernel, monkeypatch):
-    monkeypatch.setattr("jax_fused._ops.scan.ssd.tiles._FILLING_PROGRAMS", 4)
+def test_a_program_sums_over_several_heads(kernel, on_a_tiny_gpu):
     check(kernel, ssd_inputs(1, 23, 6, 40, 33))
 
 
@@ -77,9 +76,8 @@ def test_many_chunks_and_heads(gpu_kernel):
 
 @pytest.mark.parametrize("state", [16, 32, 64, 128])
 @pytest.mark.parametrize("head_size", [16, 32, 64, 128])
-def test_every_shape_of_the_matrix_units_tiles(gpu_kernel, head_size, state, monkeypatch):
+def test_every_shape_of_the_matrix_units_tiles(gpu_kernel, head_size, state, on_a_tiny_gpu):
     """Triton has miscompiled similar chains of products, and only for some shapes."""
-    monkeypatch.setattr("jax_fused._ops.scan.ssd.tiles._FILLING_PROGRAMS", 4)
     arrays = ssd_inputs(1, 333, 6, head_size, state, dtype="bfloat16")
     check(gpu_kernel, arrays | {"A": arrays["A"] / 10}, segment_ids=document_ids(200, -3, 130))
 

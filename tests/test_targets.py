@@ -158,8 +158,8 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
     has_hopper = target == "sm_90" and case.op in (ATTENTION, LORA)
     is_aligned = case.dtype == "bfloat16"  # The float16 cases are not.
     is_hopper = has_hopper and is_aligned and case.switch != "portable_only"
-    assert launches[0].call.name.endswith("_hopper") == is_hopper
-    sums_atomically = any(x.call.name == "attention_backward_hopper" for x in launches)
+    assert launches[0].call.name.endswith("_sm90") == is_hopper
+    sums_atomically = any(x.call.name == "attention_backward_sm90" for x in launches)
     if case.op is ATTENTION:
         assert sums_atomically == (is_hopper and case.sizes[-1] <= 128 and not case.has_options)
     is_wide = case.op is ATTENTION and (case.sizes[-1], case.dtype) == (256, "bfloat16")
@@ -169,8 +169,8 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
 
     for launch in launches:
         assert_plan_fits_binary(launch.call, launch.plan)
-        is_shared = launch.plan.kernel_name in ("scan_chain_spans", "scan_step")
-        assert is_shared or launch.plan.kernel_name.startswith(case.op.name)
+        is_shared = launch.plan.kernel_name in ("scan_chain_slices", "scan_step")
+        assert is_shared or launch.plan.kernel_name.startswith((case.op.name, "gemm"))
         assert has_float_atomics(launch) == (sums_atomically and launch is launches[1])
         code = machine_code(launch)
         assert_no_known_fault(launch)
@@ -195,7 +195,7 @@ def test_hopper_serves_ragged_packed_windows_and_can_do_without_atomics(head_siz
     arrays = accuracy.attention_inputs(1, 2001, 2001, 21, 3, head_size, "float16")
     launches = launches_for("sm_90", function, arrays)
     names = [launch.call.name.removeprefix("attention_") for launch in launches]
-    assert names == ["forward_hopper", "backward_hopper", "backward_query"]
+    assert names == ["forward_sm90", "backward_sm90", "backward_query"]
     assert not any(map(has_float_atomics, launches))
 
 
@@ -228,12 +228,12 @@ def test_hopper_compiles_a_single_tile_whose_second_group_is_idle(launches_for):
     arrays = accuracy.attention_inputs(1, 20, 20, 1, 1, 8, "float16")
     function = functools.partial(ATTENTION.using("triton"), mask=np.ones(20, bool))
     names = [launch.call.name for launch in launches_for("sm_90", function, arrays)]
-    assert names == ["attention_forward_hopper", "attention_backward_hopper"]
+    assert names == ["attention_forward_sm90", "attention_backward_sm90"]
 
 
 def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):
     monkeypatch.setitem(TARGETS, "sm_86", dataclasses.replace(TARGETS["sm_86"], shared_memory=999))
-    message = r"lora_matmul needs \d+ bytes of shared memory for x \(264, 16\).* sm_86 has 999"
+    message = r"gemm needs \d+ bytes of shared memory for x \(264, 16\).* sm_86 has 999"
     with pytest.raises(ValueError, match=message):
         launches_for("sm_86", LORA.using("triton"), LORA.inputs("float16"))
 

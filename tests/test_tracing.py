@@ -44,7 +44,7 @@ def test_every_program_is_recorded_and_the_results_are_the_same(op, kernel, path
     for x in slices_in(path):
         programs[x["name"]].append(x["args"]["program"])
     launches = [x for x in caplog.records if hasattr(x, "kernel")]
-    assert len(launches) == op.launches(launches[0].kernel.endswith("_hopper"))
+    assert len(launches) == op.launches(launches[0].kernel.endswith("_sm90"))
     assert {name: sorted(found) for name, found in programs.items()} == {
         x.kernel: sorted([*range(x.items)] * sum(y.kernel == x.kernel for y in launches))
         for x in launches
@@ -139,7 +139,7 @@ def test_a_launch_after_the_block_is_not_lost_silently(path):
     arrays = LORA.inputs("float32")
     with pytest.warns(UserWarning, match="is empty"), jax_fused.trace_programs(path):
         compiled = jax.jit(LORA.using("interpret")).lower(**arrays).compile()
-    with pytest.warns(RuntimeWarning, match="lora_matmul is in no trace"):
+    with pytest.warns(RuntimeWarning, match="gemm is in no trace"):
         compiled(**arrays).block_until_ready()
 
 

@@ -20,13 +20,13 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
-    """`total + a @ b` in float32, with `a` in `b`'s dtype. `total` may be None."""
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    """`total + a @ b` in float32, with `a` in `b`'s dtype. `acc` may be None."""
     if tf32:
         # The matrix units would truncate, which doubles the error and biases it.
-        return tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")
+        return tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
     else:
-        return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+        return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
 
 
 @triton.constexpr_function

@@ -1,4 +1,4 @@
-"""Compiles, launches and interprets Triton kernels. Knows no op.
+"""Declares, launches, compiles and interprets Triton kernels. Knows no op.
 
-`launch` and `arguments` import no Triton; every other module does.
+`kernel`, `launch`, `arguments` and `barriers` import no Triton; every other module does.
 """

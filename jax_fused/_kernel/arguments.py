@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused._device.view import Grid, Layout, View
+from jax_fused._device.view import Grid, Layout
 from jax_fused._runtime.tracing import ROW
 
 _TRITON_TYPES = {
@@ -29,15 +29,16 @@ def cdiv(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
-def padded_tile(size: int, at_least: int = 1) -> int:
-    """The smallest legal tile that covers `size`: a power of two."""
+def next_power_of_2(size: int, at_least: int = 1) -> int:
+    """The smallest legal tile that covers `size`."""
     return max(1 << (size - 1).bit_length(), at_least)
 
 
-def bundles(kernel: Any) -> dict[str, Any]:
-    """The parameters that take several arrays, and the named tuple that annotates each."""
-    annotations = kernel.fn.__annotations__.items()
-    return {name: x for name, x in annotations if hasattr(x, "_fields") and x is not View}
+@dataclasses.dataclass(frozen=True)
+class DeviceFunction:
+    """A Triton function as a field of a kernel's constant, such as a GEMM's epilogue."""
+
+    device_function: str  # "module:function"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +97,8 @@ class KernelCall:
     grid: Grid
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+    config: Any  # A `Config`.
     constants: tuple[tuple[str, Any], ...]
-    warps: int
-    stages: int
-    registers: int | None
     persistent: bool
     traced: bool
     zeroed_after: str | None = None  # An input. See `barriers.first_contents`.
@@ -130,16 +129,22 @@ class KernelCall:
         names = [buffer.name for buffer in self.inputs]
         return {names.index(x.overwrites): i for i, x in enumerate(self.outputs) if x.overwrites}
 
+    @property
+    def device_functions(self) -> tuple[str, ...]:
+        """The sources of those that the constants supply."""
+        fields = (x for _, value in self.constants for x in getattr(value, "__dict__", {}).values())
+        return tuple(x.device_function for x in fields if hasattr(x, "device_function"))
+
     def other_arguments(self) -> dict[str, Any]:
         """The kernel's arguments that are not arrays."""
-        return {"grid": self.grid, **dict(self.constants)}
+        return {"grid": self.grid, "config": self.config, **dict(self.constants)}
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), default=str)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "KernelCall":
-        """For the interpreter, which reads only the fields of the grid and of the constants."""
+        """For the interpreter, which reads only the fields of dataclasses."""
         call = json.loads(text, object_hook=lambda fields: types.SimpleNamespace(**fields))
         for buffer in call.inputs + call.outputs:
             buffer.dtype, buffer.layout = np.dtype(buffer.dtype), Layout(**vars(buffer.layout))

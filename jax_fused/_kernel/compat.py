@@ -22,6 +22,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra import cuda, hip
 from triton.runtime import interpreter
 
+from jax_fused._kernel.arguments import DeviceFunction
 from jax_fused._kernel.checked_cache import with_checked_cache
 from jax_fused._runtime import assemblers
 from jax_fused._runtime.releases import Release, major_minor
@@ -76,8 +77,10 @@ class _Constant(tl.core.base_value):
         for field in dataclasses.fields(record):
             setattr(self, field.name, constant(getattr(record, field.name)))
 
-    def __repr__(self) -> str:  # Triton's cache key.
-        return repr(self._record)
+    def __repr__(self) -> str:  # Triton's cache key, so it must change with a function's body.
+        functions = (x for x in vars(self._record).values() if isinstance(x, DeviceFunction))
+        keys = (kernel_named(x.device_function).cache_key for x in functions)
+        return "".join([repr(self._record), *keys])
 
     def _flatten_ir(self, handles: list) -> None:
         pass
@@ -87,6 +90,8 @@ class _Constant(tl.core.base_value):
 
 
 def constant(value: Any) -> Any:
+    if isinstance(value, DeviceFunction):
+        return tl.constexpr(kernel_named(value.device_function))
     if isinstance(value, tuple):
         return tl.tuple([constant(item) for item in value])
     return _Constant(value) if dataclasses.is_dataclass(value) else tl.constexpr(value)

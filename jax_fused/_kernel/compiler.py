@@ -31,7 +31,7 @@ def plan_launch(call: KernelCall, target: Target, *, prefilled: tuple[Buffer, ..
         kernel_name=binary.name,
         image=binary.image,
         programs=call.grid.total,
-        programs_per_processor=int(call.persistent),
+        programs_per_sm=int(call.persistent),
         threads=binary.warps * binary.warp_size,
         buffer_bytes=tuple(buffer.nbytes for buffer in buffers),
         parameters=(*parameters, *_SCRATCH_POINTERS),
@@ -46,9 +46,9 @@ def compile_call(call: KernelCall, target: Target) -> compat.Binary:
     signature |= dict.fromkeys(entry.constants, "constexpr")
     aligned = [i for i, buffer in enumerate(entry.buffers) if buffer.box is None]
     promises = {(i,): [["tt.divisibility", 16]] for i in aligned}  # The handler checks it.
-    options = {"num_warps": call.warps, "num_stages": call.stages}
-    if call.registers and target.platform == "cuda":
-        options["maxnreg"] = call.registers
+    options = {"num_warps": call.config.num_warps, "num_stages": call.config.num_stages}
+    if call.config.maxnreg and target.platform == "cuda":
+        options["maxnreg"] = call.config.maxnreg
     if any(buffer.layout.checked_as for buffer in entry.buffers):
         # Rounding to TF32 may wrap. One stage, for the reason in `addressing.loop_stages`.
         options |= {"debug": True, "sanitize_overflow": False, "num_stages": 1}

@@ -15,7 +15,8 @@ from triton.experimental import gluon
 
 from jax_fused._device.view import View
 from jax_fused._kernel import compat
-from jax_fused._kernel.arguments import Buffer, KernelCall, bundles
+from jax_fused._kernel.arguments import Buffer, KernelCall
+from jax_fused._kernel.signature import signature_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,19 +38,18 @@ def _record(timeline: tl.tensor, start: tl.tensor, end: tl.tensor, unit: tl.tens
 
 @functools.lru_cache(maxsize=1024)
 def entry_for(call: KernelCall, platform: str) -> Entry:
-    kernel = compat.kernel_named(call.kernel)
+    _, order, bundles = signature_of(call)
     constants = {f"{name}_": value for name, value in call.other_arguments().items()}
     arguments = {name: f"{name}_" for name in call.other_arguments()}
-    fields = {name: bundle._fields for name, bundle in bundles(kernel).items()}
-    order = [field for name in kernel.arg_names for field in fields.get(name, [name])]
+    arguments |= dict.fromkeys(order, "None")
     buffers: list[Buffer] = []
     for side in (call.inputs, call.outputs):
         for buffer in sorted(side, key=lambda buffer: order.index(buffer.name)):
             buffers.append(buffer)
             constants[f"{buffer.name}_"] = buffer.layout
             arguments[buffer.name] = f"View({buffer.name}, {buffer.name}_)"
-    for name in fields:
-        arguments[name] = f"{name}_type({', '.join(map(arguments.pop, fields[name]))})"
+    for name, bundle in bundles.items():
+        arguments[name] = f"{name}_type({', '.join(map(arguments.pop, bundle._fields))})"
     body = [f"kernel({', '.join(map('='.join, arguments.items()))})"]
     if call.timeline:
         buffers.append(call.timeline)
@@ -58,16 +58,17 @@ def entry_for(call: KernelCall, platform: str) -> Entry:
     parameters = [buffer.name for buffer in buffers] + [f"{x}: tl.constexpr" for x in constants]
     source = "\n    ".join([f"def {call.name}({', '.join(parameters)}):", *body]) + "\n"
     constants = {name: compat.constant(value) for name, value in constants.items()}
-    return Entry(_define(source, call.kernel, platform), tuple(buffers), constants)
+    function = _define(source, call.kernel, platform, tuple(bundles.items()))
+    return Entry(function, tuple(buffers), constants)
 
 
 @functools.cache
-def _define(source: str, kernel_name: str, platform: str) -> Any:
+def _define(source: str, kernel_name: str, platform: str, bundles: tuple) -> Any:
     kernel = compat.kernel_named(kernel_name)
     clock, unit = compat.CLOCK_AND_UNIT[platform]
     scope = {"__name__": __name__, "tl": tl, "View": View, "kernel": kernel}
     scope |= {"clock": clock, "unit": unit, "record": _record}
-    scope |= {f"{name}_type": bundle for name, bundle in bundles(kernel).items()}
+    scope |= {f"{name}_type": bundle for name, bundle in bundles}
     # Triton reads a function's source through `inspect`.
     file = f"<entry {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)

@@ -1,6 +1,7 @@
 """Runs a portable kernel on the CPU, between poisoned guard bands that expose stray accesses."""
 
 import time
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from jax_fused._device.view import View
 from jax_fused._kernel import compat
-from jax_fused._kernel.arguments import Buffer, KernelCall, bundles
+from jax_fused._kernel.arguments import Buffer, KernelCall
+from jax_fused._kernel.signature import signature_of
 from jax_fused._runtime.tracing import ROW
 
 _GUARD = 1 << 14  # Elements on each side of a buffer.
@@ -22,12 +24,13 @@ def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
     contents = {name: array[_GUARD:-_GUARD] for name, array in memory.items()}
     for buffer, array in zip(call.inputs, inputs, strict=True):
         contents[buffer.name][:] = np.asarray(array).ravel()
-    arguments = call.other_arguments() | {
+    kernel, names, bundles = signature_of(call)
+    arguments = dict.fromkeys(names) | {k: _resolved(x) for k, x in call.other_arguments().items()}
+    arguments |= {
         buffer.name: View(compat.interpreted_pointer(contents[buffer.name]), buffer.layout)
         for buffer in arrays
     }
-    kernel = compat.kernel_named(call.kernel)
-    for name, bundle in bundles(kernel).items():
+    for name, bundle in bundles.items():
         arguments[name] = bundle(*map(arguments.pop, bundle._fields))
     timeline = np.zeros((call.grid.total, 1), ROW)
     # A GPU does not warn about infinities either.
@@ -54,6 +57,15 @@ def interpret_in_place(description: bytes, memory: Sequence[np.ndarray]) -> None
     inputs, outputs = arrays[: len(call.inputs)], arrays[len(call.inputs) :]
     for output, result in zip(outputs, interpret(call, *inputs), strict=True):
         output[:] = result.ravel()
+
+
+def _resolved(constant: Any) -> Any:
+    """With each `DeviceFunction` among its fields replaced by the function itself."""
+    if hasattr(constant, "device_function"):
+        return compat.kernel_named(constant.device_function)
+    if hasattr(constant, "__dict__"):
+        return types.SimpleNamespace(**{k: _resolved(x) for k, x in vars(constant).items()})
+    return constant
 
 
 def _guarded(buffer: Buffer) -> np.ndarray:

@@ -3,15 +3,16 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jax_fused._device.view import Grid, Layout
 from jax_fused._kernel import barriers
-from jax_fused._kernel.arguments import Box, Buffer, KernelCall
-from jax_fused._runtime import cache, tracing
+from jax_fused._kernel.arguments import Buffer, KernelCall
+from jax_fused._kernel.kernel import Config, Kernel
+from jax_fused._runtime import cache, sources, tracing
 from jax_fused._runtime.interpreter import INTERPRETER_TARGET
 from jax_fused._runtime.plan import CALL_TARGET, call_attributes
 from jax_fused._runtime.settings import Backend
@@ -34,45 +35,29 @@ def float32(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def launch(
-    kernel: str,
+    kernel: Kernel,
     backend: Backend,
-    *,
+    config: Config,
     grid: tuple[int, ...],
     inputs: Mapping[str, jax.Array | None],
     outputs: Mapping[str, jax.ShapeDtypeStruct | None],
-    constants: Mapping[str, Any],
-    warps: int,
-    stages: int = 1,
-    registers: int | None = None,
-    boxes: Mapping[str, Box] | None = None,
-    persistent: bool = False,
-    zeroed: Collection[str] = (),
-    zeroed_after: str | None = None,
-    in_place: Mapping[str, str] | None = None,
     seen_as: Mapping[str, tuple[int, ...]] | None = None,
-    only_kept: Collection[str] = (),
+    **constants: Any,
 ) -> dict[str, jax.Array]:
-    """Runs `kernel`, as "module:function", at each point of `grid`. Returns the outputs by name.
+    """Runs `kernel` at each point of `grid`, and returns the outputs by name.
 
-    Arguments are matched by name. The kernel takes `grid` and the `constants` as constexprs, and
-    each array as a `View`, or as None where it is None here. A parameter annotated with another
-    named tuple gets the arrays that its fields name. A persistent kernel gets at most one program
-    for each processor, and loops over the grid itself. The `zeroed` outputs start as 0. Where
-    one is large, `zeroed_after` saves a copy of it: it names an input that no other launch has.
-    `registers` lets NVIDIA's assembler give a thread that many, where it would save them to fit
-    more programs on a processor.
+    Arguments are matched by name. The kernel takes `grid`, `config` and the `constants` as
+    constexprs, and each array as a `View`. An array that is None or left out is None there. A
+    parameter annotated with another named tuple gets the arrays that its fields name.
 
-    `in_place` maps outputs to inputs of their type, whose memory they may take. The kernel must
-    have read an entry, in every thread, before it writes it. A reshape around such a call can make
-    XLA copy after all, so `seen_as` gives the kernel other shapes for the same memory.
-
-    `only_kept` names outputs that a loop over layers would stack and not use. barriers.py says why.
+    A reshape around an in-place call can make XLA copy after all, so `seen_as` gives the kernel
+    other shapes for the same memory.
     """
     given = {name: x for name, x in inputs.items() if x is not None}
     wanted = {name: x for name, x in outputs.items() if x is not None}
-    absent = {name: None for name, x in {**inputs, **outputs}.items() if x is None}
     present: dict[str, Any] = {**given, **wanted}
     types = {name: (x.shape, x.dtype) for name, x in present.items()}
+    boxes = kernel.tma_boxes(config, **constants)
     input_names = tuple(given)  # `run` outlives this trace, so it must hold no tracer.
 
     def run(vmaps: Sequence[_Vmap], *arrays: jax.Array) -> Sequence[jax.Array]:
@@ -83,31 +68,29 @@ def launch(
             checked_as = name if backend.settings.checks_bounds else None
             seen = (seen_as or {}).get(name)
             layout = Layout.dense(seen or shape, _mapping(name, vmaps, programs), checked_as)
-            source = (in_place or {}).get(name)
+            source = kernel.in_place.get(name)
             if not all(source in mapped for _, mapped in vmaps):  # Several elements read it.
                 source = None
-            box = (boxes or {}).get(name)
-            return Buffer(name, dtype, layout, box, name in zeroed, source, seen and shape)
+            box, is_zeroed = boxes.get(name), name in kernel.zeroed
+            return Buffer(name, dtype, layout, box, is_zeroed, source, seen and shape)
 
         call = KernelCall(
-            kernel,
+            kernel.source,
             Grid(grid, programs * math.prod(size for size, _ in vmaps)),
             tuple(map(buffer, input_names)),
             tuple(map(buffer, wanted)),
-            tuple({**constants, **absent}.items()),
-            warps,
-            stages,
-            registers,
-            persistent,
+            config,
+            tuple(constants.items()),
+            kernel.persistent,
             backend.settings.traces,
-            zeroed_after,
+            kernel.zeroed_after,
         )
         _check_limits(call, backend)
         facts = {"kernel": call.name, "items": call.grid.total, "launcher": backend.launcher}
         _logger.debug("%(kernel)s: %(items)s work items (%(launcher)s)", facts, extra=facts)
         with jax.named_scope(call.name):
             results = _LAUNCHERS[backend.launcher](call, backend, arrays)
-        results = barriers.unstacked(results, call, backend, only_kept)
+        results = barriers.unstacked(results, call, backend, kernel.only_kept)
         if call.traced:
             tracing.collect(call.name, results[-1], backend.target.clock_tick_ns)
         return results[: len(wanted)]
@@ -146,7 +129,7 @@ def _mapping(name: str, vmaps: Sequence[_Vmap], programs: int) -> tuple[tuple[in
 def _check_limits(call: KernelCall, backend: Backend) -> None:
     limit = _MAX_COORDINATE
     if backend.target.platform == "rocm":  # HIP counts the grid in threads.
-        limit = (2**32 - 1) // (call.warps * backend.target.warp_size)
+        limit = (2**32 - 1) // (call.config.num_warps * backend.target.warp_size)
     if call.grid.total > limit:
         raise ValueError(
             f"{call.name} needs {call.grid.total} programs, but "
@@ -184,9 +167,9 @@ def _custom_call(
 
         return call_attributes(plan_launch(call, backend.target, prefilled=prefilled))
 
-    key = repr((call, backend.target, prefilled))
-    is_ours = call.kernel.startswith("jax_fused.")  # The cache sees edits to this package only.
-    attributes = cache.read_or_make(key, compile_now) if is_ours else compile_now()
+    digests = [sources.function_digest(x) for x in (call.kernel, *call.device_functions)]
+    key = repr((digests, call, backend.target, prefilled))
+    attributes = cache.read_or_make(key, compile_now) if all(digests) else compile_now()
     aliases = {len(arrays) + i: call.outputs.index(x) for i, x in enumerate(prefilled)}
     # ffi_call declares row-major layouts for every operand and result.
     custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=call.aliases | aliases)

@@ -3,9 +3,10 @@
 Knows no Triton and no particular op.
 
     rule               names each dimension, and says which may be split and which are summed
-    op                 a definition with its rule and options: what an op family calls
-    primitive          registers the JAX primitive, with its types
-    batching           each vmap adds a factor to the rule
+    op                 a definition with its rule and options
+    apply              runs an op: what an op family calls
+    primitive          registers the JAX primitive, with its types and its vmap rule
+    batching           folds a vmap into the batch, or widens the grid
     derivative         a forward op that saves residuals, and a backward op derived from the rule
     dispatch           picks a kernel or XLA
     lowering           lowers that choice, and runs a kernel on each shard

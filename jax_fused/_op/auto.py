@@ -1,27 +1,25 @@
 """Auto mesh axes: Shardy chooses the layout from the rule, then the op is lowered for one shard."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, Mesh
 
 from jax_fused._op import proposed
 from jax_fused._op.explicit import splits_automatically
+from jax_fused._op.op import Op
 from jax_fused._op.rule import Arrays, Axes, Rule, named, ordered, shardings
-from jax_fused._runtime.releases import compiler_digest, warn_once
+from jax_fused._runtime.releases import warn_once
 from jax_fused._runtime.settings import Backend
-
-if TYPE_CHECKING:
-    from jax_fused._op.op import Op
+from jax_fused._runtime.sources import package_digest
 
 # It is safe for our ops, but not for every other library's, so only the user may set it.
 _CACHE_FLAG = "jax_remove_custom_partitioning_ptr_from_cache_key"
@@ -58,17 +56,15 @@ def with_devices(context: Any, name: str) -> Any:
     return context.replace(module_context=module.replace(axis_context=program))
 
 
-def partitioned(op: Op, backend: Backend) -> Callable[[Arrays], Arrays]:
+def partitioned(primitive: Primitive, op: Op, backend: Backend) -> Callable[[Arrays], Arrays]:
     _warn_if_never_cached()
     rule = op.rule
     # Only its types are used. Tracing the kernel here would compile it for the whole arrays.
-    call: Any = custom_partitioning(
-        lambda *operands: ordered(rule.results, op.bind(named(rule.operands, operands)))
-    )
+    call: Any = custom_partitioning(lambda *operands: tuple(primitive.bind(*operands, op=op)))
     partition = functools.partial(_partition, op, backend)
     call.def_partition(partition, decode_shardings=False, **_shardy_rule(rule))
     # The kernel is compiled after JAX's cache key is taken, so the key needs this in its place.
-    parts = (compiler_digest(), op.definition.name, op.options, rule, op.vmaps, backend)
+    parts = (package_digest(), op.definition.name, op.options, rule, op.vmaps, backend)
     fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def function(arrays: Arrays) -> Arrays:

@@ -1,32 +1,12 @@
-"""vmap: the primitive takes a new leading axis, and one launch covers it."""
+"""Runs a function of one vmap element over a leading axis, in one launch."""
 
-from __future__ import annotations
-
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 
-from jax_fused._op.rule import Arrays, Names, Operand, Result, Rule, named
-
-if TYPE_CHECKING:
-    from jax.extend.core import Primitive
-
-    from jax_fused._op.op import Op
+from jax_fused._op.rule import Arrays, Names, Operand, Result, Rule
 
 Function = Callable[[Arrays], Arrays]
-
-
-def batch(
-    primitive: Primitive, operands: Sequence[jax.Array], axes: Sequence[int | None], *, op: Op
-) -> tuple[Sequence[jax.Array], list[int]]:
-    shared = tuple(name for name, axis in named(op.rule.operands, axes).items() if axis is None)
-    pairs = zip(operands, axes, strict=True)
-    in_front = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
-    results = primitive.bind(*in_front, op=dataclasses.replace(op, vmaps=(*op.vmaps, shared)))
-    return results, [0] * len(results)
 
 
 def mapped(function: Function, shared: Names) -> Function:

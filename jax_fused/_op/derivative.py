@@ -6,33 +6,20 @@ transposed, so the backward op knows which gradients to sum over a vmap and need
 each element.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
-from jax.sharding import NamedSharding
 
 from jax_fused._op import explicit
+from jax_fused._op.op import Op
 from jax_fused._op.rule import Arrays, Operand, Result, named, ordered
 
-if TYPE_CHECKING:
-    from jax_fused._op.op import Definition, Op
-
-# (backward op, its operands, the shardings that its results should end in) -> its results
-Gradients = Callable[["Op", Arrays, dict[str, NamedSharding]], Arrays]
-
 tangent_p = Primitive("fused_tangent")
-
-
-def by_op(definition: Definition) -> Gradients:
-    """Where one backward op gives every gradient."""
-    return lambda op, arrays, _: dataclasses.replace(op, definition=definition)(arrays)
 
 
 def pulling_back(forward: Callable[..., Arrays], *saved: str) -> Callable[..., Arrays]:
@@ -53,13 +40,17 @@ def pulling_back(forward: Callable[..., Arrays], *saved: str) -> Callable[..., A
     return backward
 
 
-def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op) -> tuple[tuple, tuple]:
+def jvp(
+    primitive: Primitive, primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op
+) -> tuple[tuple, tuple]:
     inputs = named(op.rule.operands, primals)
     if op.definition.gradients is not None and not op.saves:
         prefix = "d_"
-        results = op.named_for_checkpoint(dataclasses.replace(op, saves=True).bind(inputs))
+        results = op.named_for_checkpoint(
+            dataclasses.replace(op, saves=True).bind(primitive, inputs)
+        )
     else:  # It is refused only if it is used, which stop_gradient may yet prevent.
-        prefix, results = "refused_", op.bind(inputs)
+        prefix, results = "refused_", op.bind(primitive, inputs)
     perturbed = {
         prefix + name: tangent
         for name, tangent in named(op.rule.operands, tangents).items()

@@ -17,7 +17,8 @@ from jax_fused._runtime.targets import PLATFORMS, TARGETS, KernelsUnavailableErr
 Implementation = Literal["triton", "xla", "interpret"]
 
 _logger = logging.getLogger("jax_fused")
-_INTERPRETED_TARGET = TARGETS["sm_80"]  # Whose tiles the interpreter runs.
+# The interpreter runs sm_80's portable tiles, and splits work as for a Hopper GPU.
+_INTERPRETED_TARGET = dataclasses.replace(TARGETS["sm_80"], sms=TARGETS["sm_90"].sms)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,17 +29,13 @@ class Request:
     settings: Settings
 
 
-def check_implementation(implementation: Any) -> None:
+def make_request(name: str, implementation: Implementation | None, limit: str | None) -> Request:
+    """`limit` says which stated limit of the kernels this call is past, if any."""
     if implementation is not None and implementation not in get_args(Implementation):
         raise ValueError(
             f"implementation={implementation!r} is not known. "
             'Use None, "triton", "xla" or "interpret".'
         )
-
-
-def make_request(name: str, implementation: Implementation | None, limit: str | None) -> Request:
-    """`limit` says which stated limit of the kernels this call is past, if any."""
-    check_implementation(implementation)
     if limit and implementation in ("triton", "interpret"):
         raise ValueError(f'{limit}. Use implementation=None or "xla", not {implementation!r}.')
     if limit or implementation == "xla":

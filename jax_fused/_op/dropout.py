@@ -15,14 +15,10 @@ from jax.sharding import NamedSharding
 from jax_fused._op import checks
 
 
-def rate_in_range(value: Any) -> float:
+def checked_rate(value: Any, key: Any) -> float:
     if not 0 <= (rate := checks.static_scalar("dropout_rate", value)) < 1:
         raise ValueError(f"dropout_rate={value!r} must be at least 0 and below 1.")
-    return rate
-
-
-def checked_rate(value: Any, key: Any) -> float:
-    if (rate := rate_in_range(value)) and key is None:
+    if rate and key is None:
         raise ValueError(f"dropout_rate={value!r} needs a dropout_key, such as jax.random.key(0).")
     if key is not None:
         is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)

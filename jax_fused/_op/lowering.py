@@ -1,23 +1,20 @@
 """Lowers the primitive. Only here are the platform and the number of devices known."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_fused._op import auto, explicit
 from jax_fused._op.dispatch import choose
+from jax_fused._op.op import Op
 from jax_fused._op.rule import Arrays, named, ordered
 
-if TYPE_CHECKING:
-    from jax_fused._op.op import Op
 
-
-def lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
+def lower(primitive: Primitive, platform: str | None, context: Any, *values: Any, op: Op) -> Any:
     rule = op.rule
     # Varying axes are hidden, so that no implementation has to know of them.
     plain = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in context.avals_in]
@@ -38,7 +35,7 @@ def lower(platform: str | None, context: Any, *values: Any, op: Op) -> Any:
         function = explicit.over_whole(op.function(backend), rule, types)
     elif has_auto_axes:
         context = auto.with_devices(context, op.definition.name)
-        function = explicit.over_whole(auto.partitioned(op, backend), rule, types)
+        function = explicit.over_whole(auto.partitioned(primitive, op, backend), rule, types)
     else:
         # A shard_map made here, not while tracing, also works under a vmap over a sharded axis.
         function = explicit.over_shards(functools.partial(op.on_a_shard, backend), rule, types)

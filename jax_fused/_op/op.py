@@ -8,13 +8,16 @@ from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
+from jax.sharding import NamedSharding
 
 from jax_fused._op import batching, explicit
-from jax_fused._op.derivative import Gradients
 from jax_fused._op.dispatch import Request, log_choice
-from jax_fused._op.primitive import primitive_named
 from jax_fused._op.rule import Arrays, Axes, Names, Rule, named, ordered
 from jax_fused._runtime.settings import Backend
+
+# (backward op, its operands, the shardings that its results should end in) -> its results
+Gradients = Callable[["Op", Arrays, dict[str, NamedSharding]], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Definition:
 
 @dataclasses.dataclass(frozen=True)
 class Op:
+    """One call of a definition. `apply.apply` runs it."""
+
     definition: Definition
     element_rule: Rule  # For one element of every vmap.
     options: Any  # The family's own frozen dataclass.
@@ -54,23 +59,7 @@ class Op:
     def __repr__(self) -> str:
         return repr(self.options)
 
-    def __call__(self, arrays: Mapping[str, jax.Array]) -> Arrays:
-        op = dataclasses.replace(self, element_rule=self.element_rule.keeping(arrays))
-        operands = {x.name: arrays[x.name] for x in op.rule.operands}
-        operands = explicit.aligned(operands, op.rule.time_shards.manual)
-        types = explicit.types_of(operands)
-        explicit.refuse_empty_shards(op.definition.name, op.rule, types)
-        if op.request.implementation != "xla":
-            return op.bind(operands)
-        # Outside the primitive, so that JAX can transform it freely.
-        explicit.refuse_nested_shard_map(op.definition.name, op.rule, types)
-        if not jax.config.values["jax_disable_jit"]:
-            return op.named_for_checkpoint(op.plain(types)(operands))
-        with jax.disable_jit(False):  # Or `jax.debug_infs` would stop at a mask's own -inf.
-            return op.named_for_checkpoint(_jitted_reference(op, operands))
-
-    def bind(self, operands: Mapping[str, jax.Array]) -> Arrays:
-        primitive = primitive_named(self.definition.name)
+    def bind(self, primitive: Primitive, operands: Mapping[str, jax.Array]) -> Arrays:
         results = primitive.bind(*ordered(self.rule.operands, operands), op=self)
         return named(self.rule.results, results)
 
@@ -134,8 +123,3 @@ class Op:
         for level, shared in enumerate(self.vmaps):
             rules.append(rules[-1].widened(string.ascii_uppercase[level], shared))
         return rules
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _jitted_reference(op: Op, operands: Arrays) -> Arrays:
-    return op.plain(explicit.types_of(operands))(operands)

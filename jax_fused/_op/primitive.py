@@ -1,9 +1,9 @@
 """The JAX primitive behind each op: its result types, and which rule serves each transformation."""
 
-from __future__ import annotations
-
+import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +11,39 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, partial_eval
 from jax.interpreters.batching import primitive_batchers
 
-from jax_fused._op import batching, derivative, explicit, lowering
+from jax_fused._op import derivative, explicit, lowering
+from jax_fused._op.op import Op
 from jax_fused._op.rule import named
-
-if TYPE_CHECKING:
-    from jax_fused._op.op import Op
 
 
 @functools.cache
 def primitive_named(name: str) -> Primitive:
     primitive = _following_its_rule(Primitive(name))
     primitive.def_impl(functools.partial(_run, primitive))
-    ad.primitive_jvps[primitive] = derivative.jvp
+    ad.primitive_jvps[primitive] = functools.partial(derivative.jvp, primitive)
     partial_eval.dce_rules[primitive] = derivative.drop_unused_residuals
-    mlir.register_lowering(primitive, functools.partial(lowering.lower, None))
+    lower = functools.partial(lowering.lower, primitive)
+    mlir.register_lowering(primitive, functools.partial(lower, None))
     for platform in ("cpu", "cuda", "rocm"):
-        mlir.register_lowering(primitive, functools.partial(lowering.lower, platform), platform)
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
     return primitive
 
 
 def _following_its_rule(primitive: Primitive) -> Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_types)
-    primitive_batchers[primitive] = functools.partial(batching.batch, primitive)
+    primitive_batchers[primitive] = functools.partial(_batch, primitive)
     return primitive
+
+
+def _batch(
+    primitive: Primitive, operands: Sequence[jax.Array], axes: Sequence[int | None], *, op: Op
+) -> tuple[Sequence[jax.Array], list[int]]:
+    shared = tuple(name for name, axis in named(op.rule.operands, axes).items() if axis is None)
+    pairs = zip(operands, axes, strict=True)
+    in_front = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+    results = primitive.bind(*in_front, op=dataclasses.replace(op, vmaps=(*op.vmaps, shared)))
+    return results, [0] * len(results)
 
 
 def _result_types(*operand_types: Any, op: Op) -> list[Any]:

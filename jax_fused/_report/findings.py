@@ -84,9 +84,9 @@ def _describe(device: jax.Device, platform: str) -> dict[str, Any]:
         verdict = handler.examine(device.local_hardware_id, local_target(platform))
     except KernelsUnavailableError:  # The ABI verdict gives the reason.
         return facts
-    if verdict.processors:
+    if verdict.sms:
         facts["driver"] = releases.dotted((verdict.driver_major, verdict.driver_minor))
-        facts |= {"processors": verdict.processors, "shared_memory": verdict.shared_memory}
+        facts |= {"processors": verdict.sms, "shared_memory": verdict.shared_memory}
     return facts
 
 

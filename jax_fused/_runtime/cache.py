@@ -9,7 +9,7 @@ import pathlib
 import tempfile
 from collections.abc import Callable
 
-from jax_fused._runtime import releases
+from jax_fused._runtime import releases, sources
 
 Attributes = dict[str, bytes]
 
@@ -17,20 +17,20 @@ _CHECKSUM, _LENGTH = 32, 8  # A file has these many bytes of each, then the plan
 
 
 def is_warm() -> bool:
-    """Whether this source has been compiled by this Triton before."""
+    """Whether this Triton has compiled a kernel of ours before."""
     folder = _folder()
     return folder is not None and os.path.isdir(folder)
 
 
 def read_or_make(key: str, make: Callable[[], Attributes]) -> Attributes:
-    """`key` must cover everything but the source and the compiler. A damaged entry is remade."""
+    """`key` must cover all but `sources.compiler_digest`. A damaged entry is remade."""
     if (folder := _folder()) is None:
         return make()
     path = folder / hashlib.sha256(key.encode()).hexdigest()
     if (attributes := _read(path)) is None:
         attributes = make()
         # Kernels are imported late, so an upgrade may have replaced them under this process.
-        if releases.source_is_as_imported():
+        if sources.is_as_imported():
             _write(path, attributes)
     return attributes
 
@@ -50,7 +50,7 @@ def _root() -> str:
 def _folder() -> pathlib.Path | None:
     if releases.compiler_variables():  # They may ask for a dump or an override: leave it to Triton.
         return None
-    return pathlib.Path(_root(), "jax_fused", releases.compiler_digest())
+    return pathlib.Path(_root(), "jax_fused", sources.compiler_digest())
 
 
 def _read(path: pathlib.Path) -> Attributes | None:

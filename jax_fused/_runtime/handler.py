@@ -34,7 +34,7 @@ class Verdict(ctypes.Structure):
         ("driver_major", ctypes.c_uint32),
         ("driver_minor", ctypes.c_uint32),
         ("shared_memory", ctypes.c_uint32),
-        ("processors", ctypes.c_uint32),
+        ("sms", ctypes.c_uint32),
         ("refusal", ctypes.c_char * 512),
     )
 

@@ -57,7 +57,9 @@ def require_native(target: Target) -> Target:
 
 def require_jax_triton(target: Target) -> None:
     # It compiles for device 0, and jaxlib then launches waves of 64 threads.
-    if target.platform == "rocm" and (target.warp_size != 64 or target != local_target("rocm")):
+    if target.platform == "rocm" and (
+        target.warp_size != 64 or target.architecture != local_target("rocm").architecture
+    ):
         raise KernelsUnavailableError(
             f"jax-triton cannot launch on {target.architecture}: of AMD's GPUs it serves only a "
             "local one with waves of 64 threads. Use the native launcher."

@@ -56,7 +56,7 @@ class Plan:
     kernel_name: str
     image: bytes = dataclasses.field(repr=False)
     programs: int
-    programs_per_processor: int  # If not 0, the handler caps the grid and the kernel loops.
+    programs_per_sm: int  # If not 0, the handler caps the grid and the kernel loops.
     threads: int
     buffer_bytes: tuple[int, ...]  # Operands, then results.
     parameters: tuple[Parameter, ...]
@@ -69,7 +69,7 @@ def call_attributes(plan: Plan) -> dict[str, bytes]:
             _pack(stamp.platform.encode(), stamp.architecture.encode(), *stamp.toolchain),
             _pack(stamp.warp_size, stamp.shared_bytes, plan.kernel_name.encode()),
             _pack(hashlib.sha256(plan.image).digest(), len(plan.image), zlib.crc32(plan.image)),
-            _pack(plan.programs, plan.programs_per_processor, plan.threads),
+            _pack(plan.programs, plan.programs_per_sm, plan.threads),
             _pack(len(plan.buffer_bytes), *plan.buffer_bytes, len(plan.parameters)),
             *map(_pack_parameter, plan.parameters),
         ]

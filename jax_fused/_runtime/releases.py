@@ -1,7 +1,6 @@
-"""Which releases are supported, and a digest of everything that shapes a kernel."""
+"""Which releases of JAX, Triton and jax-triton are installed, and which are supported."""
 
 import functools
-import hashlib
 import importlib.metadata
 import importlib.util
 import os
@@ -113,18 +112,13 @@ def triton_folder() -> pathlib.Path | None:
     return path.parent if (path := _triton_origin()) else None
 
 
-def compiler_digest() -> str:
-    """Changes with this package's source and with Triton, but not with where they lie."""
-    parts = (_IMPORTED_SOURCE, _installed_triton(), compiler_variables())
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+def toolchain() -> tuple:
+    """What shapes a binary besides our own source: the Triton build and its variables."""
+    return _installed_triton(), compiler_variables()
 
 
 def compiler_variables() -> list[tuple[str, str]]:
     return sorted(item for item in os.environ.items() if _COMPILER_VARIABLE.match(item[0]))
-
-
-def source_is_as_imported() -> bool:
-    return _source_digest() == _IMPORTED_SOURCE
 
 
 @functools.cache
@@ -152,13 +146,3 @@ def _installed_triton() -> tuple[str, int] | None:
     version = re.search(r"""__version__ = ["'](.+)["']""", path.read_text("utf-8"))
     size = sum(library.stat().st_size for library in path.parent.glob("_C/libtriton*.so"))
     return (version[1] if version else importlib.import_module("triton").__version__), size
-
-
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(pathlib.Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-_IMPORTED_SOURCE = _source_digest()

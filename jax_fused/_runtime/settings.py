@@ -23,6 +23,8 @@ class Settings:
     # For tests and benchmarks: skip the Hopper kernels; fill outputs with NaN before a launch.
     portable_only: bool = False
     poison_outputs: bool = False
+    # From `Kernel.override`: a kernel's name, a field of its config, and that field's value.
+    config_overrides: tuple[tuple[str, str, Any], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Backend:
     def interpreted(self) -> bool:
         return self.launcher in ("interpreter", "callback")
 
-    def fits_hopper(self, dtype: Any, *row_sizes: int) -> bool:
+    def fits_sm90(self, dtype: Any, *row_sizes: int) -> bool:
         """Whether a Hopper kernel can take arrays whose rows have these sizes."""
         has_kernels = self.target.architecture == "sm_90" and not self.settings.portable_only
         can_launch = self.launcher != "jax-triton" or jax_triton_takes_gluon()

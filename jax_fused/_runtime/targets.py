@@ -19,6 +19,7 @@ class Target:
     platform: str
     warp_size: int
     shared_memory: int  # Bytes that one program may use.
+    sms: int  # SMs, or AMD's compute units. They guide heuristics, but any count is safe.
     clock_tick_ns: int = 1  # Of the clock that tracing reads.
     cuda_driver: int | None = None  # Its major release, if the target is this host's GPU.
 
@@ -27,24 +28,30 @@ class Target:
         return int(self.architecture.removeprefix("sm_"))
 
     @property
+    def even_sms(self) -> int:
+        """Rounded down to a multiple of 8, for grids whose sizes tend to be powers of two."""
+        return self.sms // 8 * 8 or self.sms
+
+    @property
     def takes_large_tiles(self) -> bool:
         return self.platform == "cuda" and self.shared_memory >= 160 * KIB
 
 
+# A named target has the SM count of the card beside it. This host's GPU has its own.
 TARGETS = {
     target.architecture: target
     for target in (
-        Target("sm_80", "cuda", 32, 163 * KIB),
-        Target("sm_86", "cuda", 32, 99 * KIB),
-        Target("sm_89", "cuda", 32, 99 * KIB),
-        Target("sm_90", "cuda", 32, 227 * KIB),
-        Target("sm_100", "cuda", 32, 227 * KIB),
-        Target("sm_120", "cuda", 32, 99 * KIB),
-        Target("gfx90a", "rocm", 64, 64 * KIB, clock_tick_ns=40),
-        Target("gfx942", "rocm", 64, 64 * KIB, clock_tick_ns=10),
-        Target("gfx950", "rocm", 64, 160 * KIB, clock_tick_ns=10),
-        Target("gfx1100", "rocm", 32, 64 * KIB, clock_tick_ns=10),
-        Target("gfx1201", "rocm", 32, 64 * KIB, clock_tick_ns=10),
+        Target("sm_80", "cuda", 32, 163 * KIB, 108),  # A100
+        Target("sm_86", "cuda", 32, 99 * KIB, 84),  # A40
+        Target("sm_89", "cuda", 32, 99 * KIB, 142),  # L40S
+        Target("sm_90", "cuda", 32, 227 * KIB, 132),  # H100 SXM, H200
+        Target("sm_100", "cuda", 32, 227 * KIB, 148),  # B200
+        Target("sm_120", "cuda", 32, 99 * KIB, 170),  # RTX 5090
+        Target("gfx90a", "rocm", 64, 64 * KIB, 110, clock_tick_ns=40),  # Half an MI250X
+        Target("gfx942", "rocm", 64, 64 * KIB, 304, clock_tick_ns=10),  # MI300X
+        Target("gfx950", "rocm", 64, 160 * KIB, 256, clock_tick_ns=10),  # MI355X
+        Target("gfx1100", "rocm", 32, 64 * KIB, 96, clock_tick_ns=10),  # RX 7900 XTX
+        Target("gfx1201", "rocm", 32, 64 * KIB, 64, clock_tick_ns=10),  # RX 9070 XT
     )
 }
 
@@ -66,7 +73,8 @@ def local_gpus(platform: str) -> list[jax.Device]:
 
 def local_target(platform: str) -> Target:
     """The one architecture of this process's GPUs."""
-    names = sorted({architecture_of(device, platform) for device in local_gpus(platform)})
+    devices = local_gpus(platform)
+    names = sorted({architecture_of(device, platform) for device in devices})
     if len(names) != 1:
         found = f"GPUs of several kinds ({', '.join(names)})" if names else f"no {platform} GPU"
         raise KernelsUnavailableError(
@@ -77,7 +85,7 @@ def local_target(platform: str) -> Target:
             f"there are no kernels for {names[0]}. Use one of {', '.join(TARGETS)}, "
             'or implementation="xla".'
         )
-    return TARGETS[names[0]]
+    return dataclasses.replace(TARGETS[names[0]], sms=min(x.core_count for x in devices))
 
 
 def architecture_of(device: jax.Device, platform: str) -> str:

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_fused import peft
-from jax_fused.flax._linear import AdaptedLinear, Linear, feature_shapes
-from jax_fused.peft._layers import Layer
+from jax_fused.flax._linear import AdaptedLinear, Layer, Linear, feature_shapes
 
 _KINDS = ("lora", "dora", "loha")
 

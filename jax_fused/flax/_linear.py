@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_fused import peft
-from jax_fused._op.dispatch import check_implementation
-from jax_fused._op.dropout import rate_in_range
-from jax_fused.peft._layers import Layer
+from jax_fused.flax._checks import check_options
 
+Layer = peft.LoRA | peft.DoRA | peft.LoHa | peft.LoKr
 Linear = nnx.Linear | nnx.LinearGeneral
 
 
@@ -41,8 +40,8 @@ class AdaptedLinear(nnx.Module):
         self.in_shape, self.out_shape = feature_shapes(base)
         if not isinstance(adapter, Layer):
             raise ValueError(f"adapter is {type(adapter).__name__}. Pass one of jax_fused.peft.")
-        check_implementation(implementation)
-        dropout_rate = rate_in_range(dropout_rate)
+        check_options(implementation=implementation, dropout_rate=dropout_rate)
+        dropout_rate = float(dropout_rate)
         if dropout_rate and not (hasattr(rngs, "dropout") and isinstance(adapter, peft.LoRA)):
             raise ValueError(
                 f"dropout_rate={dropout_rate!r} needs a LoRA, and rngs with a dropout stream."

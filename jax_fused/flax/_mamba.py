@@ -12,8 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jax_fused
-from jax_fused._op.checks import exceeds
-from jax_fused._op.dispatch import check_implementation
+from jax_fused.flax._checks import check_options
 
 State = tuple[jax.Array, jax.Array]  # The convolution's and the scan's.
 # (op, its step, state, *arrays, **options) -> (y, state)
@@ -42,7 +41,7 @@ class _Block(nnx.Module):
         implementation: str | None,
         rngs: nnx.Rngs,
     ) -> None:
-        check_implementation(implementation)
+        check_options(implementation=implementation)
         self.implementation = implementation
         self.in_proj = linear(sizes.features, sizes.projected)
         self.out_proj = linear(sizes.channels, sizes.features)
@@ -98,11 +97,8 @@ class _Block(nnx.Module):
     def _project_in(self, inputs: jax.Array, *cuts: int) -> list[jax.Array]:
         """Each part needs memory of its own, so it splits the kernel where that is the smaller."""
         layer, tokens = self.in_proj, math.prod(inputs.shape[:-1])
-        if (
-            type(layer) is not nnx.Linear
-            or layer.use_bias
-            or not exceeds(tokens, layer.in_features)
-        ):
+        is_plain = type(layer) is nnx.Linear and not layer.use_bias
+        if not is_plain or jax.export.is_symbolic_dim(tokens) or tokens <= layer.in_features:
             return jnp.split(layer(inputs), cuts, -1)
         inputs, kernel = layer.promote_dtype((inputs, layer.kernel[...]), dtype=layer.dtype)
         parts = jnp.split(kernel, cuts, -1)

@@ -1,8 +1,8 @@
-"""Gluon device code for Hopper: flags by which a program tells others that its TMA writes are done.
+"""Flags in global memory, by which a CTA tells others that its TMA stores are done.
 
-Flags are zeroed int32. CUDA starts programs in no promised order, so roles go by `arrival`. A
-program that raises flags must wait for none, and have arrived before those that do: then it is
-running whenever they are.
+Flags are zeroed int32. CUDA starts CTAs in no promised order, so roles go by `arrival_order`. A CTA
+that sets flags must wait for none, and must arrive before those that do. Then it is running
+whenever they are, and no wait can deadlock.
 """
 
 import triton.language as tl
@@ -19,13 +19,13 @@ def _execute(assembly: gl.constexpr) -> None:
 
 
 @gluon.jit
-def arrival(flags: View) -> gl.tensor:
-    """How many programs started before this one. The first vmap element's last flag counts them."""
+def arrival_order(flags: View) -> gl.tensor:
+    """How many CTAs started before this one. The first vmap element's last flag counts them."""
     return gl.atomic_add(flags.data + (flags.layout.size - 1), 1, sem="relaxed")
 
 
 @gluon.jit
-def raise_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
+def set_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
     # `tma.store_wait` waits only until the shared tile has been read.
     _execute("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
     tl.debug_barrier()
@@ -33,7 +33,7 @@ def raise_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
 
 
 @gluon.jit
-def await_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
+def wait_flag(flags: View, index: gl.tensor, work: gl.tensor) -> None:
     flag = address(flags, (index,), work)
     while gl.atomic_add(flag, 0, sem="acquire") == 0:
         pass

@@ -1,4 +1,7 @@
-"""Gluon device code for Hopper: TMA copies, and rings of shared tiles between warp groups.
+"""TMA loads and stores, and pipelines of shared-memory tiles between warps, as in CUTLASS.
+
+A pipeline has a `full` and an `empty` mbarrier for each stage. Its state is one integer, the count
+of tiles so far, from which the stage and the phase follow.
 
 TMA coordinates list an array's other axes in order, then the row, then the column. Reads past the
 end give 0 and writes past the end are dropped.
@@ -15,17 +18,17 @@ from jax_fused._device.compat import tma_add, tma_load, tma_store
 from jax_fused._device.view import View
 
 
-class Ring(NamedTuple):
-    """Tiles that one warp fills and others consume in order. A turn counts tiles from 0."""
+class Pipeline(NamedTuple):
+    """Tiles that a producer warp loads, and that consumer warpgroups read in order."""
 
     tiles: Any
-    filled: Any
-    consumed: Any
+    full: Any
+    empty: Any
 
 
 @gluon.constexpr_function
-def _with_slots(slots: int, block: Any) -> list[int]:
-    return [slots, *block]
+def _with_stages(stages: int, block: Any) -> list[int]:
+    return [stages, *block]
 
 
 @gluon.constexpr_function
@@ -34,23 +37,23 @@ def _matrix_shape(block: Any) -> list[int]:
 
 
 @gluon.jit
-def allocate_tiles(view: View, slots: gl.constexpr) -> Any:
-    shape: gl.constexpr = _with_slots(slots, view.data.block_type.shape)
+def allocate_tiles(view: View, stages: gl.constexpr) -> Any:
+    shape: gl.constexpr = _with_stages(stages, view.data.block_type.shape)
     return gl.allocate_shared_memory(view.data.dtype, shape, view.data.layout)
 
 
 @gluon.jit
-def allocate_barriers(slots: gl.constexpr, arrivals: gl.constexpr) -> Any:
-    barriers = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(slots):
-        mbarrier.init(barriers.index(slot), count=arrivals)
+def allocate_barriers(stages: gl.constexpr, arrivals: gl.constexpr) -> Any:
+    barriers = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(stages):
+        mbarrier.init(barriers.index(stage), count=arrivals)
     return barriers
 
 
 @gluon.jit
-def allocate_ring(view: View, slots: gl.constexpr, consumers: gl.constexpr) -> Ring:
-    tiles = allocate_tiles(view, slots)
-    return Ring(tiles, allocate_barriers(slots, 1), allocate_barriers(slots, consumers))
+def allocate_pipeline(view: View, stages: gl.constexpr, consumers: gl.constexpr) -> Pipeline:
+    tiles = allocate_tiles(view, stages)
+    return Pipeline(tiles, allocate_barriers(stages, 1), allocate_barriers(stages, consumers))
 
 
 @gluon.jit
@@ -70,39 +73,41 @@ def _check_coordinates(view: View, at: gl.tuple) -> None:
 
 
 @gluon.jit
-def slot_and_phase(ring: Ring, turn: gl.tensor) -> gl.tuple:
-    slots: gl.constexpr = ring.tiles.shape[0]
-    turn = gl.to_tensor(turn).to(gl.uint32)  # Signed division takes more instructions.
-    return (turn % slots).to(gl.int32), (turn // slots & 1).to(gl.int32)
+def stage_and_phase(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
+    stages: gl.constexpr = pipeline.tiles.shape[0]
+    state = gl.to_tensor(state).to(gl.uint32)  # Signed division takes more instructions.
+    return (state % stages).to(gl.int32), (state // stages & 1).to(gl.int32)
 
 
 @gluon.jit
-def fill(ring: Ring, turn: gl.tensor, view: View, at: gl.tuple, work: gl.tensor) -> None:
-    """Waits until the turn's slot is free, and starts copying a tile into it."""
-    slot, phase = slot_and_phase(ring, turn)
-    mbarrier.wait(ring.consumed.index(slot), phase ^ 1)
-    filled = ring.filled.index(slot)
-    mbarrier.expect(filled, view.data.block_type.nbytes)
+def producer_load(
+    pipeline: Pipeline, state: gl.tensor, view: View, at: gl.tuple, work: gl.tensor
+) -> None:
+    """Waits until the stage is empty, and starts a TMA load into it."""
+    stage, phase = stage_and_phase(pipeline, state)
+    mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
+    full = pipeline.full.index(stage)
+    mbarrier.expect(full, view.data.block_type.nbytes)
     _check_coordinates(view, at)
     at = (vmap_element(view.layout, work),) + at
-    tma_load(view.data, at, filled, ring.tiles.index(slot))
+    tma_load(view.data, at, full, pipeline.tiles.index(stage))
 
 
 @gluon.jit
-def acquire(ring: Ring, turn: gl.tensor) -> Any:
-    """Waits for the turn's tile, and returns it as a matrix."""
-    slot, phase = slot_and_phase(ring, turn)
-    mbarrier.wait(ring.filled.index(slot), phase)
-    return as_matrix(ring.tiles.index(slot))
+def consumer_wait(pipeline: Pipeline, state: gl.tensor) -> Any:
+    """Waits until the stage is full, and returns its tile as a matrix."""
+    stage, phase = stage_and_phase(pipeline, state)
+    mbarrier.wait(pipeline.full.index(stage), phase)
+    return as_matrix(pipeline.tiles.index(stage))
 
 
 @gluon.jit
-def release(ring: Ring, turn: gl.tensor, when: gl.tensor = True) -> None:
-    mbarrier.arrive(ring.consumed.index(slot_and_phase(ring, turn)[0]), pred=when)
+def consumer_release(pipeline: Pipeline, state: gl.tensor, when: gl.tensor = True) -> None:
+    mbarrier.arrive(pipeline.empty.index(stage_and_phase(pipeline, state)[0]), pred=when)
 
 
 @gluon.jit
-def write(
+def store_tile(
     view: View,
     at: gl.tuple,
     work: gl.tensor,

@@ -1,46 +1,54 @@
-"""Gluon device code that hands a persistent kernel's work to whichever program is free.
+"""A dynamic tile scheduler, which gives a persistent kernel's next work item to a free CTA.
 
-A program starts on the item of its own number. Its loading warp draws each further one, and tells
-the math warp groups. Without a counter, items are dealt out in turn, which suits equal costs.
+A CTA starts on the item of its own index. Its producer warp takes each further one from an atomic
+counter, and passes it to the consumers through a pipeline. Without a counter, the scheduler is
+static and strides by the grid, which suits items of equal cost.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from jax_fused._device.sm90.pipeline import Ring, allocate_barriers, release, slot_and_phase
+from jax_fused._device.sm90.pipeline import (
+    Pipeline,
+    allocate_barriers,
+    consumer_release,
+    stage_and_phase,
+)
 from jax_fused._device.view import View
 
-_SLOTS = gl.constexpr(2)
+_STAGES = gl.constexpr(2)
 
 
 @gluon.jit
-def allocate_tickets(groups: gl.constexpr) -> Ring:
-    tickets = gl.allocate_shared_memory(
-        gl.int32, [_SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
-    return Ring(tickets, allocate_barriers(_SLOTS, 1), allocate_barriers(_SLOTS, groups))
+def allocate_scheduler(warpgroups: gl.constexpr) -> Pipeline:
+    items = gl.allocate_shared_memory(gl.int32, [_STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Pipeline(items, allocate_barriers(_STAGES, 1), allocate_barriers(_STAGES, warpgroups))
 
 
 @gluon.jit
-def draw_work(tickets: Ring, counter: View, round_: gl.tensor, work: gl.tensor) -> gl.tensor:
+def producer_next_work(
+    scheduler: Pipeline, counter: View, iteration: gl.tensor, work: gl.tensor
+) -> gl.tensor:
     """The item that follows `work`. `counter` is a zeroed int32, which all vmap elements share."""
     if counter is not None:
         work = gl.atomic_add(counter.data, 1, sem="relaxed")
-        slot, phase = slot_and_phase(tickets, round_)
-        mbarrier.wait(tickets.consumed.index(slot), phase ^ 1)
+        stage, phase = stage_and_phase(scheduler, iteration)
+        mbarrier.wait(scheduler.empty.index(stage), phase ^ 1)
         layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-        tickets.tiles.index(slot).store(gl.full([1], work, gl.int32, layout))
-        mbarrier.arrive(tickets.filled.index(slot))
+        scheduler.tiles.index(stage).store(gl.full([1], work, gl.int32, layout))
+        mbarrier.arrive(scheduler.full.index(stage))
     return work + gl.num_programs(0)
 
 
 @gluon.jit
-def follow_work(tickets: Ring, counter: View, round_: gl.tensor, work: gl.tensor) -> gl.tensor:
-    """What `draw_work` returned in this round."""
+def consumer_next_work(
+    scheduler: Pipeline, counter: View, iteration: gl.tensor, work: gl.tensor
+) -> gl.tensor:
+    """What `producer_next_work` returned in this iteration."""
     if counter is not None:
-        slot, phase = slot_and_phase(tickets, round_)
-        mbarrier.wait(tickets.filled.index(slot), phase)
-        work = gl.sum(tickets.tiles.index(slot).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-        release(tickets, round_)
+        stage, phase = stage_and_phase(scheduler, iteration)
+        mbarrier.wait(scheduler.full.index(stage), phase)
+        work = gl.sum(scheduler.tiles.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+        consumer_release(scheduler, iteration)
     return work + gl.num_programs(0)

@@ -1,4 +1,4 @@
-"""Gluon device code for Hopper: a math warp group's registers, accumulators and products."""
+"""A consumer warpgroup's register budget, accumulators and wgmma operands."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from jax_fused._device.view import Layout
 
-GROUP_ROWS = gl.constexpr(64)  # Of one warp group's products.
+WGMMA_M = gl.constexpr(64)  # The rows of one warpgroup's wgmma.
 
 
 @gluon.constexpr_function
@@ -17,33 +17,33 @@ def accumulator_layout(warps: int, columns: int) -> Any:
 
 
 @gluon.constexpr_function
-def worker_warps(groups: int) -> list[int]:
-    """For `warp_specialize`: each math group but the first, and then the loading warp."""
-    return [4] * (groups - 1) + [1]
+def worker_warps(warpgroups: int) -> list[int]:
+    """For `warp_specialize`: each consumer warpgroup but the first, then the producer warp."""
+    return [4] * (warpgroups - 1) + [1]
 
 
 @gluon.constexpr_function
-def worker_registers(groups: int, layout: Layout) -> list[int]:
-    """For each of their threads. An assert needs 32."""
-    if groups == 3:
+def worker_registers(warpgroups: int, layout: Layout) -> list[int]:
+    """Registers per thread, for each of `worker_warps`. A bounds check's assert needs 32."""
+    if warpgroups == 3:
         return [160, 160, 32]
     return [232, 40] if layout.checked_as else [240, 24]
 
 
 @gluon.jit
-def as_operand(value: gl.tensor, total: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """`value` as the left side, in registers, of a product that is added to `total`."""
-    return gl.convert_layout(value.to(dtype), gl.DotOperandLayout(0, total.type.layout, 2))
+def as_operand(value: gl.tensor, acc: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """`value` as the left side, in registers, of a wgmma that is added to `acc`."""
+    return gl.convert_layout(value.to(dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
 
 
 @gluon.jit
 def zeros(columns: gl.constexpr) -> gl.tensor:
-    """One warp group's accumulator."""
-    return gl.zeros([GROUP_ROWS, columns], gl.float32, accumulator_layout(4, columns))
+    """One warpgroup's accumulator."""
+    return gl.zeros([WGMMA_M, columns], gl.float32, accumulator_layout(4, columns))
 
 
 @gluon.jit
-def start_product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> Any:
+def start_mma(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> Any:
     """Starts `left @ right.T`."""
     unused = zeros(right.shape[0])
     return warpgroup_mma(left, right.permute((1, 0)), unused, use_acc=False, is_async=True)
@@ -51,7 +51,7 @@ def start_product(left: gl.shared_memory_descriptor, right: gl.shared_memory_des
 
 @gluon.constexpr_function
 def _scaling_assembly(count: int) -> str:
-    """For `count` results, totals and factors. The first and last lie in a thread's two rows."""
+    """For `count` entries and their factors. The first and last lie in a thread's two rows."""
     products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
     return (
         f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; "
@@ -66,29 +66,27 @@ def _scaling_constraints(count: int) -> str:
 
 
 @gluon.jit
-def scale_rows(
-    total: gl.tensor, factors: gl.tensor, mostly_ones: gl.constexpr = False
-) -> gl.tensor:
+def scale_rows(acc: gl.tensor, factors: gl.tensor, mostly_ones: gl.constexpr = False) -> gl.tensor:
     """With `mostly_ones`, a warp whose factors are all 1 skips the work. That takes assembly."""
-    factors = gl.convert_layout(factors, gl.SliceLayout(1, total.type.layout))[:, None]
+    factors = gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout))[:, None]
     if mostly_ones:
-        count: gl.constexpr = total.shape[1] // 2  # In one thread.
+        count: gl.constexpr = acc.shape[1] // 2  # In one thread.
         assembly: gl.constexpr = _scaling_assembly(count)
         return gl.inline_asm_elementwise(
-            assembly, _scaling_constraints(count), [total, factors], gl.float32, True, count
+            assembly, _scaling_constraints(count), [acc, factors], gl.float32, True, count
         )
     else:
-        return total * factors
+        return acc * factors
 
 
 @gluon.jit
-def computed_here(value: gl.tensor) -> gl.tensor:
+def materialize(value: gl.tensor) -> gl.tensor:
     """Stops the compiler from putting off the work that makes a float32 `value`."""
     return gl.inline_asm_elementwise("", "=f,0", [value], gl.float32, False, 1)
 
 
 @gluon.jit
-def rounded_here(value: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Likewise for rounding to 16 bits, which frees the registers for the next product."""
+def materialize_as(value: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Likewise for rounding to 16 bits, which frees the registers for the next wgmma."""
     value = value.to(dtype)
     return gl.inline_asm_elementwise("", "=r,0", [value], value.dtype, False, 2)

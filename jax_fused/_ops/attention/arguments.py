@@ -1,4 +1,4 @@
-"""Checks the arguments of attention, and brings each into the op's form. op.py has the shapes."""
+"""Checks the arguments of attention, and brings each into the op's form. rule.py has the shapes."""
 
 import math
 import numbers
@@ -12,7 +12,7 @@ from jax_fused._op import checks, explicit
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 from jax_fused._op.time_shards import TimeShards
-from jax_fused._ops.attention.tiles import MAX_HEAD_SIZE
+from jax_fused._ops.attention.configs import MAX_HEAD_SIZE
 from jax_fused._ops.attention.visibility import MAX_POSITION, MAX_WINDOW
 
 _SMALLEST_SCALE = 1e-30  # Safely above 0 in float32.

@@ -1,19 +1,16 @@
-"""Plans and launches attention's forward kernels for one shard. op.py has the shapes."""
+"""Plans and launches attention's forward kernels for one shard. rule.py has the shapes."""
 
 from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 
-from jax_fused._kernel.arguments import Box, cdiv
+from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import launch
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.attention import hopper_tiles, reference, visibility
-from jax_fused._ops.attention.hopper_tiles import GROUP_ROWS
-from jax_fused._ops.attention.launch_decode import decode
+from jax_fused._ops.attention import configs, reference, schedule
 from jax_fused._ops.attention.options import Options
-from jax_fused._ops.attention.problem import KERNELS, Call
-from jax_fused._ops.attention.tiles import portable_tiles
+from jax_fused._ops.attention.problem import Call
 from jax_fused._runtime.settings import Backend
 
 
@@ -27,10 +24,12 @@ def forward(
     out = jax.ShapeDtypeStruct((batch, queries, heads, value_size), call.dtype)
     out_low = out if call.makes_out_low else None
     outputs = {"out": out, "out_low": out_low, "row_max": rows, "row_sum": rows}
-    if visibility.is_decoding(arrays):
-        results = decode(call, outputs)
+    if configs.DECODE.supports(backend, call):
+        results = _decode(call, outputs)
+    elif configs.FORWARD_SM90.supports(backend, call):
+        results = _sm90(call, outputs)
     else:
-        results = (_hopper if call.fits_hopper else _portable)(call, outputs)
+        results = _portable(call, outputs)
     by_row = {
         x: results[x].reshape(batch, key_heads, group, queries) for x in ("row_max", "row_sum")
     }
@@ -41,47 +40,47 @@ def forward(
 
 def _portable(call: Call, outputs: dict) -> Arrays:
     batch, queries, heads, _ = outputs["out"].shape
-    tiles = portable_tiles("forward", call)
-    inputs, problem = call.arguments(tiles.queries, whole_tiles=True)
-    return launch(
-        f"{KERNELS}.forward:attention_forward",
-        call.backend,
-        grid=(batch, heads, cdiv(queries, tiles.queries)),
-        inputs=inputs | {"sinks": call.arrays.get("sinks")},
-        outputs=outputs,
-        constants={"problem": problem, "tiles": tiles},
-        warps=tiles.warps,
-        stages=tiles.stages,
-        only_kept=["out_low"],
-    )
+    config = configs.FORWARD.config(call.backend, call)
+    inputs, problem = call.arguments(config.block_q, whole_tiles=True)
+    inputs["sinks"] = call.arrays.get("sinks")
+    grid = (batch, heads, cdiv(queries, config.block_q))
+    return launch(configs.FORWARD, call.backend, config, grid, inputs, outputs, problem=problem)
 
 
-def _hopper(call: Call, outputs: dict) -> Arrays:
+def _sm90(call: Call, outputs: dict) -> Arrays:
     batch, queries, heads, _ = outputs["out"].shape
-    tiles = hopper_tiles.forward_tiles(call)
-    inputs, problem = call.arguments(GROUP_ROWS, whole_tiles=True)
-    key_value_bytes = call.arrays["key"].shape[1] * sum(call.head_sizes) * call.dtype.itemsize
-    section = hopper_tiles.heads_per_section(batch * heads, problem.group, key_value_bytes)
-    grid = (batch * heads // section, section, cdiv(queries, tiles.groups * GROUP_ROWS))
-    promoted = None
-    if tiles.promotion_blocks and not tiles.staging_tiles:
-        shape = (batch, heads, cdiv(queries, GROUP_ROWS), GROUP_ROWS * tiles.value_head)
-        promoted = jax.ShapeDtypeStruct(shape, call.dtype)
-    return launch(
-        f"{KERNELS}.hopper_forward:attention_forward_hopper",
-        call.backend,
-        grid=grid,
-        inputs=inputs | {"sinks": call.arrays.get("sinks")},
-        outputs=outputs | {"promoted": promoted, "counter": hopper_tiles.counter(grid)},
-        constants={"problem": problem, "tiles": tiles},
-        warps=4,
-        boxes={
-            "query": Box(GROUP_ROWS, tiles.head, row_axis=1),
-            "key": Box(tiles.columns, tiles.head, row_axis=1),
-            "value": Box(tiles.columns, tiles.value_head, row_axis=1),
-            **dict.fromkeys(["out", "out_low"], Box(GROUP_ROWS, tiles.value_head, row_axis=1)),
-        },
-        persistent=True,
-        zeroed=["counter"],
-        only_kept=["out_low"],
-    )
+    kernel = configs.FORWARD_SM90
+    config = kernel.config(call.backend, call)
+    inputs, problem = call.arguments(config.block_q, whole_tiles=True)
+    inputs["sinks"] = call.arrays.get("sinks")
+    kv_bytes = call.arrays["key"].shape[1] * sum(call.head_sizes) * call.dtype.itemsize
+    section = schedule.heads_per_section(batch * heads, problem.gqa_group, kv_bytes)
+    grid = (batch * heads // section, section, cdiv(queries, config.warpgroups * config.block_q))
+    outputs = outputs | {"counter": schedule.counter(call, grid)}
+    if config.promotion_blocks and not config.staging_tiles:
+        shape = (batch, heads, cdiv(queries, config.block_q), config.block_q * config.head_dim_v)
+        outputs["promoted"] = jax.ShapeDtypeStruct(shape, call.dtype)
+    return launch(kernel, call.backend, config, grid, inputs, outputs, problem=problem)
+
+
+def _decode(call: Call, outputs: dict) -> Arrays:
+    (batch, queries, heads, features), backend = outputs["out"].shape, call.backend
+    config = configs.DECODE.config(backend, call)
+    inputs, problem = call.arguments(config.block_q)
+    inputs |= {name: call.arrays.get(name) for name in ("page_table", "sinks")}
+    splits, group = config.kv_splits, problem.gqa_group
+    types = {
+        name: jax.ShapeDtypeStruct((splits, *x.shape), x.dtype if splits == 1 else jnp.float32)
+        for name, x in outputs.items()
+        if x is not None
+    }
+    # Heads vary fastest, since their keys lie side by side in memory.
+    by_head = (heads // group, cdiv(group, config.block_h))
+    grid: tuple[int, ...] = (batch, splits, cdiv(queries, config.block_q), *by_head)
+    parts = launch(configs.DECODE, backend, config, grid, inputs, types, problem=problem)
+    if splits == 1:
+        return {name: x[0] for name, x in parts.items()}
+    config = configs.COMBINE.config(backend, call)
+    inputs = {f"{name}_parts": x for name, x in parts.items()}
+    grid = (batch, queries, heads, cdiv(features, config.merge_block))
+    return launch(configs.COMBINE, backend, config, grid, inputs, outputs, problem=problem)

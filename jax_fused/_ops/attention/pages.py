@@ -1,4 +1,4 @@
-"""Attention over pages, in terms of the dense op. op.py has the shapes.
+"""Attention over pages, in terms of the dense op. rule.py has the shapes.
 
 The forward kernel reads pages where they lie. All else gathers each sequence's pages first.
 """

@@ -1,4 +1,4 @@
-"""What every attention kernel is given, for one shard. Query heads are one axis here."""
+"""What every attention kernel is given. Kernels see k and g as one axis of heads."""
 
 import dataclasses
 import math
@@ -12,18 +12,15 @@ from jax_fused._op import dropout
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.attention import reference, segments, visibility
 from jax_fused._ops.attention.options import Options
+from jax_fused._ops.attention.rule import OPERANDS, axis_of
 from jax_fused._runtime.settings import Backend
 
-KERNELS = "jax_fused._ops.attention.kernels"
 _SMALL_CAP = 64
-# The matrix units truncate their sums. Relative to dq, the error that this leaves in delta grows as
+# The tensor cores truncate their sums. Relative to dq, the error that this leaves in delta grows as
 # the keys in one sum, times the root of all a row's keys. Up to this product, rounding hides it.
 _TRUNCATION_LIMITS = {"bfloat16": 2**18, "float16": 2**16, "float32": 2**15}
 
-# The axis at which an array has k and g.
-_HEAD_AXES = {"query": 2, "d_out": 2, "sinks": 0, "alibi_slopes": 0}
-_HEAD_AXES |= dict.fromkeys(["bias", "mask", "query_noise", "key_noise"], 1)
-_TERMS = ("bias", "mask", "alibi_slopes", "query_offset", "query_noise", "key_noise")
+_SCORE_ARGS = ("bias", "mask", "alibi_slopes", "query_offset", "query_noise", "key_noise")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Problem:
     """A kernel's constants. Its rows are the queries or keys that a program owns."""
 
     heads: int
-    group: int
+    gqa_group: int  # Query heads for each kv head.
     scale: float
     unit: float
     soft_cap: float | None
@@ -63,9 +60,9 @@ class Call:
         cls, backend: Backend, options: Options, arrays: Arrays, makes_out_low: bool = False
     ) -> "Call":
         merged = {
-            name: jax.lax.collapse(arrays[name], axis, axis + 2)
-            for name, axis in _HEAD_AXES.items()
-            if name in arrays
+            name: jax.lax.collapse(x, axis - 1, axis + 1)
+            for name, x in arrays.items()
+            if (name in OPERANDS or name == "d_out") and (axis := axis_of(name, "g"))
         }
         if "query_ids" in arrays:
             ids = segments.as_int32(arrays["query_ids"], arrays["key_ids"])
@@ -85,24 +82,24 @@ class Call:
         return self.options.unit(reference.is_biased(self.arrays))
 
     @property
-    def has_dense_terms(self) -> bool:
+    def has_dense_score_args(self) -> bool:
         """Whether a bias or mask differs along both the queries and the keys."""
         return any(1 not in self.arrays[x].shape[2:] for x in ("bias", "mask") if x in self.arrays)
 
     @property
-    def fits_hopper(self) -> bool:
-        return self.backend.fits_hopper(self.dtype, *self.head_sizes)
+    def fits_sm90(self) -> bool:
+        return self.backend.fits_sm90(self.dtype, *self.head_sizes)
 
     @property
-    def has_term_arrays(self) -> bool:
+    def has_score_args(self) -> bool:
         """Whether a tile of scores needs more arrays than the queries and keys."""
-        return any(name in self.arrays for name in (*_TERMS, "query_ids"))
+        return any(name in self.arrays for name in (*_SCORE_ARGS, "query_ids"))
 
     @property
     def _allows_rough_tanh(self) -> bool:
         """Its error, times a small cap, is lost in a 16-bit output but not in the residual."""
         is_small = (self.options.soft_cap or math.inf) <= _SMALL_CAP
-        return is_small and self.fits_hopper and not self.options.returns_residual
+        return is_small and self.fits_sm90 and not self.options.returns_residual
 
     @property
     def uses_tf32(self) -> bool:
@@ -122,7 +119,7 @@ class Call:
 
     @property
     def promotion_interval(self) -> int | None:
-        """After how many keys the values' sum must leave the matrix units' accumulator, if ever."""
+        """After how many keys the values' sum must leave the tensor cores' accumulator, if ever."""
         interval = _TRUNCATION_LIMITS[self.dtype.name] // math.isqrt(max(self.row_keys, 1))
         is_reached = interval < min(self.row_keys, visibility.key_count(self.arrays))
         return interval if self.makes_out_low and is_reached else None
@@ -145,16 +142,15 @@ class Call:
         if whole_tiles and isinstance(band.rows, int):
             band = band._replace(rows=cdiv(band.rows, rows) * rows)
         is_static = band.is_static()
-        inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_TERMS)}
+        inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_SCORE_ARGS)}
         inputs["band"] = None if is_static else _as_array(band, len(arrays["query"]))
         inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
-        inputs["spans"] = None
         if "query_ids" in arrays:
-            inputs["spans"] = segments.document_spans(arrays[ids[0]], arrays[ids[1]], rows)
+            inputs["doc_ranges"] = segments.document_ranges(arrays[ids[0]], arrays[ids[1]], rows)
         heads = arrays["query"].shape[2]
         return inputs, Problem(
             heads=heads,
-            group=heads // arrays["key"].shape[2],
+            gqa_group=heads // arrays["key"].shape[2],
             scale=options.scale,
             unit=self.unit,
             soft_cap=options.soft_cap,

@@ -1,4 +1,4 @@
-"""Attention in plain JAX. It holds all T x S scores in memory. op.py has the shapes."""
+"""Attention in plain JAX. It holds all T x S scores in memory. rule.py has the shapes."""
 
 from collections.abc import Collection
 from typing import Any
@@ -81,8 +81,8 @@ def unrounded_out(arrays: Arrays) -> jax.Array:
     return out + arrays["out_low"].astype(out.dtype) if "out_low" in arrays else out
 
 
-def row_offset(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
-    """FlashAttention's delta, in `d_logits = weights * (d_weights - delta)`, for both outputs.
+def row_delta(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
+    """FlashAttention's delta, in `ds = p * (dp - delta)`, for both outputs.
 
     That difference cancels where the values share a mean, or where one key has most of the weight.
     An error in delta is common to its row, so the keys' mean multiplies it. Hence `out_low`, with
@@ -93,8 +93,8 @@ def row_offset(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
     out = unrounded_out(arrays)
     # Fused with the transpose, the sum takes eight times as long.
     sums = jax.lax.optimization_barrier((arrays["d_out"].astype(out.dtype) * out).sum(-1))
-    offset = sums.transpose(0, 2, 3, 1) - arrays.get("d_log_sum_exp", 0)
-    return jnp.where(_is_counted(arrays, positions), offset, 0)
+    delta = sums.transpose(0, 2, 3, 1) - arrays.get("d_log_sum_exp", 0)
+    return jnp.where(_is_counted(arrays, positions), delta, 0)
 
 
 def row_gradients(
@@ -122,7 +122,7 @@ def d_logit_sums(
     if "sinks" in arrays:
         below_max = arrays["sinks"].astype(d_rows.dtype)[..., None] / unit - arrays["row_max"]
         weights = jnp.exp(jnp.minimum(below_max, 0) * unit) / nonzero(arrays["row_sum"])
-        d_sinks = -weights * row_offset(arrays, positions)
+        d_sinks = -weights * row_delta(arrays, positions)
     return d_sinks, d_rows - d_sinks
 
 
@@ -161,7 +161,7 @@ def _scores(options: Options, arrays: Arrays, visible: jax.Array) -> jax.Array:
 def _visible(options: Options, arrays: Arrays) -> jax.Array:
     query_at, key_at = _positions(arrays)
     band = visibility.Band(*map(_per_sequence, visibility.band_of(options, arrays)))
-    start, stop = visibility.reach(band, query_at)
+    start, stop = visibility.column_range(band, query_at)
     visible = (start <= key_at) & (key_at < stop) & arrays.get("mask", True)
     if "query_ids" in arrays:
         query_ids, key_ids = arrays["query_ids"][:, :, None], arrays["key_ids"][:, None]

@@ -1,12 +1,12 @@
-"""Passes keys round a ring of shards, so that each part of the queries meets each part of the keys.
+"""Ring attention (Liu et al., 2023): passes K and V round the shards, past every query.
 
-A shard is one part, or two in the balanced order. op.py has the shapes.
+A shard is one part of the sequence, or two in the balanced (zigzag) order. rule.py has the shapes.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,7 @@ from jax_fused._op.rule import Arrays
 from jax_fused._op.time_shards import WHOLE
 from jax_fused._ops.attention import visibility
 from jax_fused._ops.attention.options import Options
-
-# The axis of time in each array that stays with the queries, and in each that travels.
-_ROWS = ("query_noise", "row_max", "row_sum", "d_log_sum_exp", "bias", "mask")
-_TOKENS = ("query", "query_ids", "out", "out_low", "d_out")
-_STAYING = dict.fromkeys(_TOKENS, 1) | dict.fromkeys(_ROWS, 3)
-_TRAVELLING = {"key": 1, "value": 1, "key_ids": 1, "key_noise": 3}
+from jax_fused._ops.attention.rule import axis_of
 
 
 class Block(NamedTuple):
@@ -36,19 +31,28 @@ class Block(NamedTuple):
 Visit = Callable[[Block, Any, Any], tuple[Any, Any]]
 
 
+def _travels(name: str) -> bool:
+    """What has the keys' time and not the queries' goes round the ring."""
+    return axis_of(name, "t") is None and axis_of(name, "s") is not None
+
+
+def _time_axis(name: str) -> int | None:
+    return axis_of(name, "s" if _travels(name) else "t")
+
+
 def parts(options: Options, arrays: Arrays) -> tuple[list[Arrays], list[Arrays]]:
     """The parts of the arrays that stay, and of those that travel."""
     count = options.parts
 
     def split(name: str, array: jax.Array) -> Any:
-        axis = (_STAYING | _TRAVELLING).get(name)
+        axis = _time_axis(name)
         if axis is None or array.shape[axis] == 1:
             return [array] * count
         return jnp.split(array, count, axis)
 
     pieces = {name: split(name, x) for name, x in arrays.items() if name != "sinks"}
-    staying = [{k: x[i] for k, x in pieces.items() if k not in _TRAVELLING} for i in range(count)]
-    travelling = [{k: x[i] for k, x in pieces.items() if k in _TRAVELLING} for i in range(count)]
+    staying = [{k: x[i] for k, x in pieces.items() if not _travels(k)} for i in range(count)]
+    travelling = [{k: x[i] for k, x in pieces.items() if _travels(k)} for i in range(count)]
     return staying, travelling
 
 
@@ -56,7 +60,7 @@ def joined(name: str, pieces: list[jax.Array], whole: jax.Array) -> jax.Array:
     """The gradient of `whole`, from those of its `parts`."""
     if pieces[0].shape == whole.shape:
         return sum(pieces[1:], pieces[0])
-    return jnp.concatenate(pieces, (_STAYING | _TRAVELLING)[name])
+    return jnp.concatenate(pieces, cast(int, _time_axis(name)))
 
 
 def circulate(
@@ -140,7 +144,7 @@ def _block(options: Options, arrays: Arrays, part: int, source: Any, key_part: i
 def _visited_unless_hidden(visit: Visit, block: Block, *sums: Any) -> tuple[Any, Any]:
     arrays = block.arrays
     band = visibility.band_of(block.options, arrays)
-    start, stop = visibility.joint_reach(band, 0, arrays["query"].shape[1] - 1)
+    start, stop = visibility.union_range(band, 0, arrays["query"].shape[1] - 1)
     may_see = jnp.maximum(start, 0) < stop
     if "query_ids" in arrays:
         own, other = arrays["query_ids"], arrays["key_ids"]

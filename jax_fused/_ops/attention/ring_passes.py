@@ -25,7 +25,7 @@ class _Softmax(NamedTuple):
     """Of the keys so far. Each is [b, t, k, g, 1], but for the values."""
 
     row_max: jax.Array
-    total: jax.Array
+    row_sum: jax.Array
     weighted_values: jax.Array
 
 
@@ -71,10 +71,12 @@ def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) ->
     staying, _ = ring.parts(options, arrays)
     firsts = [_before_any_key(unit, arrays | part) for part in staying]
     lasts, _ = ring.circulate(options, arrays, visit, firsts, [None] * len(firsts))
-    row_max, total, values = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *lasts)
-    out, positions = values / reference.nonzero(total), ring.query_positions(options, arrays)
+    row_max, row_sum, values = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *lasts)
+    out, positions = values / reference.nonzero(row_sum), ring.query_positions(options, arrays)
     low = delta.low_dtype(options, arrays["key"].dtype, arrays["key"].shape[1] * options.time.count)
-    return reference.results(unit, arrays, positions, out, _as_rows(row_max), _as_rows(total), low)
+    return reference.results(
+        unit, arrays, positions, out, _as_rows(row_max), _as_rows(row_sum), low
+    )
 
 
 def _before_any_key(unit: float, arrays: Arrays) -> _Softmax:
@@ -93,7 +95,7 @@ def _merged(unit: float, so_far: _Softmax, block: Arrays) -> _Softmax:
     kept = jnp.exp((so_far.row_max - row_max) * unit)
     added = jnp.exp((own_max - row_max) * unit) * own_sum
     values = kept * so_far.weighted_values + added * reference.unrounded_out(block)
-    return _Softmax(row_max, kept * so_far.total + added, values)
+    return _Softmax(row_max, kept * so_far.row_sum + added, values)
 
 
 def _beside_values(rows: jax.Array) -> jax.Array:
@@ -145,13 +147,13 @@ def _from_scores(
     return {f"d_{name}": x.astype(arrays[name].dtype) for name, x in gradients.items()}
 
 
-def _added(first_column: jax.Array, total: jax.Array, gradient: jax.Array) -> jax.Array:
+def _added(first_column: jax.Array, acc: jax.Array, gradient: jax.Array) -> jax.Array:
     """A bias has more columns than its block."""
-    gradient = gradient.astype(total.dtype)
-    if gradient.shape == total.shape:
-        return total + gradient
-    before = jax.lax.dynamic_slice_in_dim(total, first_column, gradient.shape[-1], -1)
-    return jax.lax.dynamic_update_slice_in_dim(total, before + gradient, first_column, -1)
+    gradient = gradient.astype(acc.dtype)
+    if gradient.shape == acc.shape:
+        return acc + gradient
+    before = jax.lax.dynamic_slice_in_dim(acc, first_column, gradient.shape[-1], -1)
+    return jax.lax.dynamic_update_slice_in_dim(acc, before + gradient, first_column, -1)
 
 
 def _share_of_weight(options: Options, arrays: Arrays, own: Arrays) -> jax.Array:
@@ -163,8 +165,8 @@ def _share_of_weight(options: Options, arrays: Arrays, own: Arrays) -> jax.Array
 
 def _reference_d_logit_sums(options: Options, **arrays: jax.Array) -> jax.Array:
     own = reference.forward(options, **arrays)
-    mean_d_weight = reference.row_offset(arrays | own | {"d_log_sum_exp": jnp.zeros(())})
-    return _share_of_weight(options, arrays, own) * (mean_d_weight - reference.row_offset(arrays))
+    mean_d_weight = reference.row_delta(arrays | own | {"d_log_sum_exp": jnp.zeros(())})
+    return _share_of_weight(options, arrays, own) * (mean_d_weight - reference.row_delta(arrays))
 
 
 def _reference_gradients(options: Options, wanted: Collection[str], **arrays: jax.Array) -> Arrays:
@@ -176,6 +178,6 @@ def _reference_gradients(options: Options, wanted: Collection[str], **arrays: ja
         return _beside_values(weight) * reference.unrounded_out(own), weight
 
     floats = {name: arrays[name] for name in _OF_QUERIES + _OF_KEYS if f"d_{name}" in wanted}
-    cotangents = arrays["d_out"].astype(arrays["row_sum"].dtype), -reference.row_offset(arrays)
+    cotangents = arrays["d_out"].astype(arrays["row_sum"].dtype), -reference.row_delta(arrays)
     (gradients,) = jax.vjp(shares, floats)[1](cotangents)
     return {f"d_{name}": gradient for name, gradient in gradients.items()}

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._kernel.arguments import cdiv
-from jax_fused._ops.attention.visibility import Band, joint_reach
+from jax_fused._ops.attention.visibility import Band, union_range
 
 
-def document_spans(row_ids: jax.Array, column_ids: jax.Array, rows: int) -> jax.Array:
+def document_ranges(row_ids: jax.Array, column_ids: jax.Array, rows: int) -> jax.Array:
     """int32 [B, blocks of `rows`, 4].
 
     The four are the start and stop of the columns that any row of the block may see, and then of
@@ -21,23 +21,23 @@ def document_spans(row_ids: jax.Array, column_ids: jax.Array, rows: int) -> jax.
     start, stop, is_unbroken = (
         x.reshape(-1, blocks, rows) for x in jax.vmap(_extents)(padded, column_ids)
     )
-    solid_stop = jnp.where(is_unbroken, stop, 0)
-    return jnp.stack([start.min(-1), stop.max(-1), start.max(-1), solid_stop.min(-1)], -1)
+    full_stop = jnp.where(is_unbroken, stop, 0)
+    return jnp.stack([start.min(-1), stop.max(-1), start.max(-1), full_stop.min(-1)], -1)
 
 
-def slowest_first(spans: jax.Array, band: Band, rows: int, groups: int) -> jax.Array:
+def slowest_first(ranges: jax.Array, band: Band, rows: int, groups: int) -> jax.Array:
     """int32 [B, tiles]: the tiles of `groups` blocks of `rows`, by falling count of columns seen.
 
-    A long document near the end would otherwise keep a few processors busy after the rest are done.
+    A long document near the end would otherwise keep a few SMs busy after the rest are done.
     """
-    spans = jnp.pad(spans, ((0, 0), (0, -spans.shape[1] % groups), (0, 0)), "edge")
-    spans = spans.reshape(len(spans), -1, groups, 4)
-    first = jnp.arange(spans.shape[1], dtype=jnp.int32) * (groups * rows)
+    ranges = jnp.pad(ranges, ((0, 0), (0, -ranges.shape[1] % groups), (0, 0)), "edge")
+    ranges = ranges.reshape(len(ranges), -1, groups, 4)
+    first = jnp.arange(ranges.shape[1], dtype=jnp.int32) * (groups * rows)
     per_sequence = Band(*(jnp.reshape(bound, (-1, 1)) for bound in band))
-    start, stop = joint_reach(per_sequence, first[None], first[None] + groups * rows - 1)
+    start, stop = union_range(per_sequence, first[None], first[None] + groups * rows - 1)
     start, stop = (
-        jnp.maximum(start, spans[..., 0].min(-1)),
-        jnp.minimum(stop, spans[..., 1].max(-1)),
+        jnp.maximum(start, ranges[..., 0].min(-1)),
+        jnp.minimum(stop, ranges[..., 1].max(-1)),
     )
     return jnp.argsort(start - stop, axis=1).astype(jnp.int32)
 

@@ -1,4 +1,4 @@
-"""Who sees whom, for the XLA path, for every kernel's masks and for the blocks that they skip.
+"""Which keys each query sees, for the XLA path, the kernels' masks and the blocks that they skip.
 
 Causality, windows, offsets and lengths reduce to a band. A query sees a key if the key is in its
 band, both are in one document, and the dense mask keeps the pair.
@@ -87,9 +87,9 @@ def zeroed_where_unseen(options: Options, arrays: Arrays) -> Arrays:
     band = Band(*(jnp.reshape(bound, (-1, 1)) for bound in band_of(options, arrays)))
     query_at = jnp.arange(arrays["query"].shape[1], dtype=jnp.int32)
     key_at = jnp.arange(key_count(arrays), dtype=jnp.int32)
-    start, stop = reach(band, query_at)
+    start, stop = column_range(band, query_at)
     sees = (jnp.maximum(start, 0) < stop) & real_queries(arrays, query_at)
-    start, stop = joint_reach(band, 0, arrays["query"].shape[1] - 1)
+    start, stop = union_range(band, 0, arrays["query"].shape[1] - 1)
     is_seen = (start <= key_at) & (key_at < stop)
     if "key_ids" in arrays:
         is_seen &= arrays["key_ids"] >= 0
@@ -98,13 +98,13 @@ def zeroed_where_unseen(options: Options, arrays: Arrays) -> Arrays:
     return arrays | {x: jnp.where(kept[x], arrays[x], 0) for x in kept if x in arrays}
 
 
-def reach(band: "Band", row: "Any") -> Any:
+def column_range(band: "Band", row: "Any") -> Any:
     """The columns that a row sees, as a start and a stop. Both rise with the band's rows."""
     stop = jnp.where(row < band.rows, jnp.minimum(row + band.highest + 1, band.columns), 0)
     return row + band.lowest, stop
 
 
-def joint_reach(band: "Band", first: "Any", last: "Any") -> Any:
+def union_range(band: "Band", first: "Any", last: "Any") -> Any:
     """The same for the rows from `first` to `last` together."""
     stop = jnp.minimum(jnp.minimum(last + 1, band.rows) + band.highest, band.columns)
     return first + band.lowest, jnp.where(first < band.rows, stop, 0)

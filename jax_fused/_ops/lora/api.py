@@ -6,13 +6,15 @@ K inputs, N outputs, r rank. `w` is [K, N]: the transpose of PyTorch's.
 import jax
 from jax.typing import ArrayLike
 
+from jax_fused._gemm import arguments
+from jax_fused._gemm.options import Activation
+from jax_fused._gemm.quantized import QuantizedWeight
 from jax_fused._op import dropout
 from jax_fused._op.dispatch import Implementation
 from jax_fused._op.dtypes import wide_dtype
-from jax_fused._ops.lora import arguments, kinds, op
+from jax_fused._ops.lora import kinds, op
+from jax_fused._ops.lora.arguments import check_whole_columns, kronecker_pair, low_rank_pair
 from jax_fused._ops.lora.norm import column_norms
-from jax_fused._ops.lora.options import Activation
-from jax_fused._ops.lora.quantized import QuantizedWeight
 
 
 def lora_matmul(
@@ -62,7 +64,7 @@ def lora_matmul(
     arrays = arguments.matmul(x, w, bias)
     rate = dropout.checked_rate(dropout_rate, dropout_key)
     if a is not None or b is not None:
-        arrays |= arguments.low_rank_pair(arrays["w"], a=a, b=b)
+        arrays |= low_rank_pair(arrays["w"], a=a, b=b)
     elif rate:
         raise ValueError(f"dropout_rate={dropout_rate!r} needs an adapter, but a and b are None.")
     call, arrays = arguments.call(
@@ -104,12 +106,12 @@ def dora_matmul(
         Inside a `shard_map` that splits K it must be given, since it is a sum over all of K.
     """
     arrays = arguments.matmul(x, w, bias)
-    arrays |= arguments.low_rank_pair(arrays["w"], a=a, b=b)
+    arrays |= low_rank_pair(arrays["w"], a=a, b=b)
     arrays["magnitude"] = arguments.vector("magnitude", magnitude, "[N]", arrays["w"].shape[1])
     if norm is not None:
         arrays["norm"] = arguments.vector("norm", norm, "[N]", arrays["w"].shape[1])
     else:
-        arguments.check_whole_columns(arrays)
+        check_whole_columns(arrays)
     call, arrays = arguments.call(
         "fused_dora_matmul",
         arrays,
@@ -133,7 +135,7 @@ def dora_norm(
       [N], in float32.
     """
     arrays = arguments.base(w)
-    arrays |= arguments.low_rank_pair(arrays["w"], a=a, b=b)
+    arrays |= low_rank_pair(arrays["w"], a=a, b=b)
     call, arrays = arguments.call(
         "fused_dora_matmul",
         arrays,
@@ -170,8 +172,8 @@ def loha_matmul(
       a2, b2: [K, r2] and [r2, N], likewise.
     """
     arrays = arguments.matmul(x, w, bias)
-    arrays |= arguments.low_rank_pair(arrays["w"], a1=a1, b1=b1)
-    arrays |= arguments.low_rank_pair(arrays["w"], a2=a2, b2=b2)
+    arrays |= low_rank_pair(arrays["w"], a1=a1, b1=b1)
+    arrays |= low_rank_pair(arrays["w"], a2=a2, b2=b2)
     call, arrays = arguments.call(
         "fused_loha_matmul",
         arrays,
@@ -204,7 +206,7 @@ def lokr_matmul(
       w1, w2: [K1, N1] and [K2, N2], with K = K1 * K2 and N = N1 * N2, in any float dtype.
     """
     arrays = arguments.matmul(x, w, bias)
-    arrays |= arguments.kronecker_pair(arrays["w"], w1, w2)
+    arrays |= kronecker_pair(arrays["w"], w1, w2)
     call, arrays = arguments.call(
         "fused_lokr_matmul",
         arrays,

@@ -7,17 +7,18 @@ from collections.abc import Callable
 
 import jax
 
+from jax_fused._gemm.choice import FEW_ROWS_RANK
+from jax_fused._gemm.einsum import product
+from jax_fused._gemm.options import Call, Options
+from jax_fused._gemm.problem import for_rows
+from jax_fused._gemm.rule import leading_factors, weight
 from jax_fused._op import checks
+from jax_fused._op.apply import apply
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule
-from jax_fused._ops.lora.choice import FEW_ROWS_RANK
-from jax_fused._ops.lora.einsum import product
 from jax_fused._ops.lora.norm import column_norms
-from jax_fused._ops.lora.op import Call, matmul
-from jax_fused._ops.lora.options import Options
-from jax_fused._ops.lora.problem import for_rows
-from jax_fused._ops.lora.rule import leading_factors, weight
+from jax_fused._ops.lora.op import matmul
 
 _CHEAP_RANK = 64  # One step of the matmul.
 _PAIRING_ROWS, _FORMING_ROWS = 700, 1200  # To make a matrix takes as long as so many rows by it.
@@ -126,4 +127,4 @@ def _in_plain_jax(
     """The rule only says how the arrays are sharded. XLA decides what else the passes share."""
     request = dataclasses.replace(call.request, implementation="xla")
     op = Op(Definition.without_kernel(call.name, function), rule, call.options, request)
-    return jax.checkpoint(op.__call__, prevent_cse=False)(arrays)
+    return jax.checkpoint(functools.partial(apply, op), prevent_cse=False)(arrays)

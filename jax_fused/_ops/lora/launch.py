@@ -1,4 +1,4 @@
-"""Plans the adapters' launches for one shard. rule.py has the shapes."""
+"""Plans the adapters' launches for one shard. _gemm/rule.py has the shapes."""
 
 import dataclasses
 import functools
@@ -8,17 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fused._gemm import choice
+from jax_fused._gemm.launch import matmul
+from jax_fused._gemm.options import Options
+from jax_fused._gemm.problem import for_rows, problem_for, with_rows
+from jax_fused._gemm.reference import project, transposing
+from jax_fused._gemm.rule import EPILOGUE, NOISE
 from jax_fused._kernel.arguments import cdiv
-from jax_fused._kernel.launch import launch
+from jax_fused._kernel.launch import float32, launch
+from jax_fused._op.dispatch import log_choice
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.lora import choice, reference
-from jax_fused._ops.lora import tiles as tables
-from jax_fused._ops.lora.launch_few_rows import multiply_few
-from jax_fused._ops.lora.launch_matmul import can_project, multiply
-from jax_fused._ops.lora.options import Options
-from jax_fused._ops.lora.problem import for_rows, problem_for, size_of, with_rows
-from jax_fused._ops.lora.quantized import QuantizedWeight
-from jax_fused._ops.lora.rule import BASE, EPILOGUE, NOISE
+from jax_fused._ops.lora import configs, reference
 from jax_fused._runtime.settings import Backend
 
 
@@ -30,66 +30,64 @@ def forward(
         options, wanted = dataclasses.replace(options, activation=None), {"y", *wanted} - {"total"}
         results = forward(backend, options, wanted, **plain)
         return results | {"total": results["y"]}
-    size = size_of(options, arrays)
-    if not choice.runs_matmul(backend, size, "x_int8" in arrays):
-        return reference.forward(dataclasses.replace(options, rounds_products=True), **arrays)
-    leading, arrays = arrays["x"].shape[:-1], with_rows(arrays)
-    if tables.has_few_rows(size):
-        results = multiply_few(backend, options, wanted, arrays, size)
-    else:
-        if choice.widens_base(backend, arrays):
-            arrays = _with_wide_base(arrays)
-        if size.rank and not can_project(backend, options, arrays):
-            arrays["hidden"] = _project(backend, options, arrays)
-        results = {name: x for name, x in arrays.items() if name == "hidden"}
-        results |= multiply(backend, options, arrays, saves_total="total" in wanted)
-    return {name: x.reshape(*leading, x.shape[1]) for name, x in results.items()}
-
-
-def _with_wide_base(arrays: Arrays) -> Arrays:
-    # Tied to x, or XLA would write out every layer's base at once, and keep it for both passes.
-    x, base = jax.lax.optimization_barrier((arrays["x"], [arrays.get(name) for name in BASE]))
-    others = {name: array for name, array in arrays.items() if name not in BASE}
-    return others | {"x": x, "w": QuantizedWeight(*base).dequantize(x.dtype)}
+    return matmul(backend, options, wanted, arrays, functools.partial(_project, backend))
 
 
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    matmul = functools.partial(forward, backend, wanted=["y", *["hidden"] * ("a" in arrays)])
-    return reference.transposing(matmul, options, **arrays)
+    run = functools.partial(forward, backend, wanted=["y", *["hidden"] * ("a" in arrays)])
+    return transposing(run, options, **arrays)
 
 
 def dropped_gradient(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    arrays, options = with_rows(arrays), dataclasses.replace(options, scale=1.0, transposed=True)
-    options = for_rows(options, arrays["x"])
-    return {"d_a": _dropped(backend, options, arrays, arrays["d_projection"], jnp.float32)}
+    arrays = with_rows(backend, arrays)
+    options = for_rows(dataclasses.replace(options, scale=1.0, transposed=True), arrays["x"])
+    return {"d_a": _dropout_matmul(backend, options, arrays, arrays["d_projection"], jnp.float32)}
 
 
 def _project(backend: Backend, options: Options, arrays: Arrays) -> jax.Array:
     if options.dropout_rate and not options.transposed:
         dtype = arrays["x"].dtype
-        return _dropped(backend, options, arrays, arrays["a"].astype(dtype), dtype)
-    return reference.project(options, arrays)
+        return _dropout_matmul(backend, options, arrays, arrays["a"].astype(dtype), dtype)
+    return project(options, arrays)
 
 
-def _dropped(
+def _dropout_matmul(
     backend: Backend, options: Options, arrays: Arrays, thin: jax.Array, dtype: Any
 ) -> jax.Array:
-    x, (length, rank) = arrays["x"], thin.shape
+    x, (length, rank), kernel = arrays["x"], thin.shape, configs.DROPOUT_MATMUL
     rows = x.shape[1 if options.transposed else 0]
-    tiles = tables.dropped_tiles(backend.target, x.dtype, rows, length, rank)
-    shape = (cdiv(length, tiles.span), rows, rank)
-    parts = launch(
-        "jax_fused._ops.lora.kernels.dropped:lora_matmul_dropped",
-        backend,
-        grid=(shape[0], cdiv(rows, tiles.rows), cdiv(rank, tiles.columns)),
-        inputs={"x": x, "thin": thin} | {name: arrays[name] for name in NOISE},
-        outputs={"parts": jax.ShapeDtypeStruct(shape, dtype if shape[0] == 1 else jnp.float32)},
-        constants={"problem": problem_for(backend, options, x.dtype), "tiles": tiles},
-        warps=tiles.warps,
-        stages=tiles.stages,
-    )["parts"]
-    return parts.sum(0).astype(dtype)
+    config = kernel.config(backend, x.dtype, rows, length, rank)
+    splits = cdiv(length, config.k_per_split)
+    grid = (splits, cdiv(rows, config.block_m), cdiv(rank, config.block_n))
+    inputs = {"x": x, "thin": thin} | {name: arrays[name] for name in NOISE}
+    parts = jax.ShapeDtypeStruct((splits, rows, rank), dtype if splits == 1 else jnp.float32)
+    problem = problem_for(backend, options, x.dtype)
+    results = launch(kernel, backend, config, grid, inputs, {"parts": parts}, problem=problem)
+    return results["parts"].sum(0).astype(dtype)
+
+
+def squared_norms(
+    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+) -> Arrays:
+    if not _runs_norm(backend, arrays):
+        return reference.squared_norms(options, **arrays)
+    w, config = arrays["w"], configs.NORM.config(backend, arrays["w"])
+    grid = (cdiv(w.shape[0], config.k_per_split), cdiv(w.shape[1], config.block_n))
+    # The last product is in float32, and needs no more digits than w has.
+    precision = jax.lax.Precision.DEFAULT if w.dtype.itemsize == 2 else jax.lax.Precision.HIGHEST
+    problem = problem_for(backend, dataclasses.replace(options, precision=precision), "float32")
+    outputs = {"parts": float32(grid[0], w.shape[1])}
+    results = launch(configs.NORM, backend, config, grid, arrays, outputs, problem=problem)
+    return {"squares": results["parts"].sum(0)}
+
+
+def _runs_norm(backend: Backend, arrays: Arrays) -> bool:
+    if not configs.NORM.supports(backend, arrays):
+        log_choice("an adapter's norm", "xla", "it has no kernel for an 8-bit base or a large rank")
+        return False
+    is_fast = backend.fits_sm90(arrays["w"].dtype, arrays["w"].shape[1])
+    return choice.runs_despite(backend, "norm", None if is_fast else "its kernel suits only Hopper")

@@ -5,26 +5,17 @@ import functools
 
 import jax
 
+from jax_fused._gemm import reference
+from jax_fused._gemm.options import Call
+from jax_fused._gemm.quantized import rounded_activations
+from jax_fused._gemm.rule import EPILOGUE, NOISE, matmul_rule
 from jax_fused._op import dropout
-from jax_fused._op.dispatch import Request
+from jax_fused._op.apply import apply
 from jax_fused._op.explicit import axis_names, sharding_like
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand
-from jax_fused._ops.lora import launch, reference
+from jax_fused._ops.lora import launch
 from jax_fused._ops.lora.gradients import gradients
-from jax_fused._ops.lora.options import Options
-from jax_fused._ops.lora.quantized import rounded_activations
-from jax_fused._ops.lora.rule import EPILOGUE, NOISE, matmul_rule
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """All that is static in one call of a public function."""
-
-    name: str
-    options: Options
-    request: Request
-    has_int8_activations: bool
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -39,7 +30,9 @@ def matmul(call: Call, arrays: Arrays, dropout_key: jax.Array | None = None) -> 
         arrays = arrays | {"x_int8": x_int8, "token_scales": token_scales}
     has_epilogue = "gain" in arrays or call.options.activation is not None
     rule = matmul_rule(x, arrays, has_epilogue)
-    return Op(_definition(call.name, has_epilogue), rule, call.options, call.request)(arrays)["y"]
+    return apply(
+        Op(_definition(call.name, has_epilogue), rule, call.options, call.request), arrays
+    )["y"]
 
 
 def _noise(key: jax.Array, x: jax.Array) -> Arrays:

@@ -1,118 +1,43 @@
-"""The adapted matmul in plain JAX. rule.py has the shapes."""
+"""The plain JAX that is LoRA's own. The matmul itself is _gemm/reference.py."""
 
-import dataclasses
-from collections.abc import Callable
+import functools
 
 import jax
 import jax.numpy as jnp
 
-from jax_fused._op import dropout
+from jax_fused._gemm.einsum import product
+from jax_fused._gemm.options import Options
+from jax_fused._gemm.reference import apply_dropout
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.lora.einsum import product
-from jax_fused._ops.lora.options import Options
-from jax_fused._ops.lora.quantized import QuantizedWeight
-
-_ACTIVATIONS: dict[str | None, Callable] = {
-    "gelu": jax.nn.gelu,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    None: lambda x: x,
-}
-
-
-def forward(options: Options, **arrays: jax.Array) -> Arrays:
-    total, results = base_product(options, arrays), {}
-    if "a" in arrays:
-        results["hidden"] = project(options, arrays)
-        update = _dot(options, results["hidden"], arrays["b"], options.rounds_products)
-        total += _dropped(options, update, arrays) if options.transposed else update
-    return results | finished(options, total, arrays)
-
-
-def finished(options: Options, total: jax.Array, arrays: Arrays) -> Arrays:
-    """y and `total`, each rounded once to x's dtype."""
-    results = epilogue(options, total=total, gain=arrays.get("gain"), bias=arrays.get("bias"))
-    return {name: x.astype(arrays["x"].dtype) for name, x in (results | {"total": total}).items()}
-
-
-def epilogue(
-    options: Options,
-    *,
-    total: jax.Array,
-    gain: jax.Array | None = None,
-    bias: jax.Array | None = None,
-) -> Arrays:
-    y = total.astype(wide_dtype(total.dtype))
-    if gain is not None:
-        y *= gain.astype(y.dtype)
-    if bias is not None:
-        y += bias.astype(y.dtype)
-    return {"y": _ACTIVATIONS[options.activation](y).astype(total.dtype)}
-
-
-def backward(options: Options, **arrays: jax.Array) -> Arrays:
-    return transposing(forward, options, **arrays)
-
-
-def transposing(matmul: Callable[..., Arrays], options: Options, **arrays: jax.Array) -> Arrays:
-    """The backward pass, by way of a forward one."""
-    roles = {"d_total": "x", "a": "b", "b": "a"}
-    options = dataclasses.replace(options, transposed=True, activation=None)
-    results = matmul(options, **{roles.get(name, name): x for name, x in arrays.items()})
-    return {"d_x": results["y"]} | ({"d_projection": results["hidden"]} if "a" in arrays else {})
-
-
-def project(options: Options, arrays: Arrays) -> jax.Array:
-    """`hidden`, which is `scale * (x @ a)`, rounded once. Dropout's mask is never a residual."""
-
-    def projected(x: jax.Array, a: jax.Array) -> jax.Array:
-        return _dot(options, x if options.transposed else _dropped(options, x, arrays), a)
-
-    x, a = arrays["x"], arrays["a"]
-    projection = jax.checkpoint(projected)(x, a) if options.dropout_rate else projected(x, a)
-    return (projection * options.scale).astype(x.dtype)
 
 
 def dropped_gradient(options: Options, **arrays: jax.Array) -> Arrays:
     """a's gradient under dropout, in the wide dtype."""
     # Otherwise XLA would keep the forward pass's masked x for this.
     arrays = jax.lax.optimization_barrier(arrays)
-    x, d_projection = _dropped(options, arrays["x"], arrays), arrays["d_projection"]
+    x, d_projection = apply_dropout(options, arrays["x"], arrays), arrays["d_projection"]
     spec, wide = "...k,...r->kr", wide_dtype(x.dtype)
     return {"d_a": product(options, x.dtype, spec, x, d_projection, result=wide)}
 
 
-def base_product(options: Options, arrays: Arrays) -> jax.Array:
-    x, w, wide = arrays["x"], arrays["w"], wide_dtype(arrays["x"].dtype)
-    rounds = options.rounds_products
-    if "scales" not in arrays:
-        return _dot(options, x, w, rounds or "a" not in arrays)
-    scales, input_scales = arrays["scales"], arrays.get("input_scales")
-    rounds &= x.dtype != jnp.float16  # Its range is too small for the scales to come apart from w.
-    if options.transposed and rounds:  # XLA converts a bare w inside the product.
-        total = _dot(options, (x * scales.astype(wide)).astype(x.dtype), w, rounds)
-        return total if input_scales is None else total * input_scales.astype(wide)
-    if options.transposed:
-        return _dot(options, x, QuantizedWeight(w, scales, input_scales).dequantize(x.dtype))
-    if "x_int8" in arrays:
-        counts = jnp.matmul(arrays["x_int8"], w, preferred_element_type=jnp.int32)
-        unscaled = counts.astype(wide) * arrays["token_scales"].astype(wide)[..., None]
-    elif input_scales is not None:
-        unscaled = _dot(options, x, w.astype(wide) * input_scales.astype(wide)[:, None], rounds)
-    else:
-        unscaled = _dot(options, x, w, rounds)  # Both 8-bit dtypes convert exactly.
-    return unscaled * scales.astype(wide)
-
-
-def _dropped(options: Options, matrix: jax.Array, arrays: Arrays) -> jax.Array:
-    """`matrix` has the shape of the forward pass's x."""
-    if not options.dropout_rate:
-        return matrix
-    bits = dropout.random_bits(arrays["token_noise"][..., None], arrays["input_noise"])
-    return jnp.where(bits >= dropout.threshold(options.dropout_rate), matrix, 0)
-
-
-def _dot(options: Options, x: jax.Array, weight: jax.Array, rounds: bool = False) -> jax.Array:
-    spec, wide = "...k,nk->...n" if options.transposed else "...k,kn->...n", wide_dtype(x.dtype)
-    return product(options, x.dtype, spec, x, weight, result=None if rounds else wide).astype(wide)
+def squared_norms(
+    options: Options,
+    *,
+    w: jax.Array,
+    a: jax.Array,
+    b: jax.Array,
+    scales: jax.Array | None = None,
+    input_scales: jax.Array | None = None,
+) -> Arrays:
+    """`|w + a b|^2 = |w|^2 + b . (2 a.T w + a.T a b)` for each column, with the scale in b."""
+    wide = wide_dtype(a.dtype)
+    inner = 1 if input_scales is None else input_scales.astype(wide)[:, None]
+    outer = 1 if scales is None else scales.astype(wide)
+    summed = functools.partial(product, options, a.dtype, "kr,kn->rn", result=wide)
+    # XLA can split a copy of a like w's rows. Given a replicated argument, it gathers w instead.
+    a, b = jax.lax.optimization_barrier(a), b.astype(wide) * options.scale
+    # The scales stay off w, so that XLA can convert it inside the product.
+    overlap = summed(a.astype(wide) * inner, w) * outer
+    of_update = (b * (2 * overlap + jnp.matmul(summed(a, a), b, precision="highest"))).sum(0)
+    return {"squares": jnp.square(w.astype(wide) * inner * outer).sum(0) + of_update}

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_fused._gemm import arguments
+from jax_fused._gemm.quantized import QuantizedWeight
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.lora import arguments
-from jax_fused._ops.lora.quantized import QuantizedWeight
 from jax_fused._ops.multi_lora import op
 
 

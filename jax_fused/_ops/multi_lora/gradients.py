@@ -7,11 +7,12 @@ import dataclasses
 
 from jax.sharding import NamedSharding
 
+from jax_fused._gemm.gradients import collected, refuse_frozen, step
+from jax_fused._gemm.rule import BASE
+from jax_fused._op.apply import apply
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Result
-from jax_fused._ops.lora.gradients import collected, refuse_frozen, step
-from jax_fused._ops.lora.rule import BASE
 from jax_fused._ops.multi_lora import launch, reference
 
 _TRANSPOSED = Definition("fused_multi_lora_matmul_backward", reference.backward, launch.backward)
@@ -29,7 +30,7 @@ def gradients(op: Op, arrays: Arrays, shardings: dict[str, NamedSharding]) -> Ar
     d_x = Result("d_x", rows + "k", dtype, summed="n")
     arrays = arrays | {"d_total": arrays["d_y"]}
     transposed = step(op, _TRANSPOSED, [d_total], (*BASE, "a", "b", *_ROUTING), d_x, d_projection)
-    arrays |= transposed(arrays)
+    arrays |= apply(transposed, arrays)
 
     of_adapters = [
         # Both projections are whole by now, so shards of k or n give no partial sums.
@@ -39,5 +40,5 @@ def gradients(op: Op, arrays: Arrays, shardings: dict[str, NamedSharding]) -> Ar
     ]
     if of_adapters:
         given = ("x", "hidden", "a", "b", *_ROUTING)
-        arrays |= step(op, _BY_ADAPTER, [d_total, d_projection], given, *of_adapters)(arrays)
+        arrays |= apply(step(op, _BY_ADAPTER, [d_total, d_projection], given, *of_adapters), arrays)
     return collected(op, transposed, arrays, shardings)

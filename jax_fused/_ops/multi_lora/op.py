@@ -3,7 +3,7 @@
     hidden = x @ a[id]
     y      = x @ w + (scale[id] * hidden) @ b[id] + bias
 
-Factors: those of ../rule.py, and Z adapters. Unlike there, `hidden` is wide and lacks the scale,
+Factors: those of _gemm/rule.py, and Z adapters. Unlike there, `hidden` is wide and lacks the scale,
 whose gradient needs it so. The scale is either static, or an array of `adapter_scales`.
 """
 
@@ -11,12 +11,13 @@ import functools
 
 import jax
 
+from jax_fused._gemm.options import Call
+from jax_fused._gemm.rule import BASE_OPERANDS, BIAS, leading_factors, weight
+from jax_fused._op.apply import apply
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.explicit import axis_names, sharding_like
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule
-from jax_fused._ops.lora.op import Call
-from jax_fused._ops.lora.rule import BASE_OPERANDS, BIAS, leading_factors, weight
 from jax_fused._ops.multi_lora import launch, reference
 from jax_fused._ops.multi_lora.gradients import gradients
 
@@ -29,7 +30,7 @@ def matmul(call: Call, arrays: Arrays) -> jax.Array:
     if x.ndim == 1:  # vmap needs a row dimension to merge into.
         return matmul(call, arrays | {"x": x[None]})[0]
     arrays = arrays | {"adapter_ids": _for_each_token(arrays["adapter_ids"], x)}
-    return Op(_DEFINITION, _rule(x), call.options, call.request)(arrays)["y"]
+    return apply(Op(_DEFINITION, _rule(x), call.options, call.request), arrays)["y"]
 
 
 def _for_each_token(ids: jax.Array, x: jax.Array) -> jax.Array:

@@ -6,12 +6,12 @@ Each token gets a copy of its adapter. A product with a one-hot matrix would spr
 import jax
 import jax.numpy as jnp
 
+from jax_fused._gemm import reference as gemm
+from jax_fused._gemm.einsum import product
+from jax_fused._gemm.options import Options
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.gather import is_index, rows_or_zeros
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.lora import reference as single
-from jax_fused._ops.lora.einsum import product
-from jax_fused._ops.lora.options import Options
 
 
 def forward(options: Options, **arrays: jax.Array) -> Arrays:
@@ -26,12 +26,12 @@ def forward(options: Options, **arrays: jax.Array) -> Arrays:
 
     hidden = times_own(x, arrays["a"])
     update = times_own(_scaled(options, hidden, arrays), arrays["b"])
-    total = single.base_product(options, arrays) + update
-    return {"hidden": hidden} | single.finished(options, total, arrays)
+    total = gemm.base_product(options, arrays) + update
+    return {"hidden": hidden} | gemm.apply_epilogue(options, total, arrays)
 
 
 def backward(options: Options, **arrays: jax.Array) -> Arrays:
-    return single.transposing(forward, options, **arrays)
+    return gemm.transposing(forward, options, **arrays)
 
 
 def adapter_gradients(options: Options, **arrays: jax.Array) -> Arrays:

@@ -1,4 +1,4 @@
-"""From products to scores and back, and dropout. Every kernel shares these.
+"""From `q @ k.T` to scores and back, and dropout. Every kernel shares these.
 
 A logit is `problem.unit` times a score. softmax.py applies that last factor.
 """
@@ -16,8 +16,8 @@ from jax_fused._op import dropout
 _random_bits = shared_with_jax(dropout.random_bits)
 
 
-class Terms(NamedTuple):
-    """The arrays that change scores or weights. Each is a `View` or None."""
+class ScoreArgs(NamedTuple):
+    """The arrays that change the scores or p. Each is a `View` or None."""
 
     bias: Any
     mask: Any
@@ -27,7 +27,7 @@ class Terms(NamedTuple):
     key_noise: Any
 
 
-class Place(NamedTuple):
+class TileCoords(NamedTuple):
     """Where a tile of scores lies. Of `query` and `key`, one is a column and one a row.
 
     `head` is a scalar, or is shaped like `query`.
@@ -41,56 +41,69 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def distances(terms: Terms, at: Place, problem: tl.constexpr) -> tl.tensor:
-    position = at.query + problem.query_offset
-    if terms.query_offset is not None:
-        position += load(terms.query_offset, (at.batch,), at.work)
-    return tl.abs(position - at.key).to(tl.float32)
+def distances(score_args: ScoreArgs, coords: TileCoords, problem: tl.constexpr) -> tl.tensor:
+    position = coords.query + problem.query_offset
+    if score_args.query_offset is not None:
+        position += load(score_args.query_offset, (coords.batch,), coords.work)
+    return tl.abs(position - coords.key).to(tl.float32)
 
 
 @triton.jit
-def scores_of(products: tl.tensor, terms: Terms, at: Place, problem: tl.constexpr) -> tl.tuple:
-    """The scores, with -inf where the dense mask is False, and the slope of the soft cap."""
-    scores, cap_slope = products, 1.0
+def compute_scores(
+    qk: tl.tensor, score_args: ScoreArgs, coords: TileCoords, problem: tl.constexpr
+) -> tl.tuple:
+    """The scores, with -inf where the dense mask is False, and the soft cap's gradient."""
+    scores, cap_grad = qk, 1.0
     if problem.soft_cap is not None:
         scores = tanh(scores * (problem.scale / problem.soft_cap), problem.has_rough_tanh)
-        cap_slope = 1 - scores * scores
+        cap_grad = 1 - scores * scores
         if problem.is_biased:
             scores *= problem.soft_cap
     elif problem.is_biased:
         scores *= problem.scale
-    if terms.bias is not None:
-        bias = load_broadcast(terms.bias, (at.batch, at.head, at.query, at.key), at.work)
+    if score_args.bias is not None:
+        bias = load_broadcast(
+            score_args.bias, (coords.batch, coords.head, coords.query, coords.key), coords.work
+        )
         scores += bias.to(tl.float32)
-    if terms.alibi_slopes is not None:
-        slope = load(terms.alibi_slopes, (at.head,), at.work).to(tl.float32)
-        scores -= slope * distances(terms, at, problem)
-    if terms.mask is not None:
-        is_kept = load_broadcast(terms.mask, (at.batch, at.head, at.query, at.key), at.work) != 0
+    if score_args.alibi_slopes is not None:
+        slope = load(score_args.alibi_slopes, (coords.head,), coords.work).to(tl.float32)
+        scores -= slope * distances(score_args, coords, problem)
+    if score_args.mask is not None:
+        is_kept = (
+            load_broadcast(
+                score_args.mask, (coords.batch, coords.head, coords.query, coords.key), coords.work
+            )
+            != 0
+        )
         scores = tl.where(is_kept, scores, float("-inf"))
-    return scores, cap_slope
+    return scores, cap_grad
 
 
 @triton.jit
-def dropped(weights: tl.tensor, terms: Terms, at: Place, problem: tl.constexpr) -> tl.tensor:
+def apply_dropout(
+    p: tl.tensor, score_args: ScoreArgs, coords: TileCoords, problem: tl.constexpr
+) -> tl.tensor:
     """Zeroes what dropout drops. The caller applies `problem.dropout_factor`."""
-    if terms.query_noise is not None:
-        query_words = load(terms.query_noise, (at.batch, at.head, at.query), at.work)
-        key_words = load(terms.key_noise, (at.batch, at.head, at.key), at.work)
+    if score_args.query_noise is not None:
+        query_words = load(
+            score_args.query_noise, (coords.batch, coords.head, coords.query), coords.work
+        )
+        key_words = load(score_args.key_noise, (coords.batch, coords.head, coords.key), coords.work)
         is_kept = _random_bits(query_words, key_words) >= problem.dropout_threshold
-        weights = tl.where(is_kept, weights, 0.0)
-    return weights
+        p = tl.where(is_kept, p, 0.0)
+    return p
 
 
 @triton.jit
-def logit_gradients(
-    weights: tl.tensor,
-    d_weights: tl.tensor,
-    row_offset: tl.tensor,
-    terms: Terms,
-    at: Place,
+def compute_ds(
+    p: tl.tensor,
+    dp: tl.tensor,
+    delta: tl.tensor,
+    score_args: ScoreArgs,
+    coords: TileCoords,
     problem: tl.constexpr,
 ) -> tl.tensor:
-    """Of the logits, and so of a bias. Times the cap's slope, they are of the scaled products."""
-    d_weights = dropped(d_weights, terms, at, problem) * problem.dropout_factor
-    return weights * (d_weights - row_offset)
+    """The gradient of the logits, and so of a bias. Times `cap_grad`, it is that of scaled qk."""
+    dp = apply_dropout(dp, score_args, coords, problem) * problem.dropout_factor
+    return p * (dp - delta)

@@ -1,6 +1,6 @@
-"""The running softmax of every forward kernel, and its weights again for the backward ones.
+"""The online softmax of every forward kernel, and the recomputation of p for the backward ones.
 
-A weight is 2 ** `_exponents`.
+p is 2 ** `_exponents`, and is not normalised in the forward pass.
 """
 
 import math
@@ -18,7 +18,7 @@ _HUGE = tl.constexpr(2.0**28)
 _SLACK = tl.constexpr(6)  # With the 8 that rounding may add, weights still fit in float16.
 _FLOAT32_MAX = 3.4028234663852886e38
 # The weights' sum for `out_low` is their product with this, so it is rounded as the values' sum is.
-# Matrix units also truncate what they add, and would truncate less of a constant with fewer bits.
+# Tensor cores also truncate what they add, and would truncate less of a constant with fewer bits.
 CONSTANT = tl.constexpr(255 / 128)
 
 
@@ -71,7 +71,7 @@ def _rescale(old_max: tl.tensor, new_max: tl.tensor, problem: tl.constexpr) -> t
 
 
 @triton.jit
-def first_state(
+def init_softmax(
     zeros: tl.tensor, sinks: View, head: tl.tensor, problem: tl.constexpr, work: tl.tensor = None
 ) -> Softmax:
     """The maximum starts finite, so that a fully masked block gives weights of 0, not NaN."""
@@ -86,56 +86,56 @@ def first_state(
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, state: Softmax, problem: tl.constexpr, is_lazy: tl.constexpr = False
+    scores: tl.tensor, softmax: Softmax, problem: tl.constexpr, is_lazy: tl.constexpr = False
 ) -> tl.tuple:
     """Adds a block to a running softmax. Returns its weights, and the factor for earlier ones.
 
     A lazy maximum ignores small rises, so that the factor is nearly always 1.
     """
-    row_max, row_sum = state
+    row_max, row_sum = softmax
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     if is_lazy:
         new_max = tl.where(new_max - row_max > _SLACK / (problem.unit * LOG2_E), new_max, row_max)
-    weights = tl.exp2(_exponents(scores, new_max[:, None], problem))
+    p = tl.exp2(_exponents(scores, new_max[:, None], problem))
     rescale = _rescale(row_max, new_max, problem)
-    return weights, rescale, Softmax(new_max, row_sum * rescale + tl.sum(weights, 1))
+    return p, rescale, Softmax(new_max, row_sum * rescale + tl.sum(p, 1))
 
 
 @triton.jit
-def first_totals(state: Softmax, features: tl.constexpr, problem: tl.constexpr) -> tl.tuple:
+def init_accs(softmax: Softmax, features: tl.constexpr, problem: tl.constexpr) -> tl.tuple:
     """Each row's sum of weighted values, and for `out_low` that of its weights times `CONSTANT`."""
-    totals: tl.tuple = (tl.zeros([state.row_sum.shape[0], features], tl.float32),)
+    accs: tl.tuple = (tl.zeros([softmax.row_sum.shape[0], features], tl.float32),)
     if problem.makes_out_low:
-        columns: tl.constexpr = 8 if problem.has_ptx else 16  # The fewest that matrix units take.
-        totals = totals + (state.row_sum[:, None] * tl.full([1, columns], CONSTANT, tl.float32),)
-    return totals
+        columns: tl.constexpr = 8 if problem.has_ptx else 16  # The fewest that tensor cores take.
+        accs = accs + (softmax.row_sum[:, None] * tl.full([1, columns], CONSTANT, tl.float32),)
+    return accs
 
 
 @triton.jit
-def _add_product(
-    total: tl.tensor, rescale: tl.tensor, a: tl.tensor, b: tl.tensor, problem: tl.constexpr
+def _accumulate(
+    acc: tl.tensor, rescale: tl.tensor, a: tl.tensor, b: tl.tensor, problem: tl.constexpr
 ) -> tl.tensor:
     """A kernel `promotes` where one chain of additions over all keys would lose too much."""
     if problem.promotes:  # Triton would fold a plain sum back into the product.
-        return tl.fma(total, rescale[:, None], dot(a, b, None, problem.tf32))
+        return tl.fma(acc, rescale[:, None], dot(a, b, None, problem.tf32))
     else:
-        return dot(a, b, total * rescale[:, None], problem.tf32)
+        return dot(a, b, acc * rescale[:, None], problem.tf32)
 
 
 @triton.jit
-def add_values(
-    totals: tl.tuple,
+def accumulate_pv(
+    accs: tl.tuple,
     rescale: tl.tensor,
-    weights: tl.tensor,
-    kept: tl.tensor,
+    p: tl.tensor,
+    p_kept: tl.tensor,
     values: tl.tensor,
     problem: tl.constexpr,
 ) -> tl.tuple:
-    """`kept` are the `weights` after dropout."""
-    added: tl.tuple = (_add_product(totals[0], rescale, kept, values, problem),)
+    """`p_kept` are the `p` after dropout."""
+    added: tl.tuple = (_accumulate(accs[0], rescale, p_kept, values, problem),)
     if problem.makes_out_low:
-        constants = tl.full([values.shape[0], totals[1].shape[1]], CONSTANT, values.dtype)
-        added = added + (_add_product(totals[1], rescale, weights, constants, problem),)
+        constants = tl.full([values.shape[0], accs[1].shape[1]], CONSTANT, values.dtype)
+        added = added + (_accumulate(accs[1], rescale, p, constants, problem),)
     return added
 
 
@@ -146,15 +146,15 @@ def normalizer(row_sum: tl.tensor, problem: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def saved_sum(state: Softmax, problem: tl.constexpr) -> tl.tensor:
+def saved_sum(softmax: Softmax, problem: tl.constexpr) -> tl.tensor:
     """The sum of weights on the scale where a score of `row_max` weighs exactly 1."""
-    return state.row_sum * tl.exp2(-_exponents(state.row_max, state.row_max, problem))
+    return softmax.row_sum * tl.exp2(-_exponents(softmax.row_max, softmax.row_max, problem))
 
 
 @triton.jit
-def precise_normalizer(totals: tl.tuple, problem: tl.constexpr) -> tl.tensor:
+def precise_normalizer(accs: tl.tuple, problem: tl.constexpr) -> tl.tensor:
     """Under this one, the weights add up to 1 as the product with the values saw them."""
-    return normalizer(tl.max(totals[1], 1), problem) * CONSTANT
+    return normalizer(tl.max(accs[1], 1), problem) * CONSTANT
 
 
 @triton.jit
@@ -170,20 +170,20 @@ def store_output(
     out: View,
     out_low: View,
     at: tl.tuple,
-    totals: tl.tuple,
-    state: Softmax,
+    accs: tl.tuple,
+    softmax: Softmax,
     problem: tl.constexpr,
     when: tl.tensor = True,
 ) -> None:
-    mean = totals[0] * normalizer(state.row_sum, problem)[:, None]
+    mean = accs[0] * normalizer(softmax.row_sum, problem)[:, None]
     store(out, at, mean, when=when)
     if out_low is not None:
-        precise = totals[0] * precise_normalizer(totals, problem)[:, None]
+        precise = accs[0] * precise_normalizer(accs, problem)[:, None]
         store(out_low, at, low_bits(precise, mean, out.data.dtype.element_ty, problem), when=when)
 
 
 @triton.jit
-def recomputed_weights(
+def recompute_p(
     below_max: tl.tensor, log2_sum: tl.tensor, problem: tl.constexpr, clamps: tl.constexpr
 ) -> tl.tensor:
     """A kernel `clamps` if it may sum a score in another order than the forward pass did."""

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._kernel.arguments import cdiv
-from jax_fused._op.derivative import by_op, pulling_back
+from jax_fused._op.apply import apply, by_op
+from jax_fused._op.derivative import pulling_back
 from jax_fused._op.dispatch import Request
 from jax_fused._op.explicit import axis_names
 from jax_fused._op.groups import merge_groups
@@ -66,7 +67,7 @@ def run_scan(
     if x.ndim == 3 and arrays["x"].shape[2] == 1 and not axis_names(jax.typeof(arrays["x"]))[2]:
         arrays["x"] = x
     rule = _rule(factors, checkpoints, arrays, options.time)
-    results = Op(forward, rule, options, request)(arrays)
+    results = apply(Op(forward, rule, options, request), arrays)
     final_state = options.time.summed(results["final_state"])
     return merge_groups(results["y"], 2), merge_groups(final_state, 1)
 

@@ -1,37 +1,18 @@
 """Plans and launches the convolution's kernels for one shard. op.py has the shapes."""
 
-import dataclasses
 import functools
 from collections.abc import Collection
 
 import jax
 
-from jax_fused._kernel.arguments import cdiv, padded_tile
+from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import float32, launch, like
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.scan.common.documents import marks_of
-from jax_fused._ops.scan.conv import neighbours
+from jax_fused._ops.scan.conv import configs, neighbours
 from jax_fused._ops.scan.conv.halo import halo
 from jax_fused._ops.scan.conv.options import Options
 from jax_fused._runtime.settings import Backend
-
-_KERNELS = "jax_fused._ops.scan.conv.kernels"
-_OPTIONAL = dict.fromkeys(["bias", "initial_state"])
-_WARPS = 4
-_SPAN = 128  # Steps for one backward program, which writes a part of the weights' gradients.
-_MAPPED_AT_ONCE = 4096
-_SUMMED_AT_ONCE = 512  # Each entry keeps a sum for each row of the weight.
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiles:
-    steps: int
-    channels: int
-
-
-def _tiles(x: jax.Array, entries: int) -> Tiles:
-    channels = min(padded_tile(x.shape[2]), 256)
-    return Tiles(min(entries // channels, padded_tile(x.shape[1]), _SPAN), channels)
 
 
 def forward(
@@ -43,22 +24,17 @@ def forward(
     **arrays: jax.Array,
 ) -> Arrays:
     x, width, marks = arrays["x"], len(arrays["weight"]), marks_of(segment_ids, options.time)
-    (batch, length, channels), tiles = x.shape, _tiles(x, _MAPPED_AT_ONCE)
+    (batch, length, channels), config = x.shape, configs.FORWARD.config(backend, x.shape)
     state = jax.ShapeDtypeStruct((batch, width - 1, channels), x.dtype)
-    first = halo(options.time, marks, width, x, arrays.get("initial_state"))
+    inputs = {
+        **arrays,
+        "initial_state": halo(options.time, marks, width, x, arrays.get("initial_state")),
+        "earlier": None if marks is None else neighbours.earlier(marks, width),
+    }
+    outputs = {"y": like(x), "final_state": state if "final_state" in wanted else None}
+    grid = (batch, cdiv(length, config.block_t), cdiv(channels, config.block_d))
     results = launch(
-        f"{_KERNELS}.forward:causal_conv1d_forward",
-        backend,
-        grid=(batch, cdiv(length, tiles.steps), cdiv(channels, tiles.channels)),
-        inputs={
-            **_OPTIONAL,
-            **arrays,
-            "initial_state": first,
-            "earlier": None if marks is None else neighbours.earlier(marks, width),
-        },
-        outputs={"y": like(x), "final_state": state if "final_state" in wanted else None},
-        constants={"has_silu": options.has_silu, "tiles": tiles},
-        warps=_WARPS,
+        configs.FORWARD, backend, config, grid, inputs, outputs, has_silu=options.has_silu
     )
     return {name: x if name == "y" else options.time.only_on(-1, x) for name, x in results.items()}
 
@@ -89,56 +65,37 @@ def _gradients(
     backend: Backend, options: Options, marks: jax.Array | None, arrays: Arrays
 ) -> Arrays:
     x, width = arrays["x"], len(arrays["weight"])
-    (batch, length, channels), tiles = x.shape, _tiles(x, _SUMMED_AT_ONCE)
-    d_final_state, spans = arrays.pop("d_final_state", None), cdiv(length, _SPAN)
+    (batch, length, channels), config = x.shape, configs.BACKWARD_WEIGHTS.config(backend, x.shape)
+    d_final_state, slices = arrays.pop("d_final_state", None), cdiv(length, config.slice_len)
     # Programs write their parts of a sum side by side. Atomics would vary the bits between runs.
     parts = {
-        f"d_{name}": float32(batch * spans, *arrays[name].shape) if name in arrays else None
+        f"d_{name}": float32(batch * slices, *arrays[name].shape)
         for name in ("weight", "bias")
+        if name in arrays
     }
-    results = launch(
-        f"{_KERNELS}.backward_weights:causal_conv1d_backward_weights",
-        backend,
-        grid=(batch, spans, cdiv(channels, tiles.channels)),
-        inputs={
-            **_OPTIONAL,
-            **arrays,
-            "earlier": None if marks is None else neighbours.earlier(marks, width),
-        },
-        outputs={"d_linear": like(x) if options.has_silu else None, **parts},
-        constants={"span_steps": _SPAN, "tiles": tiles},
-        warps=_WARPS,
-    )
-    slots, tiles = length + (width - 1) * ("initial_state" in arrays), _tiles(x, _MAPPED_AT_ONCE)
-    return {name: results[name].sum(0) for name in parts if name in results} | launch(
-        f"{_KERNELS}.backward_inputs:causal_conv1d_backward_inputs",
-        backend,
-        grid=(batch, cdiv(slots, tiles.steps), cdiv(channels, tiles.channels)),
-        inputs={
-            "weight": arrays["weight"],
-            "later": None if marks is None else neighbours.later(marks, width),
-            "d_linear": results.get("d_linear", arrays["d_y"]),
-            "d_final_state": d_final_state,
-        },
-        outputs={"d_x": like(x), "d_initial_state": like(arrays.get("initial_state"))},
-        constants={"tiles": tiles},
-        warps=_WARPS,
-    )
+    inputs = {**arrays, "earlier": None if marks is None else neighbours.earlier(marks, width)}
+    outputs = {"d_linear": like(x) if options.has_silu else None, **parts}
+    grid = (batch, slices, cdiv(channels, config.block_d))
+    results = launch(configs.BACKWARD_WEIGHTS, backend, config, grid, inputs, outputs)
+
+    config = configs.BACKWARD_INPUTS.config(backend, x.shape)
+    slots = length + (width - 1) * ("initial_state" in arrays)
+    inputs = {
+        "weight": arrays["weight"],
+        "later": None if marks is None else neighbours.later(marks, width),
+        "d_linear": results.get("d_linear", arrays["d_y"]),
+        "d_final_state": d_final_state,
+    }
+    outputs = {"d_x": like(x), "d_initial_state": like(arrays.get("initial_state"))}
+    grid = (batch, cdiv(slots, config.block_t), cdiv(channels, config.block_d))
+    of_inputs = launch(configs.BACKWARD_INPUTS, backend, config, grid, inputs, outputs)
+    return of_inputs | {name: results[name].sum(0) for name in parts}
 
 
 def step(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    batch, channels = arrays["x"].shape
-    tile = min(padded_tile(channels), 1024)
-    return launch(
-        f"{_KERNELS}.step:causal_conv1d_step",
-        backend,
-        grid=(batch, cdiv(channels, tile)),
-        inputs={"bias": None, **arrays},
-        outputs={"y": like(arrays["x"]), "new_state": like(arrays["state"])},
-        constants={"has_silu": options.has_silu, "tile": tile},
-        warps=_WARPS,
-        in_place={"new_state": "state"},
-        only_kept=["new_state"],
-    )
+    x, config = arrays["x"], configs.STEP.config(backend, arrays["x"].shape)
+    grid = (len(x), cdiv(x.shape[1], config.block_d))
+    outputs = {"y": like(x), "new_state": like(arrays["state"])}
+    return launch(configs.STEP, backend, config, grid, arrays, outputs, has_silu=options.has_silu)

@@ -7,7 +7,8 @@ import functools
 
 import jax
 
-from jax_fused._op.derivative import by_op, pulling_back
+from jax_fused._op.apply import apply, by_op
+from jax_fused._op.derivative import pulling_back
 from jax_fused._op.dispatch import Request
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.op import Definition, Op
@@ -35,7 +36,7 @@ def convolve(options: Options, request: Request, keeps_state: bool, arrays: Arra
     results = (Result("y", "btd", dtype), Result("final_state", "bkd", dtype, summed="t"))
     sizes, time = (("k", rows),), options.time
     rule = Rule(operands + _WEIGHTS, results[: 1 + keeps_state], "bd", sizes, "t", time)
-    outputs = Op(_FORWARD, rule, options, request)(_with_wide_weights(arrays))
+    outputs = apply(Op(_FORWARD, rule, options, request), _with_wide_weights(arrays))
     return {name: x if name == "y" else time.summed(x) for name, x in outputs.items()}
 
 
@@ -45,7 +46,7 @@ def step(options: Options, request: Request, arrays: Arrays) -> Arrays:
     dtype = arrays["x"].dtype
     results = (Result("y", "bd", dtype), Result("new_state", "bkd", dtype))
     rule = Rule((Operand("x", "bd"), Operand("state", "bkd"), *_WEIGHTS), results, "bd")
-    return Op(_STEP, rule, options, request)(arrays)
+    return apply(Op(_STEP, rule, options, request), arrays)
 
 
 def _with_wide_weights(arrays: Arrays) -> Arrays:

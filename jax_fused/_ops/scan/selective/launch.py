@@ -13,11 +13,8 @@ from jax_fused._ops.scan.common.documents import marks_of, without_padding
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import inner_dtype, with_length
 from jax_fused._ops.scan.common.time_slices import entering_states
-from jax_fused._ops.scan.selective import tiles as tables
+from jax_fused._ops.scan.selective import configs
 from jax_fused._runtime.settings import Backend
-
-_KERNELS = "jax_fused._ops.scan.selective.kernels"
-_OPTIONAL = dict.fromkeys(["D", "z", "dt_bias", "marks"])
 
 
 def forward(
@@ -31,25 +28,23 @@ def forward(
     arrays = _marked(options, **arrays)
     batch, length, groups, channels = arrays["x"].shape
     state = arrays["A"].shape
-    tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
-    entering = _entering(backend, options, arrays, initial_state, tiles.span, reverse=False)
-    checkpoints = float32(batch, cdiv(length, tables.CHUNK), groups, state[-1], channels)
+    config = configs.FORWARD.config(backend, arrays["x"].shape, state[-1])
+    entering = _entering(backend, options, arrays, initial_state, config.slice_len, reverse=False)
+    checkpoints = float32(batch, cdiv(length, configs.CHUNK), groups, state[-1], channels)
     ungated = jax.ShapeDtypeStruct(arrays["x"].shape, inner_dtype(arrays["x"]))
     results = launch(
-        f"{_KERNELS}.forward:selective_scan_forward",
+        configs.FORWARD,
         backend,
-        grid=(batch, cdiv(length, tiles.span), groups, cdiv(channels, tiles.channels)),
-        inputs={**_OPTIONAL, **arrays, "entering": entering},
-        outputs={
+        config,
+        (batch, cdiv(length, config.slice_len), groups, cdiv(channels, config.block_d)),
+        {**arrays, "entering": entering},
+        {
             "y": like(arrays["x"]),
             "final_state": float32(batch, *state),
             "checkpoints": checkpoints if "checkpoints" in wanted else None,
             "ungated": ungated if "ungated" in wanted else None,
         },
-        constants={"softplus": options.dt_softplus, "tiles": tiles},
-        warps=tiles.warps,
-        stages=tiles.stages,
-        only_kept=["checkpoints", "ungated"],
+        softplus=options.dt_softplus,
     )
     return results | {"final_state": options.time.only_on(-1, results["final_state"])}
 
@@ -66,31 +61,22 @@ def backward(
     del initial_state  # It is the first checkpoint.
     arrays = _marked(options, **arrays)
     batch, length, groups, channels = arrays["x"].shape
-    tiles = tables.backward_tiles(backend.target, arrays["x"].shape, arrays["A"].shape[-1])
-    spans, blocks = cdiv(length, tiles.span), cdiv(channels, tiles.channels)
-    d_entering = _entering(backend, options, arrays, d_final_state, tiles.span, reverse=True)
+    config = configs.BACKWARD.config(backend, arrays["x"].shape, arrays["A"].shape[-1])
+    slices, blocks = cdiv(length, config.slice_len), cdiv(channels, config.block_d)
+    d_entering = _entering(backend, options, arrays, d_final_state, config.slice_len, reverse=True)
     assert d_entering is not None
     arrays |= {"A": arrays["A"].mT, "d_entering": d_entering.mT}
     arrays["BC"] = _side_by_side(arrays.pop("B"), arrays.pop("C"))
     # Programs write their parts of a sum side by side. Atomics would vary the bits between runs.
-    counts = dict.fromkeys(["A", "D", "dt_bias"], batch * spans) | {"BC": blocks}
+    counts = dict.fromkeys(["A", "D", "dt_bias"], batch * slices) | {"BC": blocks}
     parts = {
         f"d_{name}": float32(count, *arrays[name].shape) if name in arrays else None
         for name, count in counts.items()
     }
-    results = launch(
-        f"{_KERNELS}.backward:selective_scan_backward",
-        backend,
-        grid=(batch, spans, groups, blocks),
-        inputs={**_OPTIONAL, "ungated": None, **arrays},
-        outputs={
-            **{f"d_{name}": like(arrays.get(name)) for name in ("x", "dt", "z")},
-            "d_state": like(arrays["d_entering"]),
-            **parts,
-        },
-        constants={"softplus": options.dt_softplus, "tiles": tiles},
-        warps=tiles.warps,
-    )
+    outputs = {f"d_{name}": like(arrays.get(name)) for name in ("x", "dt", "z")}
+    outputs |= {"d_state": like(arrays["d_entering"]), **parts}
+    grid, kernel = (batch, slices, groups, blocks), configs.BACKWARD
+    results = launch(kernel, backend, config, grid, arrays, outputs, softplus=options.dt_softplus)
     gradients = {name: x.sum(0) if name in parts else x for name, x in results.items()}
     d_initial_state = options.time.only_on(0, gradients["d_state"][:, 0].mT)
     gradients |= {"d_A": gradients["d_A"].mT, "d_initial_state": d_initial_state}
@@ -100,9 +86,9 @@ def backward(
 def _side_by_side(B: jax.Array, C: jax.Array) -> jax.Array:
     """From two of [b, t, g, n] to [b, chunks, g, n, 2 * CHUNK]: a row for one warp to read."""
     batch, length, *others = B.shape
-    chunks = cdiv(length, tables.CHUNK)
+    chunks = cdiv(length, configs.CHUNK)
     by_chunk = [
-        with_length(x, chunks * tables.CHUNK, 1).reshape(batch, chunks, tables.CHUNK, *others)
+        with_length(x, chunks * configs.CHUNK, 1).reshape(batch, chunks, configs.CHUNK, *others)
         for x in (B, C)
     ]
     return jnp.moveaxis(jnp.concatenate(by_chunk, 2), 2, -1)
@@ -127,33 +113,27 @@ def _entering(
     options: Options,
     arrays: Arrays,
     first: jax.Array | None,
-    span: int,
+    slice_len: int,
     *,
     reverse: bool,
 ) -> jax.Array | None:
     batch, length, groups, channels = arrays["x"].shape
-    spans, state = cdiv(length, span), arrays["A"].shape
+    slices, state = cdiv(length, slice_len), arrays["A"].shape
 
     def summarise(count: int) -> Arrays:
-        tiles = tables.forward_tiles(backend.target, arrays["x"].shape, state[-1])
+        config = configs.SUMMARY.config(backend, arrays["x"].shape, state[-1])
+        inputs = {name: arrays.get(name) for name in ("x", "dt", "A", "B", "dt_bias", "marks")}
+        if reverse:
+            inputs |= {"x": arrays["d_y"], "B": arrays["C"], "z": arrays.get("z")}
         return launch(
-            f"{_KERNELS}.summary:selective_scan_summary",
+            configs.SUMMARY,
             backend,
-            grid=(batch, count, groups, cdiv(channels, tiles.channels)),
-            inputs={
-                "signal": arrays["d_y" if reverse else "x"],
-                "writer": arrays["C" if reverse else "B"],
-                "z": arrays.get("z") if reverse else None,
-                **{name: arrays.get(name) for name in ("dt", "A", "dt_bias", "marks")},
-            },
-            outputs=dict.fromkeys(["sums", "span_decays"], float32(batch, count, *state)),
-            constants={
-                "softplus": options.dt_softplus,
-                "reverse": reverse,
-                "tiles": dataclasses.replace(tiles, span=span),
-            },
-            warps=tiles.warps,
-            stages=tiles.stages,
+            dataclasses.replace(config, slice_len=slice_len),
+            (batch, count, groups, cdiv(channels, config.block_d)),
+            inputs,
+            dict.fromkeys(["sums", "slice_decays"], float32(batch, count, *state)),
+            softplus=options.dt_softplus,
+            reverse=reverse,
         )
 
-    return entering_states(backend, options.time, first, spans, summarise, reverse=reverse)
+    return entering_states(backend, options.time, first, slices, summarise, reverse=reverse)

@@ -10,7 +10,7 @@ from jax_fused._ops.scan.common.op import Checkpoints, define_scan, run_scan
 from jax_fused._ops.scan.common.operands import SELECTIVE
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.selective import launch, reference
-from jax_fused._ops.scan.selective.tiles import CHUNK
+from jax_fused._ops.scan.selective.configs import CHUNK
 
 _SCAN = define_scan("fused_selective_scan", reference.forward, launch.forward, launch.backward)
 

@@ -15,7 +15,7 @@ from jax_fused._ops.scan.common.reference import (
     scan_shards,
     step_sizes,
 )
-from jax_fused._ops.scan.selective.tiles import CHUNK
+from jax_fused._ops.scan.selective.configs import CHUNK
 
 
 def forward(
@@ -33,15 +33,15 @@ def forward(
     segment_ids: jax.Array | None = None,
 ) -> Arrays:
     marks = marks_of(segment_ids, options.time)
-    signal, B, C = (without_padding(array, marks) for array in (x.astype(A.dtype), B, C))
+    x_wide, B, C = (without_padding(array, marks) for array in (x.astype(A.dtype), B, C))
     if initial_state is None:
         initial_state = jnp.zeros_like(A, shape=(x.shape[0], *A.shape))
 
     def advance(state: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
-        step, signal, B, C, *mark = inputs
+        step, x_wide, B, C, *mark = inputs
         if mark:
             state = jnp.where(mark[0][:, None, None, None] == RESTARTS, 0, state)
-        state = jnp.exp(step[..., None] * A) * state + (step * signal)[..., None] * B[:, :, None]
+        state = jnp.exp(step[..., None] * A) * state + (step * x_wide)[..., None] * B[:, :, None]
         return state, (state * C[:, :, None]).sum(-1)
 
     steps = step_sizes(options, dt, dt_bias, A.dtype, marks)
@@ -50,11 +50,11 @@ def forward(
         restarts = False if marks is None else (marks == RESTARTS).any(1)[:, None, None, None]
         return jnp.where(restarts, -jnp.inf, steps.sum(1)[..., None] * A)
 
-    per_step = [steps, signal, B, C] + ([] if marks is None else [marks])
+    per_step = [steps, x_wide, B, C] + ([] if marks is None else [marks])
     scan = functools.partial(scan_chunks, functools.partial(jax.lax.scan, advance), per_step, CHUNK)
     out, final_state, checkpoints = scan_shards(options.time, scan, initial_state, exponent)
     if D is not None:
-        out += D * signal
+        out += D * x_wide
     return {
         "y": gated(out, z, marks).astype(x.dtype),
         "final_state": final_state,

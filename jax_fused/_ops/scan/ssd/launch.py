@@ -7,25 +7,25 @@ It also applies the gate, in both passes, for which the kernels have no register
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused._kernel.arguments import cdiv
+from jax_fused._kernel.kernel import Kernel
 from jax_fused._kernel.launch import float32, launch
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.scan.common.documents import marks_of, without_padding
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import gated, inner_dtype
 from jax_fused._ops.scan.common.time_slices import entering_states
-from jax_fused._ops.scan.ssd import tiles as tables
+from jax_fused._ops.scan.ssd import configs
 from jax_fused._ops.scan.ssd.decays import running_sums, step_gradients
 from jax_fused._ops.scan.ssd.reference import steps_and_exponents
 from jax_fused._runtime.settings import Backend
 
-_KERNELS = "jax_fused._ops.scan.ssd.kernels"
 _OF_STEPS = ("dt", "A", "dt_bias")
 
 
@@ -37,29 +37,16 @@ class _Call:
     options: Options
     arrays: Arrays
 
+    def config(self, kernel: Kernel[configs.SsdConfig]) -> configs.SsdConfig:
+        return kernel.config(self.backend, self.arrays["x"], self.state[-1])
+
     def launch(
-        self,
-        kernel: str,
-        grid: tuple[int, ...],
-        inputs: Mapping[str, jax.Array | None],
-        outputs: Mapping[str, jax.ShapeDtypeStruct | None],
-        *,
-        tiles: tables.Tiles,
-        **constants: Any,
+        self, kernel: Kernel, grid: tuple[int, ...], inputs: dict, outputs: dict, **constants: Any
     ) -> Arrays:
         assert self.options.precision is not None
-        tf32 = self.backend.uses_tf32(self.arrays["x"].dtype, self.options.precision)
-        return launch(
-            f"{_KERNELS}.{kernel}:ssd_scan_{kernel}",
-            self.backend,
-            grid=grid,
-            inputs={**inputs, **self.pick("decays", "marks")},
-            outputs=outputs,
-            constants={"tf32": tf32, "tiles": tiles, **constants},
-            warps=tiles.warps,
-            stages=tiles.stages,
-            only_kept=["checkpoints"],
-        )
+        constants["tf32"] = self.backend.uses_tf32(self.arrays["x"].dtype, self.options.precision)
+        inputs = inputs | self.pick("decays", "marks")
+        return launch(kernel, self.backend, self.config(kernel), grid, inputs, outputs, **constants)
 
     def pick(self, *names: str) -> dict[str, jax.Array | None]:
         return {name: self.arrays.get(name) for name in names}
@@ -85,11 +72,11 @@ def forward(
     x, marks = arrays["x"], marks_of(arrays.get("segment_ids"), options.time)
     steps = steps_and_exponents(options, marks, **_of_steps(arrays))
     call = _Call(backend, options, _prepared(arrays, marks, *steps))
-    walked = _walk(call, saves="checkpoints" in wanted, reverse=False)
+    scanned = _scan(call, saves="checkpoints" in wanted, reverse=False)
     if "z" not in arrays:
-        return walked
-    y = gated(walked["y"].astype(arrays["A"].dtype), arrays["z"], marks)
-    return walked | {"y": y.astype(x.dtype), "ungated": walked["y"]}
+        return scanned
+    y = gated(scanned["y"].astype(arrays["A"].dtype), arrays["z"], marks)
+    return scanned | {"y": y.astype(x.dtype), "ungated": scanned["y"]}
 
 
 def backward(
@@ -101,9 +88,9 @@ def backward(
     )
     of_gate = _through_gate(arrays, marks)
     call = _Call(backend, options, _prepared(arrays, marks, *steps) | of_gate)
-    walked = _walk(call, saves=True, reverse=True)
-    gradients = {"d_x": walked["y"], "d_initial_state": walked["final_state"]}
-    gradients |= of_gate | _sum_over_heads(call, walked["checkpoints"])
+    scanned = _scan(call, saves=True, reverse=True)
+    gradients = {"d_x": scanned["y"], "d_initial_state": scanned["final_state"]}
+    gradients |= of_gate | _sum_over_heads(call, scanned["checkpoints"])
     d_steps = step_gradients(call.arrays["decays"], gradients, arrays["x"].shape[1])
     gradients |= {f"d_{name}": x for name, x in pull_back(d_steps)[0].items()}
     # Programs wrote their parts of a sum side by side. Atomics would vary the bits between runs.
@@ -133,35 +120,32 @@ def _prepared(
 ) -> Arrays:
     dtype = arrays["x"].dtype
     shared = {name: without_padding(arrays[name], marks).astype(dtype) for name in "BC"}
-    decays = running_sums(step, exponent, tables.chunk_size(dtype, arrays["B"].shape[-1]))
+    decays = running_sums(step, exponent, configs.chunk_size(dtype, arrays["B"].shape[-1]))
     return arrays | shared | {"decays": decays} | ({} if marks is None else {"marks": marks})
 
 
-def _walk(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
+def _scan(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
     arrays, x, time = call.arrays, call.arrays["x"], call.options.time
     batch, _, groups, heads, head_size = x.shape
-    tiles = tables.walk_tiles(call.backend.target, x, call.state[-1])
-    span = tables.chunks_per_span(x, tiles)
-    spans, others = cdiv(call.chunks, span), (groups, heads, cdiv(head_size, tiles.columns))
-    signal, writer, reader, first = (
-        ("d_ungated", "C", "B", "d_final_state") if reverse else ("x", "B", "C", "initial_state")
-    )
-    written = {"signal": arrays[signal], "writer": arrays[writer]}
-    launch_walk = functools.partial(call.launch, tiles=tiles, span_chunks=span, reverse=reverse)
+    config = call.config(configs.SCAN)
+    slices = cdiv(call.chunks, config.slice_chunks)
+    others = (groups, heads, cdiv(head_size, config.block_p))
+    written = {"x": arrays["d_ungated" if reverse else "x"], "B": arrays["C" if reverse else "B"]}
+    first = arrays.get("d_final_state" if reverse else "initial_state")
 
     def summarise(count: int) -> Arrays:
         outputs = {
             "sums": float32(batch, count, *call.state),
-            "span_decays": float32(batch, count, groups, heads),
+            "slice_decays": float32(batch, count, groups, heads),
         }
-        return launch_walk("summary", (batch, count, *others), written, outputs)
+        return call.launch(
+            configs.SUMMARY, (batch, count, *others), written, outputs, reverse=reverse
+        )
 
     inputs = written | {
-        "reader": arrays[reader],
+        "C": arrays["B" if reverse else "C"],
         "D": arrays.get("D"),
-        "entering": entering_states(
-            call.backend, time, arrays.get(first), spans, summarise, reverse=reverse
-        ),
+        "entering": entering_states(call.backend, time, first, slices, summarise, reverse=reverse),
     }
     checkpoints = jax.ShapeDtypeStruct((batch, call.chunks, *call.state), inner_dtype(x))
     is_gated = "z" in arrays and not reverse
@@ -170,31 +154,31 @@ def _walk(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
         "final_state": float32(batch, *call.state),
         "checkpoints": checkpoints if saves else None,
     }
-    walked = launch_walk("walk", (batch, spans, *others), inputs, outputs)
-    return walked | {"final_state": time.only_on(0 if reverse else -1, walked["final_state"])}
+    scanned = call.launch(configs.SCAN, (batch, slices, *others), inputs, outputs, reverse=reverse)
+    return scanned | {"final_state": time.only_on(0 if reverse else -1, scanned["final_state"])}
 
 
 def _sum_over_heads(call: _Call, d_checkpoints: jax.Array) -> Arrays:
     arrays, (groups, heads, head_size, state_size) = call.arrays, call.state
-    x, target = arrays["x"], call.backend.target
+    x = arrays["x"]
     chunks = (len(x), call.chunks, groups)
-    parts = tables.head_parts(heads, math.prod(chunks))
+    parts = configs.head_splits(call.backend, heads, math.prod(chunks))
     inputs = call.pick("x", "B", "C", "d_ungated")
 
-    tiles = tables.pair_tiles(target, x, state_size)
-    by_step = call.parts_by_step(cdiv(head_size, tiles.columns))
+    config = call.config(configs.BACKWARD_PAIRS)
+    by_step = call.parts_by_step(cdiv(head_size, config.block_p))
     outputs = {
         "d_overlaps": jax.ShapeDtypeStruct(
-            (parts, *chunks, tiles.chunk, tiles.chunk), inner_dtype(x)
+            (parts, *chunks, config.chunk, config.chunk), inner_dtype(x)
         ),
         "d_D": float32(len(x) * call.chunks, *arrays["D"].shape) if "D" in arrays else None,
         **dict.fromkeys(["d_step", "d_exponent"], by_step),
     }
-    of_pairs = call.launch("backward_pairs", (*chunks, parts), inputs, outputs, tiles=tiles)
+    of_pairs = call.launch(configs.BACKWARD_PAIRS, (*chunks, parts), inputs, outputs)
 
-    tiles = tables.state_tiles(target, x, state_size)
-    n_blocks = cdiv(state_size, tiles.state)
-    by_step = call.parts_by_step(cdiv(head_size, tiles.columns) * n_blocks)
+    config = call.config(configs.BACKWARD_STATES)
+    n_blocks = cdiv(state_size, config.block_n)
+    by_step = call.parts_by_step(cdiv(head_size, config.block_p) * n_blocks)
     inputs |= call.pick("checkpoints")
     inputs |= {"d_checkpoints": d_checkpoints, "d_overlaps": of_pairs["d_overlaps"]}
     outputs = {
@@ -202,4 +186,4 @@ def _sum_over_heads(call: _Call, d_checkpoints: jax.Array) -> Arrays:
         **dict.fromkeys(["from_start", "to_end"], by_step),
     }
     grid = (*chunks, parts, n_blocks)
-    return of_pairs | call.launch("backward_states", grid, inputs, outputs, tiles=tiles)
+    return of_pairs | call.launch(configs.BACKWARD_STATES, grid, inputs, outputs)

@@ -10,7 +10,7 @@ from jax_fused._ops.scan.common.op import Checkpoints, define_scan, run_scan
 from jax_fused._ops.scan.common.operands import SSD
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.ssd import launch, reference
-from jax_fused._ops.scan.ssd.tiles import chunk_size
+from jax_fused._ops.scan.ssd.configs import chunk_size
 
 _SCAN = define_scan("fused_ssd_scan", reference.forward, launch.forward, launch.backward)
 

@@ -17,7 +17,7 @@ from jax_fused._ops.scan.common.reference import (
     scan_shards,
     step_sizes,
 )
-from jax_fused._ops.scan.ssd.tiles import chunk_size
+from jax_fused._ops.scan.ssd.configs import chunk_size
 
 _RESTART = -1e4  # An exponent whose decay is exactly 0. `jax.debug_infs` would stop at -inf.
 
@@ -49,25 +49,25 @@ def forward(
     segment_ids: jax.Array | None = None,
 ) -> Arrays:
     marks = marks_of(segment_ids, options.time)
-    signal, B, C = (without_padding(array, marks) for array in (x.astype(A.dtype), B, C))
+    x_wide, B, C = (without_padding(array, marks) for array in (x.astype(A.dtype), B, C))
     step, exponent = steps_and_exponents(options, marks, dt, A, dt_bias)
     if initial_state is None:
         initial_state = jnp.zeros_like(A, shape=(x.shape[0], *x.shape[2:], B.shape[-1]))
-    gate = gated(jnp.ones_like(signal), z, marks)
+    gate = gated(jnp.ones_like(x_wide), z, marks)
     # A cotangent times a large gate may overflow, and a product would take that to other documents.
     # So the gate's size goes into the products' weights, which are selected.
     gain = jax.lax.stop_gradient(jnp.abs(gate).max(-1, initial=1))
     scan = functools.partial(
         scan_chunks,
         functools.partial(_advance, options),
-        [exponent, step, gain, signal, B, C] + ([] if marks is None else [marks]),
+        [exponent, step, gain, x_wide, B, C] + ([] if marks is None else [marks]),
         chunk_size(x.dtype, B.shape[-1]),
     )
     out, final_state, checkpoints = scan_shards(
         options.time, scan, initial_state, lambda: exponent.sum(1)
     )
     if D is not None:
-        out += D * signal * gain[..., None]
+        out += D * x_wide * gain[..., None]
     return {
         "y": without_padding(out * (gate / gain[..., None]), marks).astype(x.dtype),
         "final_state": final_state,
@@ -81,17 +81,17 @@ def _advance(options: Options, state: jax.Array, chunk: tuple) -> tuple[jax.Arra
 
     A state or a product may overflow. Selections keep that from other documents, in both passes.
     """
-    exponent, step, gain, signal, B, C, *marks = chunk
+    exponent, step, gain, x_wide, B, C, *marks = chunk
     product = functools.partial(jnp.einsum, precision=options.precision)
     i, j = np.indices((len(exponent), len(exponent), 1, 1, 1))[:2]
     # A sum for each j: differences of one running sum would lose small steps after a large one.
     between = jnp.where(i >= j, jnp.exp(jnp.where(i > j, exponent[:, None], 0).cumsum(0)), 0)
     since_start, until_end = jnp.exp(exponent.cumsum(0))[..., None], between[-1][..., None]
     weights = decayed(product("ibgn,jbgn->ijbg", C, B)[..., None], between) * step * gain[:, None]
-    out = product("ijbge,jbgep->ibgep", jnp.where(between == 0, 0, weights), signal)
+    out = product("ijbge,jbgep->ibgep", jnp.where(between == 0, 0, weights), x_wide)
     if marks:  # Only the chunk's first document reads the state, and only its last writes it.
         document = (marks[0] == RESTARTS).cumsum(0)[..., None, None]
         B, C = jnp.where(document == document[-1], B, 0), jnp.where(document == 0, C, 0)
     out += decayed(product("ibgn,bgepn->ibgep", C, state), since_start * gain[..., None])
-    added = product("jbgep,jbgn->bgepn", decayed(step[..., None] * signal, until_end), B)
+    added = product("jbgep,jbgn->bgepn", decayed(step[..., None] * x_wide, until_end), B)
     return decayed(state, since_start[-1][..., None]) + added, out

@@ -4,7 +4,8 @@ import functools
 
 import jax
 
-from jax_fused._op.derivative import by_op, pulling_back
+from jax_fused._op.apply import apply, by_op
+from jax_fused._op.derivative import pulling_back
 from jax_fused._op.dispatch import Request
 from jax_fused._op.groups import merge_groups
 from jax_fused._op.op import Definition, Op
@@ -35,5 +36,5 @@ def step(
         Result("new_state", factors.state, arrays["state"].dtype),
     )
     rule = Rule(factors.operands("state"), results, SPLIT)
-    outputs = Op(_definition(name), rule, options, request)(arrays)
+    outputs = apply(Op(_definition(name), rule, options, request), arrays)
     return merge_groups(outputs["y"], 1), merge_groups(outputs["new_state"], 1)

@@ -21,12 +21,12 @@ def forward(
     z: jax.Array | None = None,
     dt_bias: jax.Array | None = None,
 ) -> Arrays:
-    signal, step = x.astype(state.dtype), step_sizes(options, dt, dt_bias, state.dtype)
+    x_wide, step = x.astype(state.dtype), step_sizes(options, dt, dt_bias, state.dtype)
     if x.ndim > dt.ndim:  # In Mamba-2, a head has one step and one rate.
         step, A = step[..., None], A[..., None, None]
     B, C = (jnp.expand_dims(array.astype(state.dtype), range(2, x.ndim)) for array in (B, C))
-    state = jnp.exp(step[..., None] * A) * state + (step * signal)[..., None] * B
+    state = jnp.exp(step[..., None] * A) * state + (step * x_wide)[..., None] * B
     out = (state * C).sum(-1)
     if D is not None:
-        out += D * signal
+        out += D * x_wide
     return {"y": gated(out, z).astype(x.dtype), "new_state": state}

@@ -48,8 +48,8 @@ def silu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def through_silu(gradient: tl.tensor, x: tl.tensor) -> tl.tensor:
     """The gradient of x, from that of `silu(x)`."""
-    opening = sigmoid(x)
-    return gradient * opening * (1 + x * (1 - opening))
+    gate = sigmoid(x)
+    return gradient * gate * (1 + x * (1 - gate))
 
 
 @triton.jit

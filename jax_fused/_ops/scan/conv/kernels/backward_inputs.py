@@ -24,15 +24,15 @@ def causal_conv1d_backward_inputs(
     d_final_state: View,
     d_x: View,
     d_initial_state: View,
-    tiles: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     width: tl.constexpr = weight.layout.shape[0]
     first_slot: tl.constexpr = width if d_initial_state is None else 1
     last_slot: tl.constexpr = width + d_x.layout.shape[1]  # The final state is its window.
     batch, chunk, block = coordinates(grid, tl.program_id(0))
-    own = (first_slot + chunk * tiles.steps + tl.arange(0, tiles.steps))[:, None]
-    channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
-    d_input = tl.zeros([tiles.steps, tiles.channels], tl.float32)
+    own = (first_slot + chunk * config.block_t + tl.arange(0, config.block_t))[:, None]
+    channel = (block * config.block_d + tl.arange(0, config.block_d))[None, :]
+    d_input = tl.zeros([config.block_t, config.block_d], tl.float32)
     for distance in tl.static_range(width):
         slot = neighbour(later, batch, own, distance)
         d_out = load_rows(d_linear, batch, slot - width, channel)

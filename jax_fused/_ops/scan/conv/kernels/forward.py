@@ -7,11 +7,11 @@ from jax_fused._device.addressing import coordinates, store
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import silu
 from jax_fused._ops.scan.conv.kernels.window import (
+    convolve_window,
     load_inputs,
     load_weights,
     load_window,
     neighbour,
-    weighed,
 )
 
 
@@ -26,15 +26,15 @@ def causal_conv1d_forward(
     y: View,
     final_state: View,
     has_silu: tl.constexpr,
-    tiles: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     width: tl.constexpr = weight.layout.shape[0]
     batch, chunk, block = coordinates(grid, tl.program_id(0))
-    time = (chunk * tiles.steps + tl.arange(0, tiles.steps))[:, None]
-    channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
+    time = (chunk * config.block_t + tl.arange(0, config.block_t))[:, None]
+    channel = (block * config.block_d + tl.arange(0, config.block_d))[None, :]
     weights, offset = load_weights(weight, bias, channel)
     inputs, is_real = load_window(x, initial_state, earlier, batch, time, channel, width)
-    out = weighed(inputs, weights, offset)
+    out = convolve_window(inputs, weights, offset)
     if has_silu:
         out = silu(out)
     store(y, (batch, time, channel), tl.where(is_real, out, 0.0))

@@ -6,7 +6,7 @@ import triton.language as tl
 from jax_fused._device.addressing import coordinates, load, store
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import silu
-from jax_fused._ops.scan.conv.kernels.window import load_weights, weighed
+from jax_fused._ops.scan.conv.kernels.window import convolve_window, load_weights
 
 
 @triton.jit
@@ -19,17 +19,17 @@ def causal_conv1d_step(
     y: View,
     new_state: View,
     has_silu: tl.constexpr,
-    tile: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     rows: tl.constexpr = state.layout.shape[1]
     batch, block = coordinates(grid, tl.program_id(0))
-    channel = block * tile + tl.arange(0, tile)
+    channel = block * config.block_d + tl.arange(0, config.block_d)
     inputs: tl.tuple = ()
     for k in tl.static_range(rows):
         inputs = inputs + (load(state, (batch, k, channel)).to(tl.float32),)
     inputs = inputs + (load(x, (batch, channel)).to(tl.float32),)
     weights, offset = load_weights(weight, bias, channel)
-    out = weighed(inputs, weights, offset)
+    out = convolve_window(inputs, weights, offset)
     store(y, (batch, channel), silu(out) if has_silu else out)
     tl.debug_barrier()  # Several threads may read one entry, and the new state takes its place.
     for k in tl.static_range(rows):

@@ -73,9 +73,9 @@ def load_weights(weight: View, bias: View, channel: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def weighed(inputs: tl.tuple, weights: tl.tuple, bias: tl.tensor) -> tl.tensor:
+def convolve_window(inputs: tl.tuple, weights: tl.tuple, bias: tl.tensor) -> tl.tensor:
     """A window's output, before its activation."""
-    total = bias + weights[0] * inputs[0]
+    acc = bias + weights[0] * inputs[0]
     for k in tl.static_range(1, len(weights)):
-        total += weights[k] * inputs[k]
-    return total
+        acc += weights[k] * inputs[k]
+    return acc

@@ -1,4 +1,4 @@
-"""Scan backward: each program takes a block of channels through a span, last chunk first.
+"""Scan backward: each program takes a block of channels through a slice, last chunk first.
 
 It recomputes a chunk's states from the checkpoint before it, then carries their gradient back. All
 of a chunk's states would not fit in registers, so it takes one slice of n at a time, and the
@@ -14,7 +14,7 @@ import triton.language as tl
 from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import bounds
+from jax_fused._ops.scan.common.kernels.time_slices import slice_bounds
 from jax_fused._ops.scan.common.kernels.tokens import (
     RESTARTS,
     load_marks,
@@ -87,29 +87,35 @@ def selective_scan_backward(
     d_dt_bias: View,
     d_state: View,
     softplus: tl.constexpr,
-    tiles: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     length: tl.constexpr = x.layout.shape[1]
     state_size: tl.constexpr = A.layout.shape[1]
-    batch, span, group, block = coordinates(grid, tl.program_id(0))
-    first_chunk, end = bounds(span, tiles.span // tiles.steps, checkpoints.layout.shape[1])
-    part = batch * grid.shape[1] + span
+    batch, time_slice, group, block = coordinates(grid, tl.program_id(0))
+    first_chunk, end = slice_bounds(
+        time_slice, config.slice_len // config.block_t, checkpoints.layout.shape[1]
+    )
+    part = batch * grid.shape[1] + time_slice
     # Hiding the alignment keeps all of a channel's steps in one thread, from load to store.
-    channel = tl.multiple_of(block * tiles.channels + tl.arange(0, tiles.channels), 1)[None, :]
-    in_row = tl.arange(0, 2 * tiles.steps)
+    channel = tl.multiple_of(block * config.block_d + tl.arange(0, config.block_d), 1)[None, :]
+    in_row = tl.arange(0, 2 * config.block_t)
     bias, skip = load_or_zero(dt_bias, (group, channel)), load_or_zero(D, (group, channel))
-    d_D_sum = tl.zeros([tiles.channels], tl.float32)
-    d_bias_sum = tl.zeros([tiles.channels], tl.float32)
-    for start in range(0, state_size, tiles.state):
-        in_state = (group, (start + tl.arange(0, tiles.state))[:, None], channel)
-        store(d_state, (batch, span) + in_state, load(d_entering, (batch, span) + in_state))
-        store(d_A, (part,) + in_state, tl.zeros([tiles.state, tiles.channels], tl.float32))
+    d_D_sum = tl.zeros([config.block_d], tl.float32)
+    d_bias_sum = tl.zeros([config.block_d], tl.float32)
+    for start in range(0, state_size, config.block_n):
+        in_state = (group, (start + tl.arange(0, config.block_n))[:, None], channel)
+        store(
+            d_state,
+            (batch, time_slice) + in_state,
+            load(d_entering, (batch, time_slice) + in_state),
+        )
+        store(d_A, (part,) + in_state, tl.zeros([config.block_n, config.block_d], tl.float32))
 
     for done in tl.range(end - first_chunk, num_stages=1):  # A prefetch would read stale gradients.
         chunk = end - 1 - done
-        time = (chunk * tiles.steps + tl.arange(0, tiles.steps))[:, None]
+        time = (chunk * config.block_t + tl.arange(0, config.block_t))[:, None]
         by_channel, mark = (batch, time, group, channel), load_marks(marks, batch, time)
-        signal = load_real(x, by_channel, mark)
+        x_tile = load_real(x, by_channel, mark)
         step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
         d_out = load(d_y, by_channel).to(tl.float32)
         if z is not None:
@@ -118,41 +124,42 @@ def selective_scan_backward(
             store(d_z, by_channel, without_padding(d_gate, mark))
             d_out *= silu(gate)
         d_out = without_padding(d_out, mark)
-        d_D_sum += tl.sum(d_out * signal, 0)
+        d_D_sum += tl.sum(d_out * x_tile, 0)
 
-        d_drive_parts = tl.zeros([tiles.steps, tiles.state, tiles.channels], tl.float32)
+        d_drive_parts = tl.zeros([config.block_t, config.block_n, config.block_d], tl.float32)
         d_step_parts = tl.zeros_like(d_drive_parts)
         tl.debug_barrier()  # Other threads may have written what this one reads next.
         for start in tl.range(
-            0, state_size, tiles.state, num_stages=loop_stages(x.layout, tiles.stages)
+            0,
+            state_size,
+            config.block_n,
+            num_stages=loop_stages(x.layout, config.state_loop_stages),
         ):
-            n = start + tl.arange(0, tiles.state)
+            n = start + tl.arange(0, config.block_n)
             in_state, in_chunk = (group, n[:, None], channel), (batch, chunk, group)
-            in_span, in_part = (batch, span) + in_state, (part,) + in_state
+            in_span, in_part = (batch, time_slice) + in_state, (part,) + in_state
             rates = load(A, in_state)[None, :, :]
-            into_state, from_state = _halves(load(BC, in_chunk + (n[None, :], in_row[:, None])))
-            from_state = from_state[:, :, None]
+            B_tile, C_tile = _halves(load(BC, in_chunk + (n[None, :], in_row[:, None])))
+            C_tile = C_tile[:, :, None]
             first = load(checkpoints, (batch, chunk) + in_state)[None, :, :]
-            states, decays, restarts = advance(
-                first, rates * LOG2_E, step, mark, signal, into_state
-            )
+            states, decays, restarts = advance(first, rates * LOG2_E, step, mark, x_tile, B_tile)
 
             d_last = load(d_state, in_span)[None, :, :]
-            from_outputs = unstack(d_out[:, None, :] * from_state)
+            from_outputs = unstack(d_out[:, None, :] * C_tile)
             d_first, d_states, d_exponents = _retreat(
                 d_last, from_outputs, decays, restarts, first, states
             )
-            d_B, d_C = d_states * (step * signal)[:, None, :], stack(states) * d_out[:, None, :]
+            d_B, d_C = d_states * (step * x_tile)[:, None, :], stack(states) * d_out[:, None, :]
             in_block = (block,) + in_chunk + (n[:, None], in_row[None, :])
             store(d_BC, in_block, _sum_over_channels(d_B, d_C))
             store(d_state, in_span, tl.sum(d_first, 0))
             store(d_A, in_part, load(d_A, in_part) + tl.sum(d_exponents * step[:, None, :], 0))
-            d_drive_parts += d_states * into_state[:, :, None]
+            d_drive_parts += d_states * B_tile[:, :, None]
             d_step_parts += d_exponents * rates
 
         d_drive = tl.sum(d_drive_parts, 1)
         store(d_x, by_channel, d_drive * step + d_out * skip)
-        d_step = d_drive * signal + tl.where(mark == RESTARTS, 0.0, tl.sum(d_step_parts, 1))
+        d_step = d_drive * x_tile + tl.where(mark == RESTARTS, 0.0, tl.sum(d_step_parts, 1))
         if softplus:  # The slope is 0 at padding and past the end, as the step is.
             d_step *= softplus_slope(step)
         else:

@@ -1,4 +1,4 @@
-"""Scan forward: each program carries the state of a block of channels through a span of time."""
+"""Mamba's scan (Gu and Dao, 2023): a program takes some channels through a time slice."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import bounds
+from jax_fused._ops.scan.common.kernels.time_slices import slice_bounds
 from jax_fused._ops.scan.common.kernels.tokens import (
     load_marks,
     load_or_zero,
@@ -14,8 +14,8 @@ from jax_fused._ops.scan.common.kernels.tokens import (
     silu,
     without_padding,
 )
+from jax_fused._ops.scan.selective.configs import CHUNK
 from jax_fused._ops.scan.selective.kernels.steps import advance, stack, step_size
-from jax_fused._ops.scan.selective.tiles import CHUNK
 
 _CHUNK = tl.constexpr(CHUNK)
 
@@ -38,35 +38,37 @@ def selective_scan_forward(
     checkpoints: View,
     ungated: View,
     softplus: tl.constexpr,
-    tiles: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     length: tl.constexpr = x.layout.shape[1]
-    batch, span, group, block = coordinates(grid, tl.program_id(0))
-    first, end = bounds(span, tiles.span, length)
-    channel = (block * tiles.channels + tl.arange(0, tiles.channels))[None, :]
-    n = tl.arange(0, tiles.state)
+    batch, time_slice, group, block = coordinates(grid, tl.program_id(0))
+    first, end = slice_bounds(time_slice, config.slice_len, length)
+    channel = (block * config.block_d + tl.arange(0, config.block_d))[None, :]
+    n = tl.arange(0, config.block_n)
     in_state = (group, channel, n[:, None])
     rates = (load(A, in_state) * LOG2_E)[None, :, :]
     bias, skip = load_or_zero(dt_bias, (group, channel)), load_or_zero(D, (group, channel))
     state = tl.zeros_like(rates)
     if entering is not None:
-        state = load(entering, (batch, span) + in_state)[None, :, :]
+        state = load(entering, (batch, time_slice) + in_state)[None, :, :]
 
-    for start in tl.range(first, end, tiles.steps, num_stages=loop_stages(x.layout, tiles.stages)):
+    for start in tl.range(
+        first, end, config.block_t, num_stages=loop_stages(x.layout, config.num_stages)
+    ):
         if checkpoints is not None:
             if start % _CHUNK.value == 0:
                 chunk = start // _CHUNK.value
                 store(checkpoints, (batch, chunk, group, n[:, None], channel), tl.sum(state, 0))
-        time = (start + tl.arange(0, tiles.steps))[:, None]
+        time = (start + tl.arange(0, config.block_t))[:, None]
         by_channel, by_n = (batch, time, group, channel), (batch, time, group, n[None, :])
         mark = load_marks(marks, batch, time)
-        signal = load_real(x, by_channel, mark)
+        x_tile = load_real(x, by_channel, mark)
         step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
-        states, _, _ = advance(state, rates, step, mark, signal, load(B, by_n))
-        state = states[tiles.steps - 1]
+        states, _, _ = advance(state, rates, step, mark, x_tile, load(B, by_n))
+        state = states[config.block_t - 1]
         out = tl.sum(stack(states) * load(C, by_n)[:, :, None], 1)
         if D is not None:
-            out += skip * signal
+            out += skip * x_tile
         if ungated is not None:
             store(ungated, by_channel, out)
         if z is not None:

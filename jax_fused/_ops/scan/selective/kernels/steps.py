@@ -58,16 +58,16 @@ def advance(
     rates: tl.tensor,
     step: tl.tensor,
     mark: tl.tensor,
-    signal: tl.tensor,
+    x: tl.tensor,
     B: tl.tensor,
 ) -> tl.tuple:
     """Returns the state after each step, each step's decay, and whether it starts a document.
 
-    `state` and `rates`, which is A * log2(e), are [1, n, channels]. `step` and `signal` are
+    `state` and `rates`, which is A * log2(e), are [1, n, channels]. `step` and `x` are
     [steps, channels], `mark` is [steps, 1] and B is [steps, n].
     """
     factors = decay(step[:, None, :] * rates)
-    decays, inputs = unstack(factors), unstack((step * signal)[:, None, :] * B[:, :, None])
+    decays, inputs = unstack(factors), unstack((step * x)[:, None, :] * B[:, :, None])
     marks = unstack(tl.broadcast_to(mark.to(tl.float32)[:, :, None], factors.shape))
     states: tl.tuple = ()
     restarts: tl.tuple = ()

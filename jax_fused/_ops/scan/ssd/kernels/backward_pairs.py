@@ -31,7 +31,7 @@ def _passing(
 
 @triton.jit
 def _sum_over_time(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """Of their product. The matrix units do it without an exchange between warps."""
+    """Of their product. The tensor cores do it without an exchange between warps."""
     column = tl.arange(0, first.shape[1])
     products = dot(tl.trans(first), second, None, False)
     return tl.sum(tl.where(column[:, None] == column[None, :], products, 0.0), 1)
@@ -51,34 +51,34 @@ def ssd_scan_backward_pairs(
     d_exponent: View,
     d_D: View,
     tf32: tl.constexpr,
-    tiles: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     heads: tl.constexpr = x.layout.shape[3] // grid.shape[3]
     blocks: tl.constexpr = d_step.layout.shape[0]
     is_packed: tl.constexpr = marks is not None
     batch, chunk, group, part = coordinates(grid, tl.program_id(0))
-    steps = tl.arange(0, tiles.chunk)
-    time = (chunk * tiles.chunk + steps)[:, None]
-    by_n = (batch, time, group, tl.arange(0, tiles.state)[None, :])
+    steps = tl.arange(0, config.chunk)
+    time = (chunk * config.chunk + steps)[:, None]
+    by_n = (batch, time, group, tl.arange(0, config.block_n)[None, :])
     is_real = load_marks(marks, batch, time) != PADDING
     overlaps = dot(load(B, by_n), tl.trans(load(C, by_n)), None, tf32)
-    total = tl.zeros_like(overlaps)
+    acc = tl.zeros_like(overlaps)
 
-    for item in tl.range(heads * blocks, num_stages=loop_stages(x.layout, tiles.stages)):
+    for item in tl.range(heads * blocks, num_stages=loop_stages(x.layout, config.num_stages)):
         head, block = part * heads + item // blocks, item % blocks
-        column = block * tiles.columns + tl.arange(0, tiles.columns)
+        column = block * config.block_p + tl.arange(0, config.block_p)
         by_column, at = (batch, time, group, head, column[None, :]), (batch, group, head, chunk)
-        signal, d_out = load(x, by_column, when=is_real), load(d_ungated, by_column, when=is_real)
+        x_tile, d_out = load(x, by_column, when=is_real), load(d_ungated, by_column, when=is_real)
         rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
         shares = between(rows, columns, True)
-        pairs = decayed(dot(signal, tl.trans(d_out), None, tf32), shares, is_packed)
-        total += pairs * rows.size
+        pairs = decayed(dot(x_tile, tl.trans(d_out), None, tf32), shares, is_packed)
+        acc += pairs * rows.size
         is_apart = shares == 0 if is_packed else False  # Products between documents may overflow.
         paths, by_step = tl.where(is_apart, 0.0, pairs * overlaps), (block,) + at + (steps,)
         store(d_step, by_step, tl.sum(paths, 1))
-        store(d_exponent, by_step, _passing(paths * rows.size, is_apart, signal.dtype, tf32))
+        store(d_exponent, by_step, _passing(paths * rows.size, is_apart, x_tile.dtype, tf32))
         if d_D is not None:
             in_chunk = (batch * grid.shape[1] + chunk, group, head, column)
-            store(d_D, in_chunk, _sum_over_time(signal, d_out))
+            store(d_D, in_chunk, _sum_over_time(x_tile, d_out))
 
-    store(d_overlaps, (part, batch, chunk, group, steps[:, None], steps[None, :]), total)
+    store(d_overlaps, (part, batch, chunk, group, steps[:, None], steps[None, :]), acc)

@@ -42,45 +42,45 @@ def ssd_scan_backward_states(
     from_start: View,
     to_end: View,
     tf32: tl.constexpr,
-    tiles: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """`from_start` has the paths to each output, and `to_end` from each input, per unit step."""
     heads: tl.constexpr = x.layout.shape[3] // grid.shape[3]
     blocks: tl.constexpr = to_end.layout.shape[0] // grid.shape[4]
     is_packed: tl.constexpr = marks is not None
     batch, chunk, group, part, n_block = coordinates(grid, tl.program_id(0))
-    steps = tl.arange(0, tiles.chunk)
-    time = (chunk * tiles.chunk + steps)[:, None]
-    n = (n_block * tiles.state + tl.arange(0, tiles.state))[None, :]
+    steps = tl.arange(0, config.chunk)
+    time = (chunk * config.chunk + steps)[:, None]
+    n = (n_block * config.block_n + tl.arange(0, config.block_n))[None, :]
     by_n, is_real = (batch, time, group, n), load_marks(marks, batch, time) != PADDING
-    writer, reader = load(B, by_n), load(C, by_n)
+    B_tile, C_tile = load(B, by_n), load(C, by_n)
     pairs = load(d_overlaps, (part, batch, chunk, group, steps[:, None], steps[None, :]))
-    zeros = tl.zeros([tiles.chunk, tiles.state], tl.float32)
-    d_writer = dot_of_wide_left(pairs, reader, zeros, tf32)
-    d_reader = dot_of_wide_left(tl.trans(pairs), writer, zeros, tf32)
+    zeros = tl.zeros([config.chunk, config.block_n], tl.float32)
+    dB_acc = dot_of_wide_left(pairs, C_tile, zeros, tf32)
+    dC_acc = dot_of_wide_left(tl.trans(pairs), B_tile, zeros, tf32)
 
-    for item in tl.range(heads * blocks, num_stages=loop_stages(x.layout, tiles.stages)):
+    for item in tl.range(heads * blocks, num_stages=loop_stages(x.layout, config.num_stages)):
         head, block = part * heads + item // blocks, item % blocks
-        column = block * tiles.columns + tl.arange(0, tiles.columns)
+        column = block * config.block_p + tl.arange(0, config.block_p)
         by_column, at = (batch, time, group, head, column[None, :]), (batch, group, head, chunk)
         in_chunk = (batch, chunk, group, head, column[:, None], n)
         by_step = (n_block * blocks + block,) + at + (steps[:, None],)
         state, d_state = load(checkpoints, in_chunk), load(d_checkpoints, in_chunk)
         rows = steps_as_rows(decays, at)
 
-        narrow, factor = narrowed(d_state, writer.dtype)
+        narrow, factor = narrowed(d_state, B_tile.dtype)
         d_written = dot(load(x, by_column, when=is_real), narrow, None, tf32) * factor
-        d_writer += decayed(d_written, rows.until_end * rows.size, is_packed)
-        store(to_end, by_step, decayed(_sum_over_n(d_written, writer), rows.until_end, is_packed))
-        narrow, factor = narrowed(state, writer.dtype)
+        dB_acc += decayed(d_written, rows.until_end * rows.size, is_packed)
+        store(to_end, by_step, decayed(_sum_over_n(d_written, B_tile), rows.until_end, is_packed))
+        narrow, factor = narrowed(state, B_tile.dtype)
         d_read = dot(load(d_ungated, by_column, when=is_real), narrow, None, tf32) * factor
-        d_reader += decayed(d_read, since_start(rows), is_packed)
+        dC_acc += decayed(d_read, since_start(rows), is_packed)
         # A path through the whole chunk passes the same steps as one to its last output.
         through = tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
         through = decayed(through, across(decays, at), is_packed)
-        at_last = tl.where(steps[:, None] == tiles.chunk - 1, through, 0.0)
-        to_outputs = decayed(_sum_over_n(d_read, reader), since_start(rows), is_packed)
+        at_last = tl.where(steps[:, None] == config.chunk - 1, through, 0.0)
+        to_outputs = decayed(_sum_over_n(d_read, C_tile), since_start(rows), is_packed)
         store(from_start, by_step, to_outputs + at_last)
 
-    store(d_B, (part,) + by_n, d_writer)
-    store(d_C, (part,) + by_n, d_reader)
+    store(d_B, (part,) + by_n, dB_acc)
+    store(d_C, (part,) + by_n, dC_acc)

@@ -1,7 +1,7 @@
 """One chunk of time as matrix products. The state is [columns, n], and tiles are [steps, ...].
 
 The state's gradient obeys the scan's own recurrence, backwards in time and with B and C swapped.
-So a `writer` puts values into the state and a `reader` takes them out, in either direction.
+So in either direction, the array called B writes to the state, and the one called C reads it.
 
 `decays` is from `running_sums`, and `at` is (batch, group, head, chunk).
 """
@@ -83,13 +83,13 @@ def _excess(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot_of_wide_left(a: tl.tensor, b: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+def dot_of_wide_left(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
     """`dot`, where the float32 `a` may pass the range of b's dtype. Each row has its own scale."""
     if b.dtype == tl.float16:
         excess = _excess(a, 1)
-        return dot(a * (1 / excess), b, total * (1 / excess), tf32) * excess
+        return dot(a * (1 / excess), b, acc * (1 / excess), tf32) * excess
     else:
-        return dot(a, b, total, tf32)
+        return dot(a, b, acc, tf32)
 
 
 @triton.jit
@@ -103,14 +103,14 @@ def narrowed(b: tl.tensor, dtype: tl.constexpr, axis: tl.constexpr = None) -> tl
 
 
 @triton.jit
-def write(
+def update_state(
     kept: tl.tensor,
-    signal: tl.tensor,
-    writer: tl.tensor,
+    x: tl.tensor,
+    B: tl.tensor,
     columns: Steps,
     reverse: tl.constexpr,
     tf32: tl.constexpr,
 ) -> tl.tensor:
-    """The state after the chunk: what is `kept` of it, and shares of `signal` [columns, steps]."""
+    """The state after the chunk: what is `kept` of it, and shares of `x` [columns, steps]."""
     shares = since_start(columns) if reverse else columns.until_end * columns.size
-    return dot_of_wide_left(signal.to(tl.float32) * shares, writer, kept, tf32)
+    return dot_of_wide_left(x.to(tl.float32) * shares, B, kept, tf32)

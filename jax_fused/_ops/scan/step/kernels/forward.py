@@ -26,11 +26,11 @@ def scan_step(
     softplus: tl.constexpr,
     lowest: tl.constexpr,
     highest: tl.constexpr,
-    tiles: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     batch, group, head, block = coordinates(grid, tl.program_id(0))
-    n = tl.arange(0, tiles.state)[None, :]
-    in_weights = (group, head, (block * tiles.rows + tl.arange(0, tiles.rows))[:, None])
+    n = tl.arange(0, config.block_n)[None, :]
+    in_weights = (group, head, (block * config.block_p + tl.arange(0, config.block_p))[:, None])
     by_row, by_n = (batch,) + in_weights, (batch, group, n)
     tile = load(state, by_row + (n,))
     step = load_broadcast(dt, by_row).to(tl.float32)
@@ -40,11 +40,11 @@ def scan_step(
         step = precise_softplus(step)
     if lowest is not None:
         step = tl.where(step < lowest, lowest, tl.where(step > highest, highest, step))
-    signal, rates = load(x, by_row).to(tl.float32), load_broadcast(A, in_weights + (n,)) * LOG2_E
-    tile = decay(step * rates) * tile + (step * signal) * load(B, by_n).to(tl.float32)
+    x_tile, rates = load(x, by_row).to(tl.float32), load_broadcast(A, in_weights + (n,)) * LOG2_E
+    tile = decay(step * rates) * tile + (step * x_tile) * load(B, by_n).to(tl.float32)
     out = tl.sum(tile * load(C, by_n).to(tl.float32), 1, keep_dims=True)
     if D is not None:
-        out += load(D, in_weights) * signal
+        out += load(D, in_weights) * x_tile
     if z is not None:
         out *= silu(load(z, by_row).to(tl.float32))
     store(y, by_row, out)

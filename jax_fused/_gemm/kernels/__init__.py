@@ -1,0 +1,1 @@
+"""Device code for the GEMM. Importing a module here imports Triton."""

@@ -1,0 +1,71 @@
+"""Decodes a tile of w, in registers, from its `WeightFormat` to the dtype of x."""
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import load
+
+
+@triton.jit
+def _from_e4m3(bits: tl.tensor, dtype: tl.constexpr, is_native: tl.constexpr) -> tl.tensor:
+    if is_native:  # Triton 3.9 has a slow way from float16 to bfloat16.
+        via: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.float32
+        return bits.to(tl.float8e4nv, bitcast=True).to(via)
+    else:
+        # In float16's fields, the same bits are a number 2^8 times smaller, subnormals included.
+        magnitude = (bits & 0x7F).to(tl.int32)
+        half = (magnitude << 7) | ((bits & 0x80).to(tl.int32) << 8)
+        half = tl.where(magnitude == 0x7F, 0x7E00, half)  # NaN.
+        return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+# Each puts the low bytes of two int16 into floats' mantissas: fewer instructions than a conversion.
+_TO_BFLOAT16 = tl.constexpr(  # (128 + the low 7 bits) - (128 + the sign bit)
+    """{ .reg .b32 low, sign, one;
+    lop3.b32 low, $1, 0x007F007F, 0x43004300, 0xEA;
+    lop3.b32 sign, $1, 0x00800080, 0xC300C300, 0xEA;
+    mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, low, one, sign; }"""
+)
+_TO_FLOAT16 = tl.constexpr(  # (1152 + the value) - 1152
+    """{ .reg .b32 shifted, offset;
+    lop3.b32 shifted, $1, 0x00FF00FF, 0x64806480, 0x6A;
+    mov.b32 offset, 0x64806480; sub.f16x2 $0, shifted, offset; }"""
+)
+
+
+@triton.jit
+def _two_at_once(assembly: tl.constexpr, pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.inline_asm_elementwise(assembly, "=r,r", [pairs], dtype.value, True, 2)
+
+
+@triton.jit
+def unpair(
+    pairs: tl.tensor, product: tl.tuple, w_format: tl.constexpr, problem: tl.constexpr
+) -> tl.tuple:
+    """The even columns and the odd ones, as bytes or already in x's dtype."""
+    byte: tl.constexpr = product.w.data.dtype.element_ty
+    dtype: tl.constexpr = product.x.data.dtype.element_ty
+    if problem.has_ptx and w_format == "int8" and dtype.primitive_bitwidth == 16:
+        assembly: tl.constexpr = _TO_BFLOAT16 if dtype == tl.bfloat16 else _TO_FLOAT16
+        swapped = _two_at_once("prmt.b32 $0, $1, 0, 0x2301;", pairs, tl.int16)
+        return _two_at_once(assembly, pairs, dtype), _two_at_once(assembly, swapped, dtype)
+    else:
+        return pairs.to(byte), (pairs >> 8).to(byte)
+
+
+@triton.jit
+def decode(
+    tile: tl.tensor, product: tl.tuple, at: tl.tuple, w_format: tl.constexpr, problem: tl.constexpr
+) -> tl.tensor:
+    """w's entries `at` these indices, in x's dtype. `output_scales` has the rest."""
+    dtype: tl.constexpr = product.x.data.dtype.element_ty
+    if w_format == "fp8_e4m3":
+        tile = _from_e4m3(tile, dtype, problem.has_fp8)
+    else:
+        tile = tile.to(dtype)  # It is exact, and Triton's way to bfloat16 is its only fast one.
+    if product.input_scales is not None:
+        tile = tile.to(tl.float32) * load(product.input_scales, (at[0],)).to(tl.float32)
+    if product.scales is not None:
+        if problem.transposed:
+            tile = tile.to(tl.float32) * load(product.scales, (at[1],)).to(tl.float32)
+    return tile.to(dtype)

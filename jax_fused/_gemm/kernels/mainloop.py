@@ -1,0 +1,101 @@
+"""The portable main loop: one tile of `x @ w`, over a range of K."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import load, load_pairs
+from jax_fused._device.numerics import dot
+from jax_fused._gemm.kernels.formats import decode, unpair
+
+
+class Product(NamedTuple):
+    """Each is a `View`, and a scale may be None. With `token_scales`, x is int8 too."""
+
+    x: Any
+    w: Any
+    scales: Any
+    input_scales: Any
+    token_scales: Any
+
+
+@triton.jit
+def zeros(product: Product, shape: tl.constexpr) -> tl.tensor:
+    return tl.zeros(shape, tl.float32 if product.token_scales is None else tl.int32)
+
+
+@triton.jit
+def _add_step(
+    acc: tl.tensor, left: tl.tensor, weights: tl.tensor, problem: tl.constexpr
+) -> tl.tensor:
+    if left.dtype == tl.int8:
+        return tl.dot(left, weights, acc, out_dtype=tl.int32)
+    else:
+        return dot(left, weights, acc, problem.tf32)
+
+
+@triton.jit
+def weight_indices(k_idx: tl.tensor, columns: tl.tensor, problem: tl.constexpr) -> tl.tuple:
+    if problem.transposed:
+        return columns[None, :], k_idx[:, None]
+    else:
+        return k_idx[:, None], columns[None, :]
+
+
+@triton.jit
+def add_product(
+    acc: tl.tensor,
+    product: Product,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    block_k: tl.constexpr,
+    w_format: tl.constexpr,
+    problem: tl.constexpr,
+) -> tl.tensor:
+    for start in range(first, end, block_k):
+        k_idx = tl.multiple_of(start, block_k) + tl.arange(0, block_k)
+        at = weight_indices(k_idx, columns, problem)
+        weights = decode(load(product.w, at), product, at, w_format, problem)
+        left = load(product.x, (rows[:, None], k_idx[None, :]))
+        acc = _add_step(acc, left, weights, problem)
+    return acc
+
+
+@triton.jit
+def paired_product(
+    product: Product,
+    rows: tl.tensor,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    block_k: tl.constexpr,
+    problem: tl.constexpr,
+) -> tl.tensor:
+    """For 8-bit columns two at a time, since the matrix loads transpose only 16 bits."""
+    even = zeros(product, (rows.shape[0], pairs.shape[0]))
+    odd = tl.zeros_like(even)
+    for start in range(first, end, block_k):
+        k_idx = tl.multiple_of(start, block_k) + tl.arange(0, block_k)
+        at = (k_idx[:, None], pairs[None, :])
+        left = load(product.x, (rows[:, None], k_idx[None, :]))
+        low, high = unpair(load_pairs(product.w, at[0], at[1]), product, problem.w_format, problem)
+        even = _add_step(even, left, decode(low, product, at, problem.w_format, problem), problem)
+        odd = _add_step(odd, left, decode(high, product, at, problem.w_format, problem), problem)
+    return tl.interleave(even, odd)
+
+
+@triton.jit
+def output_scales(
+    product: Product, rows: tl.tensor, columns: tl.tensor, problem: tl.constexpr
+) -> tl.tensor:
+    """What the sums still have to be multiplied by."""
+    factors = 1.0
+    if product.token_scales is not None:
+        factors *= load(product.token_scales, (rows,))[:, None]
+    if product.scales is not None:
+        if not problem.transposed:
+            factors *= load(product.scales, (columns,)).to(tl.float32)[None, :]
+    return factors

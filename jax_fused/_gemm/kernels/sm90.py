@@ -1,0 +1,407 @@
+"""The GEMM for Hopper: persistent and warp-specialised, with TMA and wgmma.
+
+The low-rank update is only more steps of the main loop: tiles of `hidden` and `b` follow those of
+`x` and `w` through the same pipelines. With dropout they go first, so that they are masked alone.
+A tile's output is stored while the next tile's first steps run.
+
+Given `a`, the first few CTAs to arrive are projectors, which compute `hidden = scale * (x @ a)` for
+the others. They use the SMs that the waves of tiles leave idle. As a launch of its own, that
+product would be memory-bound, and the tensor cores would wait for it.
+
+Warp roles, in both kinds of CTA
+    Producer, 1 warp: loads the left and right operands with TMA.
+    Consumer, 4 or 8 warps: runs the wgmma main loop and the epilogue, and stores with TMA.
+
+Barriers                  arrives                  waits
+    pipelines[i].full     TMA                      consumer
+    pipelines[i].empty    consumer                 producer
+    ready[row tile]       a projector's consumer   other CTAs' producers, before they load `hidden`
+
+Budget
+    Shared memory holds `stages` tiles of each operand, and one staging tile. The largest config
+    takes 4 x (16 + 32) + 32 of 227 KiB, and so stores its output in two halves.
+    Registers per thread: 40 for the producer. The consumer has the rest.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from jax_fused._device.sm90.flags import arrival_order, set_flag, wait_flag
+from jax_fused._device.sm90.pipeline import (
+    allocate_pipeline,
+    allocate_tiles,
+    consumer_release,
+    consumer_wait,
+    producer_load,
+    store_tile,
+)
+from jax_fused._device.sm90.wgmma import accumulator_layout, materialize_as
+from jax_fused._device.view import Layout, View
+from jax_fused._gemm.kernels.dropout import Noise, apply_dropout
+from jax_fused._gemm.kernels.scheduler import tile_origin
+
+
+@gluon.constexpr_function
+def _k_steps(left: Layout, block_k: int) -> int:
+    return (left.shape[1] + block_k - 1) // block_k
+
+
+@gluon.jit
+def _load_product(
+    factors: gl.tuple,
+    pipelines: gl.tuple,
+    state: gl.tensor,
+    work: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> gl.tensor:
+    for k_idx in range(0, factors[0].layout.shape[1], config.block_k):
+        producer_load(pipelines[0], state, factors[0], (row, k_idx), work)
+        if problem.transposed:
+            producer_load(pipelines[1], state, factors[1], (column, k_idx), work)
+        else:
+            producer_load(pipelines[1], state, factors[1], (k_idx, column), work)
+        state += 1
+    return state
+
+
+@gluon.jit
+def _start_step(
+    acc: gl.base_value,
+    pipelines: gl.tuple,
+    state: gl.tensor,
+    problem: gl.constexpr,
+    adds: gl.constexpr,
+) -> Any:
+    left, right = consumer_wait(pipelines[0], state), consumer_wait(pipelines[1], state)
+    if problem.transposed:
+        right = right.permute((1, 0))
+    return warpgroup_mma(left, right, acc, use_acc=adds, is_async=True)
+
+
+@gluon.jit
+def _advance(
+    running: gl.base_value,
+    pipelines: gl.tuple,
+    state: gl.tensor,
+    steps: gl.constexpr,
+    problem: gl.constexpr,
+) -> gl.tuple:
+    """Starts more steps. Before and after, the step at `state` is the one that is running."""
+    for _ in range(steps):
+        running = _start_step(running, pipelines, state + 1, problem, True)
+        warpgroup_mma_wait(1, deps=[running])
+        consumer_release(pipelines[0], state)
+        consumer_release(pipelines[1], state)
+        state += 1
+    return running, state
+
+
+@gluon.jit
+def _finish(
+    running: gl.base_value,
+    pipelines: gl.tuple,
+    state: gl.tensor,
+    steps: gl.constexpr,
+    problem: gl.constexpr,
+) -> gl.tuple:
+    """The accumulator after so many more steps, and the next product's pipeline state."""
+    running, state = _advance(running, pipelines, state, steps, problem)
+    acc = warpgroup_mma_wait(0, deps=[running])
+    consumer_release(pipelines[0], state)
+    consumer_release(pipelines[1], state)
+    return acc, state + 1
+
+
+_PROJECTION_STAGES = gl.constexpr(8)
+
+
+@gluon.jit
+def _projectors(config: gl.constexpr) -> gl.tensor:
+    """How many CTAs project. A MIG slice may run far fewer than were planned."""
+    return gl.minimum(config.projector_ctas, gl.num_programs(0) // 2)
+
+
+@gluon.jit
+def _projection_tile(grid: gl.constexpr, item: gl.tensor, ready: View) -> gl.tuple:
+    """A work item of its vmap element, and its tile of rows."""
+    row_tiles: gl.constexpr = ready.layout.size - 1
+    return item // row_tiles * grid.shape[0], item % row_tiles
+
+
+@gluon.jit
+def _projection_producer(
+    grid: gl.constexpr,
+    cta: gl.tensor,
+    x: View,
+    a: View,
+    ready: View,
+    pipelines: gl.tuple,
+    count: gl.constexpr,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    state = 0
+    for item in range(cta, count, _projectors(config)):
+        work, tile = _projection_tile(grid, item, ready)
+        state = _load_product(
+            (x, a), pipelines, state, work, tile * config.block_m, 0, problem, config
+        )
+
+
+@gluon.jit
+def _projection_consumer(
+    grid: gl.constexpr,
+    cta: gl.tensor,
+    hidden: View,
+    ready: View,
+    pipelines: gl.tuple,
+    count: gl.constexpr,
+    steps: gl.constexpr,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = accumulator_layout(config.num_warps, config.block_k)
+    staging = allocate_tiles(hidden, 1).index(0)
+    state = 0
+    for item in range(cta, count, _projectors(config)):
+        work, tile = _projection_tile(grid, item, ready)
+        acc = gl.zeros([config.block_m, config.block_k], gl.float32, layout)
+        running = _start_step(acc, pipelines, state, problem, False)
+        acc, state = _finish(running, pipelines, state, steps - 1, problem)
+        store_tile(hidden, (tile * config.block_m, 0), work, staging, acc * problem.scale)
+        set_flag(ready, tile, work)
+
+
+@gluon.jit
+def _project(
+    grid: gl.constexpr,
+    cta: gl.tensor,
+    x: View,
+    a: View,
+    hidden: View,
+    ready: View,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    """The rank is at most `block_k`."""
+    count: gl.constexpr = grid.total // grid.shape[0] * (ready.layout.size - 1)
+    steps: gl.constexpr = _k_steps(x.layout, config.block_k)
+    pipelines = (
+        allocate_pipeline(x, _PROJECTION_STAGES, 1),
+        allocate_pipeline(a, _PROJECTION_STAGES, 1),
+    )
+    gl.warp_specialize(
+        [
+            (
+                _projection_consumer,
+                (grid, cta, hidden, ready, pipelines, count, steps, problem, config),
+            ),
+            (_projection_producer, (grid, cta, x, a, ready, pipelines, count, problem, config)),
+        ],
+        [1],
+        [40],
+    )
+
+
+@gluon.jit
+def _tile_range(grid: gl.constexpr, cta: gl.tensor, config: gl.constexpr) -> gl.tuple:
+    """The range of this CTA's tiles, counted over all vmap elements."""
+    count: gl.constexpr = grid.total // grid.shape[0] * (grid.shape[0] - config.projector_ctas)
+    return cta - _projectors(config), count, gl.num_programs(0) - _projectors(config)
+
+
+@gluon.jit
+def _work_item(grid: gl.constexpr, tile: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    """Each element's grid ends with items that are only there to start the projectors."""
+    return tile + tile // (grid.shape[0] - config.projector_ctas) * config.projector_ctas
+
+
+@gluon.jit
+def _producer(
+    grid: gl.constexpr,
+    cta: gl.tensor,
+    products: gl.tuple,
+    ready: View,
+    pipelines: gl.tuple,
+    output: gl.constexpr,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    state = 0
+    first, count, stride = _tile_range(grid, cta, config)
+    for tile in range(first, count, stride):
+        work = _work_item(grid, tile, config)
+        row, column = tile_origin(grid, work, output, config)
+        for product in gl.static_range(len(products)):
+            if ready is not None and product == 1:
+                wait_flag(ready, row // config.block_m, work)
+            state = _load_product(
+                products[product], pipelines, state, work, row, column, problem, config
+            )
+
+
+@gluon.jit
+def _write_part(
+    y: View,
+    at: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    tile: gl.tensor,
+    part: gl.constexpr,
+) -> None:
+    """`at` is a row, a column and a work item. Half a staging tile leaves room for more loads."""
+    width: gl.constexpr = staging.shape[2]
+    if width < tile.shape[1]:
+        tile = gl.split(tile.reshape([tile.shape[0], 2, width]).permute((0, 2, 1)))[part]
+    tma.store_wait(0)
+    store_tile(y, (at[0], at[1] + part * width), at[2], staging, tile)
+
+
+@gluon.jit
+def _consumer(
+    grid: gl.constexpr,
+    cta: gl.tensor,
+    epilogue_args: gl.tuple,
+    noise: Noise,
+    y: View,
+    total: View,
+    pipelines: gl.tuple,
+    masked_steps: gl.constexpr,
+    steps: gl.constexpr,
+    epilogue: gl.constexpr,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = accumulator_layout(config.num_warps, config.block_n)
+    staging = allocate_tiles(y, 1).index(0)
+    state = 0
+    first, count, stride = _tile_range(grid, cta, config)
+    # A tile is written while the next one's first steps run. The first write misses y.
+    done = gl.zeros([config.block_m, config.block_n], staging.dtype, layout)
+    done_at = (gl.to_tensor(y.layout.shape[0]), gl.to_tensor(0), gl.to_tensor(0))
+    first_steps: gl.constexpr = masked_steps if masked_steps > 0 else steps
+    between: gl.constexpr = min(config.epilogue_subtiles, first_steps) - 1
+    for tile in range(first, count, stride):
+        work = _work_item(grid, tile, config)
+        row, column = tile_origin(grid, work, y.layout, config)
+        acc = gl.zeros([config.block_m, config.block_n], gl.float32, layout)
+        running = _start_step(acc, pipelines, state, problem, False)
+        _write_part(y, done_at, staging, done, 0)
+        if config.epilogue_subtiles == 2:
+            running, state = _advance(running, pipelines, state, between, problem)
+            _write_part(y, done_at, staging, done, 1)
+        acc, state = _finish(running, pipelines, state, first_steps - 1 - between, problem)
+        columns = column + gl.arange(0, config.block_n, gl.SliceLayout(0, layout))
+        rows = row + gl.arange(0, config.block_m, gl.SliceLayout(1, layout))
+        if masked_steps > 0:
+            acc = apply_dropout(acc, noise, rows[:, None], columns[None, :], work, problem)
+            running = _start_step(acc, pipelines, state, problem, True)
+            acc, state = _finish(running, pipelines, state, steps - masked_steps - 1, problem)
+        done_at = (row, column, work)
+        if total is not None:
+            for part in gl.static_range(config.epilogue_subtiles):
+                _write_part(total, done_at, staging, acc.to(staging.dtype), part)
+        loaded = epilogue.load(epilogue_args, rows, columns, work)
+        acc = epilogue.apply(acc, epilogue_args, loaded, epilogue)
+        done = materialize_as(acc, staging.dtype)
+    for part in gl.static_range(config.epilogue_subtiles):
+        _write_part(y, done_at, staging, done, part)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _multiply_tiles(
+    grid: gl.constexpr,
+    cta: gl.tensor,
+    x: View,
+    w: View,
+    hidden: View,
+    ready: View,
+    b: View,
+    epilogue_args: gl.tuple,
+    noise: Noise,
+    y: View,
+    total: View,
+    epilogue: gl.constexpr,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    update_steps: gl.constexpr = 0 if hidden is None else _k_steps(hidden.layout, config.block_k)
+    masked_steps: gl.constexpr = 0 if noise.token_noise is None else update_steps
+    steps: gl.constexpr = _k_steps(x.layout, config.block_k) + update_steps
+    if hidden is None:
+        products = ((x, w),)
+    elif masked_steps > 0:
+        products = ((hidden, b), (x, w))
+    else:
+        products = ((x, w), (hidden, b))
+    pipelines = (allocate_pipeline(x, config.stages, 1), allocate_pipeline(w, config.stages, 1))
+    gl.warp_specialize(
+        [
+            (
+                _consumer,
+                (
+                    grid,
+                    cta,
+                    epilogue_args,
+                    noise,
+                    y,
+                    total,
+                    pipelines,
+                    masked_steps,
+                    steps,
+                    epilogue,
+                    problem,
+                    config,
+                ),
+            ),
+            (_producer, (grid, cta, products, ready, pipelines, y.layout, problem, config)),
+        ],
+        [1],
+        [40],
+    )
+
+
+@gluon.jit
+def gemm_sm90(
+    grid: gl.constexpr,
+    x: View,
+    w: View,
+    a: View,
+    hidden: View,
+    ready: View,
+    b: View,
+    epilogue_args: gl.tuple,
+    noise: Noise,
+    y: View,
+    total: View,
+    epilogue: gl.constexpr,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    """With `a`, `hidden` is an output, and `ready` has a flag for each tile of it, and one more."""
+    cta = gl.program_id(0) if a is None else arrival_order(ready)
+    if a is not None and cta < _projectors(config):
+        _project(grid, cta, x, a, hidden, ready, problem, config)
+    else:
+        _multiply_tiles(
+            grid,
+            cta,
+            x,
+            w,
+            hidden,
+            ready,
+            b,
+            epilogue_args,
+            noise,
+            y,
+            total,
+            epilogue,
+            problem,
+            config,
+        )

@@ -1,0 +1,190 @@
+"""Plans and launches the GEMM for one shard. rule.py has the shapes."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._gemm import choice, configs, reference
+from jax_fused._gemm.epilogues import BiasActivation, Epilogue
+from jax_fused._gemm.formats import format_of
+from jax_fused._gemm.options import Options
+from jax_fused._gemm.problem import Size, base_inputs, for_rows, problem_for, size_of, with_rows
+from jax_fused._gemm.quantized import QuantizedWeight
+from jax_fused._gemm.rule import BASE, EPILOGUE, NOISE
+from jax_fused._kernel.arguments import cdiv
+from jax_fused._kernel.launch import float32, launch
+from jax_fused._op.rule import Arrays
+from jax_fused._runtime.settings import Backend
+from jax_fused._runtime.targets import TMA_MULTIPLE
+
+Projection = Callable[[Options, Arrays], jax.Array]  # Computes `hidden`.
+
+
+def matmul(
+    backend: Backend,
+    options: Options,
+    wanted: Collection[str],
+    arrays: Arrays,
+    project: Projection = reference.project,
+) -> Arrays:
+    """What `reference.forward` computes, by `gemm` unless the default leaves it to XLA."""
+    if not choice.runs_matmul(backend, size_of(options, arrays), "x_int8" in arrays):
+        return reference.forward(dataclasses.replace(options, rounds_products=True), **arrays)
+    leading, arrays = arrays["x"].shape[:-1], with_rows(backend, arrays)
+    epilogue = BiasActivation(activation=options.activation)
+    epilogue_args = {name: arrays[name] for name in EPILOGUE if name in arrays}
+    results = gemm(backend, options, wanted, arrays, epilogue, epilogue_args, project)
+    return {name: x.reshape(*leading, x.shape[1]) for name, x in results.items()}
+
+
+def gemm(
+    backend: Backend,
+    options: Options,
+    wanted: Collection[str],
+    arrays: Arrays,
+    epilogue: Epilogue,
+    epilogue_args: Arrays,
+    project: Projection = reference.project,
+) -> Arrays:
+    """`y = epilogue(x @ w + hidden @ b)` for a matrix x, and `hidden` and `total` if `wanted`.
+
+    `project` is called where no GEMM kernel computes `hidden` itself.
+    """
+    size = size_of(options, arrays)
+    if configs.SPLIT_K.supports(backend, size):
+        return _split_k(backend, options, wanted, arrays, epilogue, epilogue_args)
+    if choice.widens_base(backend, arrays):
+        arrays = _with_wide_base(arrays)
+        size = size_of(options, arrays)
+    on_sm90 = configs.SM90.supports(backend, arrays["w"])
+    results = {}
+    if size.rank and not (on_sm90 and _sm90_projects(backend, options, size)):
+        results["hidden"] = project(options, arrays)
+    if results or not size.rank:
+        options = dataclasses.replace(options, scale=1.0)  # Other scales can share the binary.
+    inputs = epilogue_args | _update_inputs(options, arrays | results)
+    y = jax.ShapeDtypeStruct((size.rows, size.outputs), arrays["x"].dtype)
+    outputs = {"y": y, "total": y if "total" in wanted else None}
+    run = _sm90 if on_sm90 else _portable
+    return results | run(backend, options, arrays, inputs, outputs, epilogue)
+
+
+def _with_wide_base(arrays: Arrays) -> Arrays:
+    # Tied to x, or XLA would write out every layer's base at once, and keep it for both passes.
+    x, base = jax.lax.optimization_barrier((arrays["x"], [arrays.get(name) for name in BASE]))
+    others = {name: array for name, array in arrays.items() if name not in BASE}
+    return others | {"x": x, "w": QuantizedWeight(*base).dequantize(x.dtype)}
+
+
+def _sm90_projects(backend: Backend, options: Options, size: Size) -> bool:
+    return not options.dropout_rate and configs.SM90.config(backend, size).projector_ctas > 0
+
+
+def _update_inputs(options: Options, arrays: Arrays) -> Arrays:
+    """Only a backward pass masks the update itself."""
+    inputs = _among(arrays, *NOISE) if options.transposed else {}
+    if "b" in arrays:
+        inputs["b"] = _pad_rank(arrays["b"].astype(arrays["x"].dtype), int(options.transposed))
+    if "hidden" in arrays:
+        inputs["hidden"] = _pad_rank(arrays["hidden"], 1)
+    return inputs
+
+
+def _among(arrays: Arrays, *names: str) -> Arrays:
+    return {name: arrays[name] for name in names if name in arrays}
+
+
+def _pad_rank(array: jax.Array, axis: int) -> jax.Array:
+    padding = [(0, 0), (0, 0)]
+    padding[axis] = (0, -array.shape[axis] % TMA_MULTIPLE)
+    return jnp.pad(array, padding)
+
+
+def _portable(
+    backend: Backend,
+    options: Options,
+    arrays: Arrays,
+    inputs: dict,
+    outputs: dict,
+    epilogue: Epilogue,
+) -> Arrays:
+    size, kernel = size_of(options, arrays), configs.PORTABLE
+    config = kernel.config(backend, size, "scales" in arrays or "token_noise" in inputs)
+    problem = problem_for(backend, options, arrays["x"].dtype, format_of(arrays["w"]))
+    grid, inputs = (config.tile_count(size),), base_inputs(arrays) | inputs
+    return launch(
+        kernel, backend, config, grid, inputs, outputs, epilogue=epilogue, problem=problem
+    )
+
+
+def _sm90(
+    backend: Backend,
+    options: Options,
+    arrays: Arrays,
+    inputs: dict,
+    outputs: dict,
+    epilogue: Epilogue,
+) -> Arrays:
+    size, dtype = size_of(options, arrays), arrays["x"].dtype
+    config, inputs = configs.SM90.config(backend, size), _among(arrays, "x", "w") | inputs
+    if size.rank and "hidden" not in inputs:
+        inputs["a"] = _pad_rank(arrays["a"].astype(dtype), 0 if options.transposed else 1)
+        rank = cdiv(size.rank, TMA_MULTIPLE) * TMA_MULTIPLE
+        outputs["hidden"] = jax.ShapeDtypeStruct((size.rows, rank), dtype)
+        outputs["ready"] = jax.ShapeDtypeStruct((cdiv(size.rows, config.block_m) + 1,), jnp.int32)
+    else:
+        config = dataclasses.replace(config, projector_ctas=0)
+    results = launch(
+        configs.SM90,
+        backend,
+        config,
+        (config.tile_count(size) + config.projector_ctas,),
+        inputs,
+        outputs,
+        epilogue=dataclasses.replace(epilogue, approximate=True),
+        problem=problem_for(backend, options, dtype),
+    )
+    if results.pop("ready", None) is not None:
+        results["hidden"] = results["hidden"][:, : size.rank]
+    return results
+
+
+def _split_k(
+    backend: Backend,
+    options: Options,
+    wanted: Collection[str],
+    arrays: Arrays,
+    epilogue: Epilogue,
+    epilogue_args: Arrays,
+) -> Arrays:
+    x, size, options = arrays["x"], size_of(options, arrays), for_rows(options, arrays["x"])
+    problem = problem_for(backend, options, x.dtype, format_of(arrays["w"]))
+    constants: dict = {"epilogue": epilogue, "problem": problem}
+    shared, noise = _among(arrays, "b") | epilogue_args, _among(arrays, *NOISE)
+
+    config = configs.SPLIT_K.config(backend, size, options)
+    splits, is_int8 = cdiv(size.inputs, config.k_per_split), "x_int8" in arrays
+    column_tiles = cdiv(size.outputs, config.block_n) + cdiv(size.rank, config.block_r)
+    grid: tuple[int, ...] = (splits, column_tiles, cdiv(size.rows, config.block_m))
+    inputs: dict = base_inputs(arrays) | {"unrounded": x if is_int8 else None} | _among(arrays, "a")
+    inputs |= shared | ({} if options.transposed else noise)
+    acc_dtype = jnp.int32 if is_int8 else jnp.float32
+    outputs = {
+        "base_parts": jax.ShapeDtypeStruct((splits, size.rows, size.outputs), acc_dtype),
+        "hidden_parts": float32(splits, size.rows, size.rank) if size.rank else None,
+    }
+    parts = launch(configs.SPLIT_K, backend, config, grid, inputs, outputs, **constants)
+
+    reduce = configs.REDUCE.config(backend, size)
+    grid = (cdiv(size.outputs, reduce.block_n), cdiv(size.rows, reduce.block_m))
+    inputs = {**_among(arrays, "scales", "token_scales"), **parts, **shared}
+    inputs |= noise if options.transposed else {}
+    widths = {"y": size.outputs, "hidden": size.rank, "total": size.outputs}
+    outputs = {
+        name: jax.ShapeDtypeStruct((size.rows, width), x.dtype)
+        for name, width in widths.items()
+        if name in wanted
+    }
+    return launch(configs.REDUCE, backend, reduce, grid, inputs, outputs, **constants)

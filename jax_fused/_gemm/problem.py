@@ -1,0 +1,87 @@
+"""What the GEMM's launches share: the constants that kernels read, and the base's arrays."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._gemm.formats import DENSE, WeightFormat, format_of
+from jax_fused._gemm.options import Options
+from jax_fused._gemm.rule import BASE
+from jax_fused._op import checks, dropout
+from jax_fused._op.rule import Arrays
+from jax_fused._runtime.settings import Backend
+
+EXACT_ROWS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    transposed: bool
+    tf32: bool
+    scale: float  # For the kernels that multiply by a.
+    w_format: str
+    dropout_threshold: int
+    has_fp8: bool
+    has_ptx: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """Of one shard's product as the kernels see it: a backward pass swaps inputs and outputs."""
+
+    rows: int
+    inputs: int
+    outputs: int
+    rank: int  # 0 without an adapter.
+    x_bytes: int  # Of one entry.
+    w_bytes: int
+
+
+def with_rows(backend: Backend, arrays: Arrays) -> Arrays:
+    """The leading dimensions, which every operand but a weight has, become one."""
+    leading = arrays["x"].shape[:-1]
+    return arrays | {
+        name: x.reshape(math.prod(leading), *x.shape[len(leading) :])
+        for name, x in arrays.items()
+        if name not in backend.weights
+    }
+
+
+def size_of(options: Options, arrays: Arrays) -> Size:
+    x, w, axis = arrays["x"], arrays["w"], -2 if options.transposed else -1
+    rank = arrays["a"].shape[axis] if "a" in arrays else 0
+    rows, inputs = math.prod(x.shape[:-1]), x.shape[-1]
+    return Size(rows, inputs, w.shape[axis], rank, x.dtype.itemsize, w.dtype.itemsize)
+
+
+def for_rows(options: Options, x: jax.Array) -> Options:
+    """XLA does not round a single row's float32 to TF32, and a few rows gain nothing by it."""
+    is_few = checks.exceeds(EXACT_ROWS + 1, math.prod(x.shape[:-1]))
+    if is_few and x.dtype == jnp.float32:
+        return dataclasses.replace(options, precision=jax.lax.Precision.HIGHEST)
+    return options
+
+
+def problem_for(
+    backend: Backend, options: Options, dtype: Any, w_format: WeightFormat = DENSE
+) -> Problem:
+    return Problem(
+        transposed=options.transposed,
+        tf32=backend.uses_tf32(dtype, options.precision),
+        scale=options.scale,
+        w_format=w_format.name,
+        dropout_threshold=dropout.threshold(options.dropout_rate),
+        has_fp8=backend.target.platform == "cuda" and backend.target.capability >= 89,
+        has_ptx=backend.target.platform == "cuda" and not backend.interpreted,
+    )
+
+
+def base_inputs(arrays: Arrays) -> dict[str, jax.Array | None]:
+    """The fields of the portable kernels' `Product`."""
+    inputs = {name: arrays.get(name) for name in ("x", *BASE, "token_scales")}
+    if "x_int8" in arrays:  # It holds the input scales already.
+        inputs |= {"x": arrays["x_int8"], "input_scales": None}
+    return inputs | {"w": format_of(arrays["w"]).as_stored(arrays["w"])}

@@ -1,0 +1,33 @@
+"""Matches a call's arrays to the parameters of its kernel."""
+
+from typing import Any, NamedTuple
+
+from jax_fused._device.view import View
+from jax_fused._kernel import compat
+from jax_fused._kernel.arguments import KernelCall
+
+
+class Signature(NamedTuple):
+    kernel: Any
+    arrays: list[str]  # Every array that it takes, in order.
+    bundles: dict[str, Any]  # The parameters that take several, and the named tuple for each.
+
+
+def signature_of(call: KernelCall) -> Signature:
+    """A supplied device function may declare the named tuple of a parameter that it shares."""
+    kernel, *supplied = map(compat.kernel_named, (call.kernel, *call.device_functions))
+    annotations = [item for x in (kernel, *supplied) for item in x.fn.__annotations__.items()]
+    bundles = {
+        name: annotation
+        for name, annotation in annotations
+        if name in kernel.arg_names and hasattr(annotation, "_fields") and annotation is not View
+    }
+    views = [name for name in kernel.arg_names if kernel.fn.__annotations__.get(name) is View]
+    arrays = [
+        array
+        for name in kernel.arg_names
+        for array in (bundles[name]._fields if name in bundles else [name] * (name in views))
+    ]
+    if unknown := [x.name for x in call.inputs + call.outputs if x.name not in arrays]:
+        raise TypeError(f"{call.name} takes no array {unknown[0]!r}. It takes {arrays}.")
+    return Signature(kernel, arrays, bundles)

@@ -1,0 +1,314 @@
+"""Attention's kernels, and the heuristics that configure them for a `Call`."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+from jax_fused._kernel.arguments import Box, cdiv, next_power_of_2
+from jax_fused._kernel.kernel import Config, Kernel, sweep
+from jax_fused._ops.attention import visibility
+from jax_fused._ops.attention.problem import Call
+from jax_fused._runtime.settings import Backend
+
+MAX_HEAD_SIZE = 256
+WGMMA_M = 64  # The rows that one consumer warpgroup owns.
+
+_KERNELS = "jax_fused._ops.attention.kernels"
+_Pass = Literal["forward", "backward_query", "backward_key_value", "backward_bias"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionConfig(Config):
+    block_q: int
+    block_kv: int
+    head_dim: int  # Both are padded to a power of two.
+    head_dim_v: int
+
+
+# Portable kernels
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableConfig(AttentionConfig):
+    fuses_dk_dv: bool  # If not, each takes a launch of its own.
+    masked_stages: int | None  # For dk and dv in partial blocks, if it is not `num_stages`.
+
+
+# (block_q, block_kv, num_warps, num_stages), by the largest head size that they serve.
+_Table = dict[_Pass, dict[int, tuple[int, int, int, int]]]
+_SM90: _Table = {  # From benchmarks/tune.py. The other tables are chosen to fit.
+    "forward": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
+    "backward_query": {64: (64, 64, 4, 2), 128: (128, 64, 8, 3), 256: (128, 32, 8, 3)},
+    "backward_key_value": {64: (64, 64, 4, 3), 128: (32, 64, 4, 3), 256: (32, 128, 8, 3)},
+}
+_LARGE_MEMORY: _Table = {
+    "forward": {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
+    "backward_query": {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (64, 32, 4, 2)},
+    "backward_key_value": {64: (64, 64, 4, 2), 128: (64, 128, 8, 2), 256: (32, 64, 8, 2)},
+}
+_SMALL_MEMORY: _Table = {
+    "forward": {64: (128, 64, 4, 2), 128: (64, 32, 4, 2), 256: (32, 32, 4, 1)},
+    "backward_query": {64: (64, 64, 4, 2), 128: (64, 32, 4, 2), 256: (32, 16, 4, 1)},
+    "backward_key_value": {64: (64, 64, 4, 2), 128: (32, 64, 4, 2), 256: (16, 32, 4, 1)},
+}
+# Float32 takes twice the memory, and at full precision it runs without the tensor cores.
+_FLOAT32: _Table = {
+    "forward": {64: (64, 32, 4, 2), 128: (32, 32, 4, 1), 256: (16, 16, 4, 1)},
+    "backward_query": {64: (32, 32, 4, 1), 128: (32, 16, 4, 1), 256: (16, 16, 4, 1)},
+    "backward_key_value": {64: (32, 32, 4, 1), 128: (16, 32, 4, 1), 256: (16, 16, 4, 1)},
+}
+
+
+def _portable(which: _Pass, backend: Backend, call: Call) -> PortableConfig:
+    target, is_dense = backend.target, call.has_dense_score_args
+    if call.dtype.itemsize == 4:
+        table = _FLOAT32
+    elif target.architecture == "sm_90" and not is_dense and which != "backward_bias":
+        table = _SM90
+    else:
+        table = _LARGE_MEMORY if target.takes_large_tiles else _SMALL_MEMORY
+    head_dims = [next_power_of_2(size, at_least=16) for size in call.head_sizes]
+    widest = max(*head_dims, 64)
+    by_head_size = table["backward_query" if which == "backward_bias" else which]
+    block_q, block_kv, warps, stages = by_head_size[widest]
+    fills_memory = table is _SM90 and widest == 256
+    if which == "backward_bias":  # All four of its tiles change at each step.
+        stages = 1
+    elif is_dense or (fills_memory and call.has_score_args):  # They are staged too.
+        stages = min(stages, 2)
+    masked_stages = None
+    if table is _SM90 and "query_ids" in call.arrays and not backend.settings.checks_bounds:
+        masked_stages = 2 * stages - 1  # A load whose mask comes from the ids gets half of them.
+    return PortableConfig(
+        block_q,
+        block_kv,
+        head_dims[0],
+        head_dims[1],
+        fuses_dk_dv=not fills_memory,
+        masked_stages=masked_stages,
+        num_warps=warps,
+        num_stages=stages,
+    )
+
+
+_QUERY_MAJOR = [
+    *sweep(block_q=(64, 128), block_kv=(32, 64), num_warps=(4,), num_stages=(2, 3)),
+    *sweep(block_q=(128,), block_kv=(32, 64, 128), num_warps=(8,), num_stages=(2, 3)),
+]
+FORWARD = Kernel(
+    f"{_KERNELS}.portable.forward:attention_forward",
+    functools.partial(_portable, "forward"),
+    candidates=_QUERY_MAJOR,
+    only_kept=["out_low"],
+)
+BACKWARD_QUERY = Kernel(
+    f"{_KERNELS}.portable.backward:attention_backward_query",
+    functools.partial(_portable, "backward_query"),
+    candidates=_QUERY_MAJOR,
+)
+BACKWARD_KEY_VALUE = Kernel(
+    f"{_KERNELS}.portable.backward:attention_backward_key_value",
+    functools.partial(_portable, "backward_key_value"),
+    candidates=[{**x, "block_q": x["block_kv"], "block_kv": x["block_q"]} for x in _QUERY_MAJOR],
+)
+BACKWARD_BIAS = Kernel(
+    f"{_KERNELS}.portable.backward:attention_backward_bias",
+    functools.partial(_portable, "backward_bias"),
+)
+
+
+# Split-KV decoding
+
+_LONG_SPLIT, _MOST_LONG_SPLITS = 2048, 3  # So many keys are worth a program in any ragged batch.
+_MOST_SPLITS = 64
+_SHORTEST_SPLIT = 256  # Keys, for a tile of 16 rows. Taller tiles have more results to combine.
+_COMBINED_PER_PROGRAM = 2048  # It has one warp, which needs no barrier.
+_MAXNREG = 255  # With fewer, ptxas would make one load wait for another.
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeConfig(AttentionConfig):
+    block_m: int  # A tile's rows. They hold `block_q` queries of `block_h` heads of a GQA group.
+    block_h: int
+    kv_splits: int
+    min_blocks_per_split: int  # In each split but the last.
+    merge_block: int  # The features that one program of the second kernel combines.
+
+
+def _wanted_kv_splits(backend: Backend, call: Call, programs: int) -> int:
+    """Enough to fill the GPU, where one split would take so many `programs`.
+
+    Equal splits are fastest as one wave of two programs on each SM. Several waves cost a full batch
+    about 3%, but spread a long sequence among short ones. Six programs for each SM are whole waves,
+    whether an SM holds two or three.
+    """
+    one_wave, several_waves = 2 * backend.target.even_sms, 6 * backend.target.even_sms
+    batch, queries = call.arrays["query"].shape[:2]
+    may_be_ragged = batch > 1 and not visibility.band_of(call.options, call.arrays).is_static()
+    if may_be_ragged and queries <= visibility.DECODING_QUERIES:
+        long_splits = cdiv(visibility.key_count(call.arrays), _LONG_SPLIT)
+        return max(several_waves // programs, min(long_splits, _MOST_LONG_SPLITS), 1)
+    if may_be_ragged or programs > one_wave:
+        return cdiv(several_waves, programs)
+    return one_wave // programs
+
+
+def _decode(backend: Backend, call: Call) -> DecodeConfig:
+    batch, queries, heads, _ = call.arrays["query"].shape
+    kv_heads, dense = call.arrays["key"].shape[2], _portable("forward", backend, call)
+    group, is_paged = heads // kv_heads, "page_table" in call.arrays
+    block_m = min(next_power_of_2(queries * group, at_least=16), dense.block_q)
+    block_h = min(group, block_m)
+    block_q = min(block_m // block_h, queries)
+    programs = batch * kv_heads * cdiv(group, block_h) * cdiv(queries, block_q)
+    shortest = _SHORTEST_SPLIT * block_m // 16
+    fitting = max(visibility.key_count(call.arrays) // shortest, 1)
+    splits = min(_wanted_kv_splits(backend, call, programs), fitting, _MOST_SPLITS)
+    stages = dense.num_stages
+    if is_paged and backend.target.platform == "cuda":
+        # Triton divides the stages between the page table and the loads that wait for it. Tall
+        # tiles are compute-bound, and gain more from room for another program.
+        stages = 2 * (stages if block_m < 64 else min(stages, 2)) - 1
+    return DecodeConfig(
+        block_q,
+        dense.block_kv,
+        dense.head_dim,
+        dense.head_dim_v,
+        block_m=block_m,
+        block_h=block_h,
+        kv_splits=splits,
+        min_blocks_per_split=shortest // dense.block_kv,
+        merge_block=min(_COMBINED_PER_PROGRAM // next_power_of_2(splits), dense.head_dim_v),
+        num_warps=dense.num_warps if block_m == dense.block_q else 4,
+        num_stages=stages,
+        maxnreg=_MAXNREG if is_paged else None,
+    )
+
+
+def _combine(backend: Backend, call: Call) -> DecodeConfig:
+    decode = DECODE.config(backend, call)
+    return dataclasses.replace(decode, num_warps=1, num_stages=1, maxnreg=_MAXNREG)
+
+
+DECODE = Kernel(
+    f"{_KERNELS}.portable.decode:attention_decode",
+    _decode,
+    supports=lambda _, call: visibility.is_decoding(call.arrays),
+    candidates=[
+        *sweep(block_kv=(32, 64, 128), num_warps=(2, 4), num_stages=(3, 5)),
+        *sweep(kv_splits=(2, 4, 8, 16, 32)),
+    ],
+)
+COMBINE = Kernel(f"{_KERNELS}.portable.decode:attention_combine", _combine)
+
+
+# Hopper
+
+
+@dataclasses.dataclass(frozen=True)
+class Sm90Config(AttentionConfig):
+    """Forward, `block_q` is one warpgroup's queries. Backward, `block_kv` is one's keys."""
+
+    warpgroups: int  # Consumers.
+    stages: int  # Of the TMA pipelines that the main loop streams.
+    staging_tiles: int = 1  # For each warpgroup's output. With 0, it leaves through Q's tile.
+    promotion_blocks: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.warpgroups == 3 and self.head_dim_v > 128:
+            raise ValueError(f"Three warpgroups lack the registers for {self}.")
+
+
+def _sm90_head_dims(call: Call) -> list[int]:
+    return [next_power_of_2(size, at_least=64) for size in call.head_sizes]
+
+
+def _takes_three_warpgroups(call: Call, head_dim: int) -> bool:
+    """Three have registers for the plain softmax only.
+
+    At head size 128 they gain little. They lose that to register spills where the band has an edge
+    or the accumulator is promoted, and to an idle warpgroup in a ragged tile.
+    """
+    if call.has_score_args or call.options.soft_cap is not None:
+        return False
+    queries, band = call.arrays["query"].shape[1], visibility.band_of(call.options, call.arrays)
+    is_whole_blocks = band.is_static() and band.columns % 128 == 0
+    has_edges = call.bounds("lowest") or call.bounds("highest") or not is_whole_blocks
+    rarely_idles = -queries % (3 * WGMMA_M) < queries / 50
+    return head_dim == 64 or (rarely_idles and not has_edges and not call.promotion_interval)
+
+
+def _forward_sm90(backend: Backend, call: Call) -> Sm90Config:
+    head_dim, head_dim_v = _sm90_head_dims(call)
+    widest, interval = max(head_dim, head_dim_v), call.promotion_interval
+    if widest == 256:
+        block_kv, warpgroups, staging_tiles = 64, 2, int(head_dim != head_dim_v)
+    else:
+        block_kv, warpgroups = 128, 3 if _takes_three_warpgroups(call, widest) else 2
+        staging_tiles = 2 if call.makes_out_low and (widest == 64 or warpgroups == 2) else 1
+    return Sm90Config(
+        WGMMA_M,
+        block_kv,
+        head_dim,
+        head_dim_v,
+        warpgroups,
+        stages=3 if widest == 64 else 2,
+        staging_tiles=staging_tiles,
+        promotion_blocks=None if interval is None else cdiv(interval, block_kv),
+    )
+
+
+def _forward_boxes(config: Sm90Config, **_: object) -> dict[str, Box]:
+    return {
+        "query": Box(config.block_q, config.head_dim, row_axis=1),
+        "key": Box(config.block_kv, config.head_dim, row_axis=1),
+        "value": Box(config.block_kv, config.head_dim_v, row_axis=1),
+        **dict.fromkeys(["out", "out_low"], Box(config.block_q, config.head_dim_v, row_axis=1)),
+    }
+
+
+def _supports_backward_sm90(backend: Backend, call: Call) -> bool:
+    """Past head size 128, a warpgroup's registers cannot hold dk and dv.
+
+    A dense bias or mask is left to the portable kernels, which prefetch it. This one would read it
+    transposed, and wait for it.
+    """
+    return call.fits_sm90 and not call.has_dense_score_args and max(call.head_sizes) <= 128
+
+
+def _backward_sm90(backend: Backend, call: Call) -> Sm90Config:
+    head_dim = max(_sm90_head_dims(call))
+    block_q = 128 if head_dim == 64 else 64
+    return Sm90Config(block_q, WGMMA_M, head_dim, head_dim, warpgroups=2, stages=2)
+
+
+def _backward_boxes(config: Sm90Config, **_: object) -> dict[str, Box]:
+    queries, keys = (Box(x, config.head_dim, row_axis=1) for x in (config.block_q, config.block_kv))
+    return {
+        **dict.fromkeys(["query", "d_out"], queries),
+        **dict.fromkeys(["key", "value", "d_key", "d_value"], keys),
+        "rows": Box(4, config.block_q),
+        "d_query": Box(64, 64, row_axis=1),
+    }
+
+
+FORWARD_SM90 = Kernel(
+    f"{_KERNELS}.sm90.forward:attention_forward_sm90",
+    _forward_sm90,
+    supports=lambda _, call: call.fits_sm90,
+    candidates=sweep(warpgroups=(2, 3), block_kv=(64, 128), stages=(2, 3)),
+    tma_boxes=_forward_boxes,
+    persistent=True,
+    zeroed=["counter"],
+    only_kept=["out_low"],
+)
+BACKWARD_SM90 = Kernel(
+    f"{_KERNELS}.sm90.backward:attention_backward_sm90",
+    _backward_sm90,
+    supports=_supports_backward_sm90,
+    candidates=sweep(stages=(2, 3)),
+    tma_boxes=_backward_boxes,
+    persistent=True,
+    zeroed=["d_query", "counter"],
+    zeroed_after="rows",
+)

@@ -1,0 +1,178 @@
+"""Which blocks a program visits, and what it masks in them. ../visibility.py has the rules.
+
+A program owns rows and visits blocks of columns. Either may be the queries: the launch mirrors the
+band and swaps the ids where the rows are keys.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import load
+from jax_fused._device.compat import shared_with_jax
+from jax_fused._device.numerics import split_columns
+from jax_fused._device.view import View
+from jax_fused._ops.attention import visibility
+from jax_fused._ops.attention.visibility import Band
+
+_column_range = shared_with_jax(visibility.column_range)
+union_range = shared_with_jax(visibility.union_range)
+
+
+class MaskInfo(NamedTuple):
+    """The arrays that say which keys each query sees. Each is a `View` or None."""
+
+    band: Any  # [B, 4], unless it is the constant `problem.band`.
+    row_ids: Any
+    column_ids: Any
+    doc_ranges: Any  # From `segments.document_ranges`.
+
+
+class Blocks(NamedTuple):
+    """Rows see something in [start, stop), and everything in [full_start, full_stop) within."""
+
+    start: Any
+    full_start: Any
+    full_stop: Any
+    stop: Any
+
+
+@triton.jit
+def _load_four(view: View, coords: tl.tuple, work: tl.tensor) -> tl.tuple:
+    found: tl.tuple = ()
+    for i in tl.static_range(4):
+        found = found + (load(view, coords + (coords[0] * 0 + i,), work),)
+    return found
+
+
+@triton.jit
+def band_of(
+    mask_info: MaskInfo, batch: tl.tensor, problem: tl.constexpr, work: tl.tensor = None
+) -> Band:
+    if mask_info.band is None:
+        zero, bounds = batch * 0, problem.band
+        return Band(zero + bounds[0], zero + bounds[1], zero + bounds[2], zero + bounds[3])
+    else:
+        return Band(*_load_four(mask_info.band, (batch,), work))
+
+
+@triton.jit
+def visible_blocks(
+    mask_info: MaskInfo,
+    band: Band,
+    batch: tl.tensor,
+    first: tl.tensor,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    groups: tl.constexpr = 1,
+    work: tl.tensor = None,
+) -> Blocks:
+    """The blocks of `columns` that `groups` blocks of `rows` see, from row `first` on."""
+    last = first + groups * rows - 1
+    start, full_stop = _column_range(band, first)
+    full_start, _ = _column_range(band, last)
+    _, stop = _column_range(band, tl.maximum(tl.minimum(last, band.rows - 1), first))
+    full_stop = tl.where(last < band.rows, full_stop, 0)
+    if mask_info.doc_ranges is not None:
+        lowest, highest = band.columns, first * 0
+        for group in tl.static_range(groups):
+            entry = clamp(first // rows + group, 0, mask_info.doc_ranges.layout.shape[1] - 1)
+            ranges = _load_four(mask_info.doc_ranges, (batch, entry), work)
+            lowest, highest = tl.minimum(lowest, ranges[0]), tl.maximum(highest, ranges[1])
+            full_start, full_stop = (
+                tl.maximum(full_start, ranges[2]),
+                tl.minimum(full_stop, ranges[3]),
+            )
+        start, stop = tl.maximum(start, lowest), tl.minimum(stop, highest)
+    start = tl.maximum(start, 0)
+    stop = tl.where(start < stop, tl.cdiv(tl.maximum(stop, 0), columns), start // columns)
+    start //= columns
+    full_start = clamp(tl.cdiv(tl.maximum(full_start, 0), columns), start, stop)
+    return Blocks(
+        start, full_start, clamp(tl.maximum(full_stop, 0) // columns, full_start, stop), stop
+    )
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def block_count(blocks: Blocks, needs_mask: tl.constexpr) -> tl.tensor:
+    full = blocks.full_stop - blocks.full_start
+    return blocks.stop - blocks.start - full if needs_mask else full
+
+
+@triton.jit
+def nth_block(blocks: Blocks, n: tl.tensor, needs_mask: tl.constexpr) -> tl.tensor:
+    """Among the full blocks, or among those on either side of them."""
+    if needs_mask:
+        block = blocks.start + n
+        return block + tl.where(block < blocks.full_start, 0, block_count(blocks, False))
+    else:
+        return blocks.full_start + n
+
+
+@triton.jit
+def is_partial(blocks: Blocks, block: tl.tensor) -> tl.tensor:
+    return (block < blocks.full_start) | (block >= blocks.full_stop)
+
+
+@triton.jit
+def is_real(
+    ids: View, length: tl.tensor, batch: tl.tensor, idx: tl.tensor, work: tl.tensor = None
+) -> tl.tensor:
+    """Whether the tokens at `idx` are no padding, which only partial blocks have."""
+    found = idx < length
+    if ids is not None:
+        found &= load(ids, (batch, idx), work) >= 0
+    return found
+
+
+@triton.jit
+def load_mask(
+    mask_info: MaskInfo,
+    band: Band,
+    batch: tl.tensor,
+    col_idx: tl.tensor,
+    problem: tl.constexpr,
+    needs_mask: tl.constexpr,
+) -> tl.tensor:
+    """The `when` for a block of columns. Padding must read as 0, since 0 times NaN is NaN."""
+    if needs_mask and problem.has_padded_columns:
+        return is_real(mask_info.column_ids, band.columns, batch, col_idx[:, None])
+    else:
+        return True
+
+
+@triton.jit
+def tile_mask(
+    mask_info: MaskInfo,
+    band: Band,
+    coords: tl.tuple,
+    problem: tl.constexpr,
+    width: tl.constexpr = None,
+) -> tl.tensor:
+    """What the band and the documents leave of a tile. `coords` is its `TileCoords`.
+
+    Given the tile's `width`, it needs fewer registers.
+    """
+    row_idx, col_idx = (
+        (coords.key, coords.query) if problem.rows_are_keys else (coords.query, coords.key)
+    )
+    start, stop = _column_range(band, row_idx)
+    if mask_info.row_ids is not None:  # As a bound, padding costs nothing for each entry.
+        row_ids = load(mask_info.row_ids, (coords.batch, row_idx), coords.work)
+        stop = tl.where(row_ids >= 0, stop, 0)
+    compared = col_idx
+    if width is not None:
+        origin, compared = split_columns(col_idx, width)
+        start, stop = start - origin, stop - origin
+    is_seen = compared < stop
+    if problem.has_lowest:
+        is_seen &= compared >= start
+    if mask_info.row_ids is not None:
+        is_seen &= row_ids == load(mask_info.column_ids, (coords.batch, col_idx), coords.work)
+    return is_seen

@@ -1,0 +1,1 @@
+"""Kernels in `triton.language`, which every target and the interpreter run."""

@@ -1,0 +1,255 @@
+"""FlashAttention-2's backward pass (Dao, 2023): kernels for dq, for dk and dv, and for a bias.
+
+Each recomputes p from the saved row statistics, and from it `ds = p * (dp - delta)`. Each gradient
+has one writer, so no atomics are needed.
+"""
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.numerics import dot
+from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.masking import (
+    MaskInfo,
+    band_of,
+    block_count,
+    load_mask,
+    nth_block,
+    tile_mask,
+    visible_blocks,
+)
+from jax_fused._ops.attention.kernels.scores import (
+    ScoreArgs,
+    TileCoords,
+    apply_dropout,
+    compute_ds,
+    compute_scores,
+    distances,
+)
+from jax_fused._ops.attention.kernels.softmax import recompute_p
+from jax_fused._ops.attention.visibility import Band
+
+
+@triton.jit
+def load_pair(
+    qk_side: View,
+    v_side: View,
+    batch: tl.tensor,
+    idx: tl.tensor,
+    head: tl.tensor,
+    config: tl.constexpr,
+    when: tl.tensor = True,
+) -> tl.tuple:
+    """A block of keys and values, or of queries and the output's cotangents."""
+    token = (batch, idx[:, None], head)
+    return (
+        load(qk_side, token + (tl.arange(0, config.head_dim)[None, :],), when=when),
+        load(v_side, token + (tl.arange(0, config.head_dim_v)[None, :],), when=when),
+    )
+
+
+@triton.jit
+def load_rows(rows: View, batch: tl.tensor, head: tl.tensor, q_idx: tl.tensor) -> tl.tuple:
+    """Each query's maximum, the log2 of its sum, and its delta."""
+    found: tl.tuple = ()
+    for i in tl.static_range(3):
+        found = found + (load(rows, (batch, head, batch * 0 + i, q_idx)),)
+    return found
+
+
+@triton.jit
+def tile_p_and_ds(
+    owned: tl.tuple,
+    visited: tl.tuple,
+    saved: tl.tuple,
+    mask_info: MaskInfo,
+    band: Band,
+    score_args: ScoreArgs,
+    coords: TileCoords,
+    problem: tl.constexpr,
+    needs_mask: tl.constexpr,
+) -> tl.tuple:
+    """A tile's p, ds and the soft cap's gradient, from two of `load_pair` and `load_rows`.
+
+    With padding the mask comes last, so that no NaN gets past it. That takes more registers.
+    """
+    row_max, log2_sum, delta = saved
+    qk = dot(owned[0], tl.trans(visited[0]), None, problem.tf32)
+    dp = dot(owned[1], tl.trans(visited[1]), None, problem.tf32)
+    scores, cap_grad = compute_scores(qk, score_args, coords, problem)
+    masks_last: tl.constexpr = problem.has_padded_rows or problem.has_padded_columns
+    if needs_mask and not masks_last:
+        scores = tl.where(tile_mask(mask_info, band, coords, problem), scores, float("-inf"))
+    p = recompute_p(scores - row_max, log2_sum, problem, clamps=True)
+    ds = compute_ds(p, dp, delta, score_args, coords, problem)
+    if needs_mask and masks_last:
+        is_seen = tile_mask(mask_info, band, coords, problem)
+        p, ds = tl.where(is_seen, p, 0.0), tl.where(is_seen, ds, 0.0)
+        if problem.soft_cap is not None:
+            cap_grad = tl.where(is_seen, cap_grad, 0.0)
+    return p, ds, cap_grad
+
+
+@triton.jit
+def attention_backward_query(
+    grid: tl.constexpr,
+    query: View,
+    key: View,
+    value: View,
+    d_out: View,
+    rows: View,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    right_sums: View,
+    d_query: View,
+    d_slopes: View,
+    d_logit_sums: View,
+    problem: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
+    """`d_slopes` gets each query's part of its ALiBi slope's gradient. Any output may be None.
+
+    Given the `right_sums` of ds, it takes the effect of delta's error out of `d_query`.
+    """
+    work = tl.program_id(0)
+    batch, head, rank = coordinates(grid, work)
+    first = (grid.shape[2] - 1 - rank) * config.block_q
+    q_idx = first + tl.arange(0, config.block_q)
+    owned = load_pair(query, d_out, batch, q_idx, head, config)
+    saved = load_rows(rows, batch, head, q_idx[:, None])
+    band = band_of(mask_info, batch, problem)
+    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv)
+
+    dq = tl.zeros([config.block_q, config.head_dim], tl.float32)
+    d_slope = tl.zeros([config.block_q], tl.float32)
+    ds_sum, mean_keys = d_slope, dq
+    for needs_mask in tl.static_range(2):
+        for n in range(block_count(blocks, needs_mask)):
+            kv_idx = nth_block(blocks, n, needs_mask) * config.block_kv + tl.arange(
+                0, config.block_kv
+            )
+            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
+            is_read = load_mask(mask_info, band, batch, kv_idx, problem, needs_mask)
+            visited = load_pair(
+                key, value, batch, kv_idx, head // problem.gqa_group, config, is_read
+            )
+            p, ds, cap_grad = tile_p_and_ds(
+                owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
+            )
+            if d_query is not None:
+                dq = dot(ds * cap_grad, visited[0], dq, problem.tf32)
+            if d_logit_sums is not None:
+                ds_sum += tl.sum(ds, 1)
+            if right_sums is not None:
+                mean_keys = dot(p * cap_grad, visited[0], mean_keys, problem.tf32)
+            if d_slopes is not None:
+                d_slope -= tl.sum(ds * distances(score_args, coords, problem), 1)
+    if right_sums is not None:
+        excess = ds_sum - load(right_sums, (batch, head, q_idx))
+        dq -= excess[:, None] * mean_keys
+    if d_query is not None:
+        features = tl.arange(0, config.head_dim)[None, :]
+        store(d_query, (batch, q_idx[:, None], head, features), dq * problem.scale)
+    if d_logit_sums is not None:
+        store(d_logit_sums, (batch, head, q_idx), ds_sum)
+    if d_slopes is not None:
+        store(d_slopes, (batch, head, q_idx), d_slope)
+
+
+@triton.jit
+def attention_backward_key_value(
+    grid: tl.constexpr,
+    query: View,
+    key: View,
+    value: View,
+    d_out: View,
+    rows: View,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    d_key: View,
+    d_value: View,
+    problem: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
+    """Scores are [keys, queries] here, so that no tile in registers is transposed."""
+    work = tl.program_id(0)
+    batch, key_head, key_block = coordinates(grid, work)
+    kv_idx = key_block * config.block_kv + tl.arange(0, config.block_kv)
+    owned = load_pair(key, value, batch, kv_idx, key_head, config)
+    band = band_of(mask_info, batch, problem)
+    blocks = visible_blocks(
+        mask_info, band, batch, key_block * config.block_kv, config.block_kv, config.block_q
+    )
+
+    dk = tl.zeros([config.block_kv, config.head_dim], tl.float32)
+    dv = tl.zeros([config.block_kv, config.head_dim_v], tl.float32)
+    for needs_mask in tl.static_range(2):
+        steps = block_count(blocks, needs_mask) * problem.gqa_group
+        for step in tl.range(steps, num_stages=config.masked_stages if needs_mask else None):
+            head = key_head * problem.gqa_group + step % problem.gqa_group
+            first = nth_block(blocks, step // problem.gqa_group, needs_mask) * config.block_q
+            q_idx = first + tl.arange(0, config.block_q)
+            coords = TileCoords(batch, head, q_idx[None, :], kv_idx[:, None], work)
+            is_read = load_mask(mask_info, band, batch, q_idx, problem, needs_mask)
+            visited = load_pair(query, d_out, batch, q_idx, head, config, is_read)
+            saved = load_rows(rows, batch, head, coords.query)
+            p, ds, cap_grad = tile_p_and_ds(
+                owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
+            )
+            dv = dot(apply_dropout(p, score_args, coords, problem), visited[1], dv, problem.tf32)
+            dk = dot(ds * cap_grad, visited[0], dk, problem.tf32)
+    in_keys = (batch, kv_idx[:, None], key_head)
+    if d_key is not None:  # The compiler drops the work for a gradient that is not stored.
+        store(d_key, in_keys + (tl.arange(0, config.head_dim)[None, :],), dk * problem.scale)
+    if d_value is not None:
+        dv *= problem.dropout_factor
+        store(d_value, in_keys + (tl.arange(0, config.head_dim_v)[None, :],), dv)
+
+
+@triton.jit
+def attention_backward_bias(
+    grid: tl.constexpr,
+    query: View,
+    key: View,
+    value: View,
+    d_out: View,
+    rows: View,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    d_bias: View,
+    steps: tl.constexpr,
+    problem: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
+    """A program sums the tiles that share its part of the bias, which may be broadcast.
+
+    `grid` and `steps` both run over batch, heads, blocks of queries and blocks of keys.
+    """
+    work = tl.program_id(0)
+    part = coordinates(grid, work)
+    acc = tl.zeros([config.block_q, config.block_kv], tl.float32)
+    for step in range(steps.total):
+        within = coordinates(steps, step + work * 0)
+        batch, head = part[0] * steps.shape[0] + within[0], part[1] * steps.shape[1] + within[1]
+        first, block = (part[2] + within[2]) * config.block_q, part[3] + within[3]
+        band = band_of(mask_info, batch, problem)
+        blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv)
+        if (blocks.start <= block) & (block < blocks.stop):
+            q_idx = first + tl.arange(0, config.block_q)
+            kv_idx = block * config.block_kv + tl.arange(0, config.block_kv)
+            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
+            owned = load_pair(query, d_out, batch, q_idx, head, config)
+            visited = load_pair(key, value, batch, kv_idx, head // problem.gqa_group, config)
+            saved = load_rows(rows, batch, head, coords.query)
+            acc += tile_p_and_ds(
+                owned, visited, saved, mask_info, band, score_args, coords, problem, True
+            )[1]
+
+    if d_bias.layout.shape[2] == 1:
+        acc = tl.sum(acc, 0, keep_dims=True)
+    if d_bias.layout.shape[3] == 1:
+        acc = tl.sum(acc, 1, keep_dims=True)
+    in_queries = part[2] * config.block_q + tl.arange(0, acc.shape[0])[:, None]
+    in_keys = part[3] * config.block_kv + tl.arange(0, acc.shape[1])[None, :]
+    store(d_bias, (part[0], part[1], in_queries, in_keys), acc)

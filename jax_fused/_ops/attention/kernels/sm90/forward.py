@@ -1,0 +1,573 @@
+"""FlashAttention-3's forward pass (Shah et al., 2024): persistent and warp-specialised.
+
+Warp roles
+    Producer, 1 warp: takes work from the tile scheduler, and loads Q, K and V with TMA.
+    Consumers, 2 or 3 warpgroups: each owns 64 queries, and visits their key blocks from last to
+    first. With three, one's softmax overlaps the others' matmuls. With two, each overlaps its own.
+
+Barriers                  arrives                     waits
+    pipeline_q.full       TMA                         the stage's warpgroup
+    pipeline_q.empty      the stage's warpgroup       producer
+    pipeline_k, _v.full   TMA                         every consumer
+    pipeline_k, _v.empty  every consumer              producer
+    scheduler.full        producer                    every consumer
+    scheduler.empty       every consumer              producer
+
+Budget
+    Shared memory holds a Q tile and up to two output staging tiles for each warpgroup, and `stages`
+    tiles each of K and V. At head size 128 with two warpgroups, that is 32 + 64 + 128 of 227 KiB.
+    At head size 256 there is no room for staging, so the output leaves through Q's tile.
+    Registers per thread, consumer and producer: 240 and 24 with two warpgroups, else 160 and 32.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from jax_fused._device.addressing import store
+from jax_fused._device.numerics import rounded
+from jax_fused._device.sm90.pipeline import (
+    allocate_pipeline,
+    allocate_tiles,
+    consumer_release,
+    consumer_wait,
+    producer_load,
+    store_tile,
+)
+from jax_fused._device.sm90.tile_scheduler import (
+    allocate_scheduler,
+    consumer_next_work,
+    producer_next_work,
+)
+from jax_fused._device.sm90.wgmma import (
+    WGMMA_M,
+    accumulator_layout,
+    as_operand,
+    materialize,
+    materialize_as,
+    scale_rows,
+    start_mma,
+    worker_registers,
+    worker_warps,
+    zeros,
+)
+from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.masking import (
+    MaskInfo,
+    band_of,
+    clamp,
+    is_partial,
+    tile_mask,
+    visible_blocks,
+)
+from jax_fused._ops.attention.kernels.scores import (
+    ScoreArgs,
+    TileCoords,
+    apply_dropout,
+    compute_scores,
+)
+from jax_fused._ops.attention.kernels.sm90.padding import zero_padding
+from jax_fused._ops.attention.kernels.sm90.promotion import (
+    MeanBuffer,
+    promote_if_due,
+    with_promoted,
+)
+from jax_fused._ops.attention.kernels.sm90.tile_order import head_and_rank
+from jax_fused._ops.attention.kernels.softmax import (
+    CONSTANT,
+    Softmax,
+    init_softmax,
+    low_bits,
+    normalizer,
+    precise_normalizer,
+    saved_sum,
+    softmax_step,
+)
+
+_CONSTANT_COLUMNS = gl.constexpr(8)  # The fewest that a product may have.
+
+
+class Arrays(NamedTuple):
+    query: Any
+    key: Any
+    value: Any
+    sinks: Any
+    out: Any
+    out_low: Any
+    row_max: Any
+    row_sum: Any
+    promoted: Any
+    counter: Any
+
+
+class SharedStorage(NamedTuple):
+    """The kernel's shared memory."""
+
+    pipeline_q: Any
+    pipeline_k: Any
+    pipeline_v: Any
+    scheduler: Any
+    staging: Any
+    constants: Any  # For the second of `softmax.init_accs`.
+
+
+class QueryTile(NamedTuple):
+    """The warpgroup's 64 queries."""
+
+    batch: Any
+    head: Any
+    q_idx: Any
+    work: Any
+    band: Any
+    blocks: Any
+    q_state: Any
+
+
+@gluon.jit
+def skip_stages(smem: gl.tuple, state: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """Releases blocks that only other warpgroups see. Returns the next state."""
+    for _ in range(count):
+        consumer_wait(smem.pipeline_k, state)
+        consumer_release(smem.pipeline_k, state)
+        consumer_wait(smem.pipeline_v, state)
+        consumer_release(smem.pipeline_v, state)
+        state += 1
+    return state
+
+
+@gluon.jit
+def _release_queries(
+    rows: QueryTile, smem: gl.tuple, config: gl.constexpr, when: gl.tensor
+) -> None:
+    if config.staging_tiles > 0:
+        consumer_release(smem.pipeline_q, rows.q_state, when)
+
+
+@gluon.constexpr_function
+def _band_hides_keys(problem: Any, width: int) -> bool:
+    """Whether any block of `width` may need the band's mask. Even an unused mask costs time."""
+    if problem.has_lowest.value or len(problem.band) == 0:
+        return True
+    _, keys, _, highest = (bound.value for bound in problem.band)
+    return highest < keys or keys % width != 0
+
+
+@gluon.jit
+def _softmax_block(
+    qk: gl.tensor,
+    softmax: Softmax,
+    rows: QueryTile,
+    block: gl.tensor,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    dtype: gl.constexpr,
+    problem: gl.constexpr,
+) -> gl.tuple:
+    """Returns p for each accumulator, the factor for earlier blocks, and the softmax."""
+    width: gl.constexpr = qk.shape[1]
+    kv_idx = block * width + gl.arange(0, width, gl.SliceLayout(0, qk.type.layout))
+    coords = TileCoords(rows.batch, rows.head, rows.q_idx[:, None], kv_idx[None, :], rows.work)
+    scores, _ = compute_scores(qk, score_args, coords, problem)
+    if mask_info.row_ids is not None or _band_hides_keys(problem, width):
+        if is_partial(rows.blocks, block):
+            scores = gl.where(
+                tile_mask(mask_info, rows.band, coords, problem, width), scores, float("-inf")
+            )
+    p, rescale, softmax = softmax_step(scores, softmax, problem, is_lazy=True)
+    if score_args.query_noise is None:
+        operand = materialize_as(p, dtype)
+        return (operand, operand), rescale, softmax
+    else:  # There are no registers for an operand without dropout, so its rows are summed here.
+        row_sums = gl.sum(rounded(p, dtype, True), 1) * CONSTANT
+        row_sums = materialize(row_sums) if problem.makes_out_low else row_sums
+        p_kept = apply_dropout(p, score_args, coords, problem)
+        # Promotion needs the registers. Without it, rounding late is faster.
+        return (
+            (materialize_as(p_kept, dtype) if problem.promotes else p_kept, row_sums),
+            rescale,
+            softmax,
+        )
+
+
+@gluon.jit
+def _start_pv(
+    accs: gl.tuple,
+    p: gl.tuple,
+    values: gl.shared_memory_descriptor,
+    smem: gl.tuple,
+    state: gl.tensor,
+) -> gl.tuple:
+    """Returns each accumulator, then the operands, for `_wait_pv`. `p @ v` starts last."""
+    running: gl.tuple = ()
+    if len(accs) == 2:
+        if len(p[1].shape) == 1:
+            by_row: gl.constexpr = gl.SliceLayout(1, accs[1].type.layout)
+            running = (accs[1] + gl.convert_layout(p[1], by_row)[:, None],)
+        else:
+            zero = state >> 31  # Addresses that the compiler knew to be fixed would take registers.
+            constants = smem.constants.index(zero).permute((1, 0))
+            left = as_operand(p[1], accs[1], values.dtype)
+            running = (warpgroup_mma(left, constants, accs[1], is_async=True), left)
+    operand = as_operand(p[0], accs[0], values.dtype)
+    return (warpgroup_mma(operand, values, accs[0], is_async=True),) + running + (operand,)
+
+
+@gluon.jit
+def _wait_pv(running: gl.tuple) -> gl.tuple:
+    done = warpgroup_mma_wait(0, deps=running)
+    return (done[0],) if len(running) == 2 else (done[0], done[1])
+
+
+@gluon.jit
+def _rescaled(accs: gl.tuple, rescale: gl.tensor) -> gl.tuple:
+    acc = scale_rows(accs[0], rescale, mostly_ones=True)
+    return (acc,) if len(accs) == 1 else (acc, scale_rows(accs[1], rescale))
+
+
+@gluon.jit
+def _zero_padded_values(
+    rows: QueryTile,
+    block: gl.tensor,
+    state: gl.tensor,
+    smem: gl.tuple,
+    mask_info: MaskInfo,
+    problem: gl.constexpr,
+) -> None:
+    """Padded keys and queries only reach scores, which the mask replaces."""
+    if problem.has_padded_columns:
+        if is_partial(rows.blocks, block):
+            values = consumer_wait(smem.pipeline_v, state)
+            first, length = block * values.shape[0], rows.band.columns
+            zero_padding((values,), first, mask_info.column_ids, length, rows.batch, rows.work)
+
+
+@gluon.jit
+def _mainloop_serial(
+    accs: gl.tuple,
+    softmax: Softmax,
+    rows: QueryTile,
+    buffer: MeanBuffer,
+    state: gl.tensor,
+    smem: gl.tuple,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> gl.tuple:
+    """Needs few registers. Other warpgroups must keep the tensor cores busy during the softmax."""
+    start, stop = rows.blocks.start, rows.blocks.stop
+    queries = consumer_wait(smem.pipeline_q, rows.q_state)
+    dtype: gl.constexpr = queries.dtype
+    _release_queries(rows, smem, config, start == stop)
+    promoted = gl.zeros_like(softmax.row_sum)
+    for block in range(stop - 1, start - 1, -1):
+        if problem.promotes:
+            accs, promoted = promote_if_due(accs, promoted, buffer, stop - 1 - block, config)
+        started = start_mma(queries, consumer_wait(smem.pipeline_k, state))
+        values = consumer_wait(smem.pipeline_v, state)
+        _zero_padded_values(rows, block, state, smem, mask_info, problem)
+        qk = warpgroup_mma_wait(0, deps=[started])
+        consumer_release(smem.pipeline_k, state)
+        _release_queries(rows, smem, config, block == start)
+        p, rescale, softmax = _softmax_block(
+            qk, softmax, rows, block, mask_info, score_args, dtype, problem
+        )
+        accs = _wait_pv(_start_pv(_rescaled(accs, rescale), p, values, smem, state))
+        consumer_release(smem.pipeline_v, state)
+        if problem.promotes:
+            promoted *= rescale
+        state += 1
+    if problem.promotes:
+        accs = with_promoted(accs, promoted, buffer, stop - start, config)
+    return accs, softmax
+
+
+@gluon.jit
+def _mainloop_overlapped(
+    accs: gl.tuple,
+    softmax: Softmax,
+    rows: QueryTile,
+    buffer: MeanBuffer,
+    state: gl.tensor,
+    smem: gl.tuple,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> gl.tuple:
+    """Takes one block's softmax while the tensor cores sum the values of the block before."""
+    start, stop = rows.blocks.start, rows.blocks.stop
+    queries = consumer_wait(smem.pipeline_q, rows.q_state)
+    dtype: gl.constexpr = queries.dtype
+    if start < stop:
+        started = start_mma(queries, consumer_wait(smem.pipeline_k, state))
+        _zero_padded_values(rows, stop - 1, state, smem, mask_info, problem)
+        qk = warpgroup_mma_wait(0, deps=[started])
+        consumer_release(smem.pipeline_k, state)
+        p, rescale, softmax = _softmax_block(
+            qk, softmax, rows, stop - 1, mask_info, score_args, dtype, problem
+        )
+        if problem.makes_out_low:  # Only this accumulator may have begun with a sink's weight.
+            accs = (accs[0], scale_rows(accs[1], rescale))
+        promoted = gl.zeros_like(softmax.row_sum)
+        for block in range(stop - 2, start - 1, -1):
+            started = start_mma(queries, consumer_wait(smem.pipeline_k, state + 1))
+            summing = _start_pv(accs, p, consumer_wait(smem.pipeline_v, state), smem, state)
+            _zero_padded_values(rows, block, state + 1, smem, mask_info, problem)
+            qk = warpgroup_mma_wait(1, deps=[started])
+            consumer_release(smem.pipeline_k, state + 1)
+            _release_queries(rows, smem, config, block == start)
+            p, rescale, softmax = _softmax_block(
+                qk, softmax, rows, block, mask_info, score_args, dtype, problem
+            )
+            # The assembler would move the wait above the softmax. It moves nothing across a branch,
+            # and a second wait has one.
+            softmax = Softmax(softmax.row_max, materialize(softmax.row_sum))
+            consumer_wait(smem.pipeline_v, state)
+            accs = _wait_pv(summing)
+            consumer_release(smem.pipeline_v, state)
+            accs = _rescaled(accs, rescale)
+            if problem.promotes:
+                accs, promoted = promote_if_due(
+                    accs, promoted * rescale, buffer, stop - 1 - block, config
+                )
+            state += 1
+        accs = _wait_pv(_start_pv(accs, p, consumer_wait(smem.pipeline_v, state), smem, state))
+        consumer_release(smem.pipeline_v, state)
+        if problem.promotes:
+            accs = with_promoted(accs, promoted, buffer, stop - start, config)
+    _release_queries(rows, smem, config, stop - start <= 1)
+    return accs, softmax
+
+
+@gluon.constexpr_function
+def _end(layout: Any) -> int:
+    """The number of queries, rounded up to whole warpgroups."""
+    return -(-layout.shape[1] // 64) * 64
+
+
+@gluon.jit
+def _work_tile(
+    grid: gl.constexpr,
+    work: gl.tensor,
+    query: View,
+    mask_info: MaskInfo,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> gl.tuple:
+    """Tiles count back from the last query, so a causal mask makes the ragged one the cheapest."""
+    batch, head, rank = head_and_rank(grid, work, problem.heads, 1)
+    first = _end(query.layout) - (rank + 1) * config.warpgroups * WGMMA_M
+    band = band_of(mask_info, batch, problem, work)
+    blocks = visible_blocks(
+        mask_info, band, batch, first, WGMMA_M, config.block_kv, config.warpgroups, work
+    )
+    return batch, head, first, band, blocks
+
+
+@gluon.jit
+def _first_row(first: gl.tensor, wg: gl.constexpr, query: View) -> gl.tensor:
+    """A warpgroup that would start before row 0 is sent past the end, and so stays idle."""
+    first += wg * WGMMA_M
+    return gl.where(first < 0, _end(query.layout), first)
+
+
+@gluon.jit
+def _producer(
+    grid: gl.constexpr,
+    arrays: Arrays,
+    mask_info: MaskInfo,
+    smem: SharedStorage,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    """Loads tiles in the order in which the consumers need them."""
+    keys_first: gl.constexpr = config.warpgroups == 2  # Overlapped steps need the next keys sooner.
+    work, iteration, state = gl.program_id(0), 0, 0
+    while work < grid.total:
+        batch, head, first, _, blocks = _work_tile(
+            grid, work, arrays.query, mask_info, problem, config
+        )
+        key_head = head // problem.gqa_group
+        if blocks.start < blocks.stop:
+            coords = (batch, key_head, (blocks.stop - 1) * config.block_kv, 0)
+            producer_load(smem.pipeline_k, state, arrays.key, coords, work)
+        for wg in gl.static_range(config.warpgroups):
+            coords = (batch, head, _first_row(first, wg, arrays.query), 0)
+            producer_load(
+                smem.pipeline_q, iteration * config.warpgroups + wg, arrays.query, coords, work
+            )
+        for block in range(blocks.stop - 1, blocks.start - 1, -1):
+            row = block * config.block_kv
+            if not keys_first:
+                producer_load(smem.pipeline_v, state, arrays.value, (batch, key_head, row, 0), work)
+            if block > blocks.start:
+                before = (batch, key_head, row - config.block_kv, 0)
+                producer_load(smem.pipeline_k, state + 1, arrays.key, before, work)
+            if keys_first:
+                producer_load(smem.pipeline_v, state, arrays.value, (batch, key_head, row, 0), work)
+            state += 1
+        work = producer_next_work(smem.scheduler, arrays.counter, iteration, work)
+        iteration += 1
+
+
+@gluon.jit
+def _epilogue(
+    arrays: Arrays,
+    coords: gl.tuple,
+    work: gl.tensor,
+    smem: SharedStorage,
+    accs: gl.tuple,
+    softmax: Softmax,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+    wg: gl.constexpr,
+) -> None:
+    mean = scale_rows(accs[0], normalizer(softmax.row_sum, problem))
+    tma.store_wait(0)
+    store_tile(arrays.out, coords, work, smem.staging.index(wg), mean)
+    if arrays.out_low is not None:
+        precise = scale_rows(accs[0], precise_normalizer(accs, problem))
+        low = low_bits(precise, mean, smem.staging.dtype, problem)
+        if config.staging_tiles == 2:
+            store_tile(
+                arrays.out_low, coords, work, smem.staging.index(config.warpgroups + wg), low
+            )
+        else:
+            tma.store_wait(0)
+            store_tile(arrays.out_low, coords, work, smem.staging.index(wg), low)
+
+
+@gluon.jit
+def _consumer(
+    grid: gl.constexpr,
+    arrays: Arrays,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    smem: SharedStorage,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+    wg: gl.constexpr,
+) -> None:
+    by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(4, config.block_kv))
+    work, iteration, state = gl.program_id(0), 0, 0
+    while work < grid.total:
+        batch, head, first, band, loaded = _work_tile(
+            grid, work, arrays.query, mask_info, problem, config
+        )
+        first = _first_row(first, wg, arrays.query)
+        blocks = visible_blocks(mask_info, band, batch, first, WGMMA_M, config.block_kv, 1, work)
+        stop = clamp(blocks.stop, loaded.start, loaded.stop)
+        start = clamp(blocks.start, loaded.start, stop)
+        q_idx = first + gl.arange(0, WGMMA_M, by_row)
+        rows = QueryTile(batch, head, q_idx, work, band, blocks, iteration * config.warpgroups + wg)
+        in_promoted = (batch, head, first // WGMMA_M)
+        buffer = MeanBuffer(smem.staging.index(wg), arrays.promoted, in_promoted, work)
+
+        softmax = init_softmax(
+            gl.zeros([WGMMA_M], gl.float32, by_row), arrays.sinks, head, problem, work
+        )
+        accs: gl.tuple = (zeros(config.head_dim_v),)
+        if problem.makes_out_low:
+            accs = accs + (scale_rows(zeros(_CONSTANT_COLUMNS) + CONSTANT, softmax.row_sum),)
+        state = skip_stages(smem, state, loaded.stop - stop)
+        if config.warpgroups == 2:
+            accs, softmax = _mainloop_overlapped(
+                accs, softmax, rows, buffer, state, smem, mask_info, score_args, problem, config
+            )
+        else:
+            accs, softmax = _mainloop_serial(
+                accs, softmax, rows, buffer, state, smem, mask_info, score_args, problem, config
+            )
+        state = skip_stages(smem, state + stop - start, start - loaded.start)
+
+        _epilogue(arrays, (batch, head, first, 0), work, smem, accs, softmax, problem, config, wg)
+        if config.staging_tiles == 0:
+            tma.store_wait(0)
+            consumer_release(smem.pipeline_q, rows.q_state)
+        has_rows = first < arrays.query.layout.shape[1]
+        store(arrays.row_max, (batch, head, q_idx), softmax.row_max, work, has_rows)
+        store(arrays.row_sum, (batch, head, q_idx), saved_sum(softmax, problem), work, has_rows)
+        work = consumer_next_work(smem.scheduler, arrays.counter, iteration, work)
+        iteration += 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _constants(keys: gl.constexpr, dtype: gl.constexpr) -> Any:
+    in_threads: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+    value = gl.full([_CONSTANT_COLUMNS, keys], CONSTANT, dtype, in_threads)
+    tile = gl.allocate_shared_memory(
+        dtype, [1, _CONSTANT_COLUMNS, keys], gl.NVMMASharedLayout(128, 16)
+    )
+    tile.index(0).store(value)
+    fence_async_shared()
+    return tile
+
+
+@gluon.jit
+def attention_forward_sm90(
+    grid: gl.constexpr,
+    arrays: Arrays,
+    mask_info: MaskInfo,
+    score_args: ScoreArgs,
+    problem: gl.constexpr,
+    config: gl.constexpr,
+) -> None:
+    queries = allocate_pipeline(
+        arrays.query, config.warpgroups, 1
+    )  # Each warpgroup has its own stage.
+    staged: gl.constexpr = config.warpgroups * config.staging_tiles
+    smem = SharedStorage(
+        queries,
+        allocate_pipeline(arrays.key, config.stages, config.warpgroups),
+        allocate_pipeline(arrays.value, config.stages, config.warpgroups),
+        allocate_scheduler(config.warpgroups),
+        allocate_tiles(arrays.out, staged) if staged > 0 else queries.tiles,
+        _constants(config.block_kv, queries.tiles.dtype) if problem.makes_out_low else None,
+    )
+    warps: gl.constexpr = worker_warps(config.warpgroups)
+    registers: gl.constexpr = worker_registers(config.warpgroups, arrays.key.layout)
+    if config.warpgroups == 2:  # Gluon 3.6 can neither slice nor join such lists.
+        gl.warp_specialize(
+            [
+                (
+                    _consumer,
+                    (grid, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(0)),
+                ),
+                (
+                    _consumer,
+                    (grid, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(1)),
+                ),
+                (_producer, (grid, arrays, mask_info, smem, problem, config)),
+            ],
+            warps,
+            registers,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (
+                    _consumer,
+                    (grid, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(0)),
+                ),
+                (
+                    _consumer,
+                    (grid, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(1)),
+                ),
+                (
+                    _consumer,
+                    (grid, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(2)),
+                ),
+                (_producer, (grid, arrays, mask_info, smem, problem, config)),
+            ],
+            warps,
+            registers,
+        )

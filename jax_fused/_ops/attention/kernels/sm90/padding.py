@@ -1,0 +1,55 @@
+"""Zeroes the padding in a tile that TMA has loaded, since a weight of 0 would not hide a NaN.
+
+Every warpgroup that multiplies the tile does this for itself. All write the same values, so none
+has to wait for another.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.masking import is_real
+
+_ENTRIES_AT_ONCE = gl.constexpr(4096)  # They take 16 registers in each thread.
+
+
+@gluon.jit
+def _masked_bits(x: gl.tensor, bits: gl.tensor) -> gl.tensor:
+    """A selection would take each pair of entries apart."""
+    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [x, bits], x.dtype, True, 2)
+
+
+@gluon.jit
+def zero_padding(
+    tiles: gl.tuple,
+    first: gl.tensor,
+    ids: View,
+    length: gl.tensor,
+    batch: gl.tensor,
+    work: gl.tensor,
+) -> None:
+    """Each of the `tiles` has a row for each token from `first` on."""
+    tokens: gl.constexpr = tiles[0].shape[0]
+    if ids is None:
+        has_padding = first + tokens > length
+    else:
+        in_each_warp: gl.constexpr = gl.BlockedLayout([tokens // 32], [32], [4], [0])
+        at = first + gl.arange(0, tokens, in_each_warp)
+        has_padding = gl.min(is_real(ids, length, batch, at, work).to(gl.int32), 0) == 0
+    if has_padding:
+        layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+        rows: gl.constexpr = _ENTRIES_AT_ONCE // tiles[0].shape[1]
+        for start in gl.static_range(0, tokens, rows):
+            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, layout))
+            if ids is not None:
+                # A part may start past the end, where `load` masks nothing if the parts are whole.
+                if ids.layout.shape[1] % tokens != 0 and ids.layout.shape[1] % rows == 0:
+                    own = gl.minimum(own, ids.layout.shape[1] - 1)
+            kept_bits = -is_real(ids, length, batch, own, work).to(gl.int16)[:, None]
+            for i in gl.static_range(len(tiles)):
+                part = tiles[i].slice(start, rows, 0)
+                part.store(_masked_bits(part.load(layout), kept_bits))
+        fence_async_shared()
+        tl.debug_barrier()

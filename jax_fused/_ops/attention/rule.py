@@ -1,0 +1,89 @@
+"""The axes of attention's arrays. Sharding, GQA, the ring and the launches all read them here.
+
+Factors: b batch, t queries, s keys, k kv heads, g query heads in one GQA group, h head size, v the
+values' head size. A bias or mask has a factor of its own, of size 1, wherever it is broadcast.
+With a page table of m entries, keys and values are c pages of z tokens. Where time is sharded, a
+bias or mask has the keys of all shards, y.
+
+The backward pass gets each row's largest score and its sum of weights, since the LSE alone would
+lose the sum where scores are large. It also gets `out_low`, which is what rounding took from `out`:
+`reference.row_delta` says why, and delta.py what is done where that is too little.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jax_fused._op.dtypes import wide_dtype
+from jax_fused._op.rule import Arrays, Operand, Result, Rule
+from jax_fused._op.time_shards import TimeShards
+from jax_fused._ops.attention.options import Options
+
+_ROWS, _SCORES, _BROADCAST = "bkgt", "bkgts", "pqrwx"
+_PER_SEQUENCE = ("query_lengths", "key_lengths", "lowest", "highest", "query_offset")
+
+OPERANDS = {
+    operand.name: operand
+    for operand in (
+        Operand("query", "btkgh"),
+        Operand("key", "bskh"),
+        Operand("value", "bskv"),
+        Operand("key_pages", "czkh"),
+        Operand("value_pages", "czkv"),
+        Operand("page_table", "bm"),
+        Operand("query_ids", "bt"),
+        Operand("key_ids", "bs"),
+        Operand("query_noise", _ROWS),
+        Operand("key_noise", "bkgs"),
+        *(Operand(name, "b") for name in _PER_SEQUENCE),
+        Operand("sinks", "kg", is_weight=True),
+        Operand("alibi_slopes", "kg", is_weight=True),
+        Operand("bias", _SCORES),
+        Operand("mask", _SCORES),
+    )
+}
+_RESULTS = {
+    result.name: result
+    for result in (
+        Result("out", "btkgv", None, is_saved=True),
+        Result("log_sum_exp", _ROWS, None),
+        Result("row_max", _ROWS, None, is_saved=True, is_output=False),
+        Result("row_sum", _ROWS, None, is_saved=True, is_output=False),
+        Result("out_low", "btkgv", None, is_saved=True, is_output=False),
+    )
+}
+SAVED = tuple(name for name, result in _RESULTS.items() if result.is_saved)
+
+
+def axis_of(name: str, factor: str) -> int | None:
+    """In an operand, a result or a cotangent. None if it lacks the factor."""
+    name = name.removeprefix("d_")
+    factors = (OPERANDS.get(name) or _RESULTS[name]).factors
+    return factors.index(factor) if factor in factors else None
+
+
+def attention_rule(arrays: Arrays, options: Options, low_dtype: Any) -> Rule:
+    dtype = arrays["query"].dtype
+    dtypes = {"out": dtype} | dict.fromkeys(["row_max", "row_sum"], wide_dtype(dtype))
+    if options.returns_residual:
+        dtypes["log_sum_exp"] = wide_dtype(dtype)
+    if dtype != "float64" and options.precision != jax.lax.Precision.HIGHEST:
+        dtypes["out_low"] = low_dtype
+    operands = (
+        _broadcast(x, arrays[name], options.time) if x.factors == _SCORES else x
+        for name, x in OPERANDS.items()
+        if name in arrays
+    )
+    results = (dataclasses.replace(x, dtype=dtypes[k]) for k, x in _RESULTS.items() if k in dtypes)
+    time = "ts" if "key" in arrays else ""
+    return Rule(tuple(operands), tuple(results), "bkg", time=time, time_shards=options.time)
+
+
+def _broadcast(operand: Operand, dense: jax.Array, time: TimeShards) -> Operand:
+    choices = zip(dense.shape, _SCORES, _BROADCAST, strict=True)
+    factors = "".join(broadcast if size == 1 else factor for size, factor, broadcast in choices)
+    if time.count == 1:
+        return Operand(operand.name, factors)
+    # One row for all queries is small enough to gather.
+    return Operand(operand.name, factors.replace("s", "y"), is_weight="t" not in factors)

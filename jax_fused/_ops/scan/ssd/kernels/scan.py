@@ -1,0 +1,84 @@
+"""Mamba-2's SSD scan (Dao and Gu, 2024): a program takes part of a head through a time slice.
+
+With `reverse` it is the first part of the backward pass. x is then the ungated output's gradient,
+B and C are swapped, the state is the state's gradient, and y is x's gradient.
+"""
+
+import triton
+import triton.language as tl
+
+from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.numerics import dot
+from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.time_slices import slice_bounds
+from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks, load_or_zero
+from jax_fused._ops.scan.ssd.kernels.chunk import (
+    across,
+    between,
+    dot_of_wide_left,
+    narrowed,
+    since_start,
+    steps_as_columns,
+    steps_as_rows,
+    update_state,
+)
+
+
+@triton.jit
+def ssd_scan_chunks(
+    grid: tl.constexpr,
+    x: View,
+    decays: View,
+    B: View,
+    C: View,
+    D: View,
+    marks: View,
+    entering: View,
+    y: View,
+    final_state: View,
+    checkpoints: View,
+    reverse: tl.constexpr,
+    tf32: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
+    chunks: tl.constexpr = decays.layout.shape[3]
+    is_packed: tl.constexpr = marks is not None
+    batch, time_slice, group, head, block = coordinates(grid, tl.program_id(0))
+    first, end = slice_bounds(time_slice, config.slice_chunks, chunks)
+    column = block * config.block_p + tl.arange(0, config.block_p)
+    n = tl.arange(0, config.block_n)[None, :]
+    in_state = (group, head, column[:, None], n)
+    skip = load_or_zero(D, (group, head, column[None, :]))
+    state = tl.zeros([config.block_p, config.block_n], tl.float32)
+    if entering is not None:
+        state = load(entering, (batch, time_slice) + in_state)
+
+    stages: tl.constexpr = loop_stages(x.layout, config.num_stages)
+    for done in tl.range(end - first, num_stages=stages, disable_licm=True):  # Hoisting spills.
+        chunk = end - 1 - done if reverse else first + done
+        if checkpoints is not None:
+            store(checkpoints, (batch, chunk) + in_state, state)
+        time, at = chunk * config.chunk + tl.arange(0, config.chunk), (batch, group, head, chunk)
+        by_column = (batch, time[:, None], group, head, column[None, :])
+        is_real = load_marks(marks, batch, time[:, None]) != PADDING
+        x_tile = load(x, by_column, when=is_real)
+        by_n = (batch, time[:, None], group, n)
+        B_tile, C_tile = load(B, by_n), load(C, by_n)
+        rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
+
+        narrow, factor = narrowed(state, C_tile.dtype)
+        out = dot(C_tile, tl.trans(narrow), None, tf32) * factor
+        out = decayed(out, rows.until_end * rows.size if reverse else since_start(rows), is_packed)
+        shares = between(rows, columns, reverse) * (rows.size if reverse else columns.size)
+        weights = decayed(dot(C_tile, tl.trans(B_tile), None, tf32), shares, is_packed)
+        out = dot_of_wide_left(weights, x_tile, out, tf32)
+        # A second load, since Triton does not prefetch a tile that is also used transposed.
+        by_time = (batch, time[None, :], group, head, column[:, None])
+        transposed = load(x, by_time, when=tl.trans(is_real))
+        kept = decayed(state, across(decays, at), is_packed)
+        state = update_state(kept, transposed, B_tile, columns, reverse, tf32)
+
+        if D is not None:
+            out += skip * x_tile.to(tl.float32)
+        store(y, by_column, out)
+    store(final_state, (batch,) + in_state, state, when=first == 0 if reverse else end == chunks)
