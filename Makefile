@@ -13,30 +13,41 @@ endif
 
 COMMA := ,
 SUFFIX := $(if $(EXTRA),$(COMMA)$(EXTRA))
-# All test processes share one GPU, and some tests need 30 GiB of it.
-WORKERS ?= $(if $(EXTRA),4,auto)
-CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/native/*)
+CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/support/native/*)
+# TESTS takes more of pytest's options, such as TESTS="tests/ops/scan --exhaustive".
+PYTEST = $(BIN)/pytest -q --dist worksteal $(TESTS)
+ON_CPU = JAX_PLATFORMS=cpu $(PYTEST) -n auto
 
-.PHONY: demo test fuzz test-targets test-llama test-install test-releases benchmark lint
+.PHONY: demo test test-integration test-targets test-gpu test-llama test-install test-releases \
+	fuzz benchmark docs lint
 
 demo: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python examples/demo.py
 
-# compute-sanitizer 13.0 crashes at times beside other test processes, so its tests run alone.
 test: $(VENV)/has-test$(SUFFIX)
-	$(BIN)/pytest -q tests/test_memcheck.py
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not checkpoint and not matrix" \
-		--ignore tests/test_memcheck.py
+	$(ON_CPU) -m "not (gpu or integration or targets or checkpoint)"
+
+test-integration: $(VENV)/has-test$(SUFFIX)
+	$(ON_CPU) -m "integration and not (gpu or checkpoint)"
+
+test-targets: $(VENV)/has-test$(SUFFIX)
+	$(ON_CPU) -m "targets and not gpu"
+
+# Each process may take only its share of the card. compute-sanitizer 13.0 crashes at times beside
+# other test processes, so its tests run alone.
+test-gpu: $(VENV)/has-test$(SUFFIX)
+	$(BIN)/python -c "import jax; assert jax.default_backend() == 'gpu', 'JAX finds no GPU.'"
+	XLA_PYTHON_CLIENT_MEM_FRACTION=0.04 $(PYTEST) -n auto --maxprocesses 16 \
+		-m "gpu and not (large or checkpoint)" --ignore tests/gpu/test_memcheck.py
+	XLA_PYTHON_CLIENT_MEM_FRACTION=0.45 $(PYTEST) -n 2 -m "gpu and large"
+	$(BIN)/pytest -q -m gpu tests/gpu/test_memcheck.py
 
 # Random calls of every op. FUZZ takes its options, such as FUZZ="--seed 1 --cases 600" or --help.
 fuzz: $(VENV)/has-test$(SUFFIX)
-	PYTHONPATH=tests $(BIN)/python -m fuzz $(if $(EXTRA),,--implementation interpret) $(FUZZ)
-
-test-targets: $(VENV)/has-test$(SUFFIX)
-	$(BIN)/pytest -q -n auto --dist worksteal -m matrix
+	PYTHONPATH=tests/support $(BIN)/python -m fuzz $(if $(EXTRA),,--implementation interpret) $(FUZZ)
 
 test-llama: $(VENV)/has-test$(COMMA)transformers$(SUFFIX)
-	$(BIN)/pytest -q -m checkpoint
+	$(PYTEST) -n 2 -m checkpoint
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
@@ -44,20 +55,12 @@ test-install:
 test-releases:
 	PYTHON=$(PYTHON) tests/releases.sh
 
+# ONLY takes filters and options, such as ONLY="peers/attention" or ONLY=--help.
 benchmark: $(VENV)/has-benchmarks$(SUFFIX)
-	$(BIN)/python benchmarks/run.py
-	$(BIN)/python benchmarks/adapters.py
-	$(BIN)/python benchmarks/serving.py
-	$(BIN)/python benchmarks/models.py
-	$(BIN)/python benchmarks/chart.py
-	$(BIN)/python benchmarks/elementwise.py
-	$(BIN)/python benchmarks/attention_accuracy.py
-	$(BIN)/python benchmarks/attention_memory.py
-	$(BIN)/python benchmarks/sharded_time.py
-	$(BIN)/python benchmarks/scan_scaling.py
-	$(BIN)/python benchmarks/scan_steps.py
-	$(BIN)/python benchmarks/lowering.py
-	$(BIN)/python benchmarks/launch_cost.py
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+docs: $(VENV)/has-docs$(SUFFIX)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 lint: $(VENV)/has-lint$(SUFFIX)
 	$(BIN)/ruff check .
@@ -74,5 +77,5 @@ $(BIN)/python:
 # The file's name lists the extras. The handler is rebuilt when its source changes.
 $(VENV)/has-%: pyproject.toml $(wildcard ffi/*) | $(BIN)/python
 	@echo "Installing jax_fused[$*] into $(VENV)"
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	@touch $@

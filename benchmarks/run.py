@@ -1,75 +1,86 @@
-"""Checks each op, times it beside its peer, and writes results.json and results.md."""
+"""Runs benchmarks, updates their rows in results.json, and rewrites the docs' tables and chart.
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+A job's name is "suite/case". It runs if it contains any of the filters, or if there are none.
+"""
+
+import argparse
+import pathlib
+from collections.abc import Sequence
 
 import jax
 
-import cases
-from case import Case
-from measure import checked_error, median_milliseconds
-from passes import both, compiled_reference, forward, widened
-from tables import Row, argument_parser, chosen_names, parsed_for_gpu, write_table
-
-
-def measure_case(case: Case) -> Iterator[Row]:
-    arrays = case.make_inputs()
-    yield measure_pass(case, "forward", case.variants, forward, arrays)
-    if case.trained:
-        out = jax.eval_shape(case.ours, **arrays)
-        d_out = jax.random.normal(jax.random.key(99), out.shape, out.dtype)
-        variants = case.variants | case.training_variants
-        run = functools.partial(both, case.trained)
-        yield measure_pass(case, "both", variants, run, arrays, d_out)
-
-
-def measure_pass(case: Case, name: str, variants: dict, run: Callable, *inputs: Any) -> Row:
-    expected = compiled_reference(case, run, *inputs)(*widened(inputs))
-    row: Row = {"case": case.name, "shape": case.shape, "pass": name, "variants": list(variants)}
-    calls = {}
-    for side, function in {"ours": case.ours, "peer": case.peer, **variants}.items():
-        compiled = jax.jit(functools.partial(run, function)).lower(*inputs).compile()
-        calls[side] = functools.partial(compiled, *inputs)
-        row[side] = {
-            "error": checked_error(f"{case.name}, {name}, {side}", calls[side](), expected),
-            "scratch_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20,
-            "ran_kernels": "jax_fused_launch" in compiled.as_text(),
-        }
-    for sides in (("ours", "peer"), variants):  # Apart, so no third warms the chip for the two.
-        for side, milliseconds in median_milliseconds({x: calls[x] for x in sides}).items():
-            row[side]["ms"] = milliseconds
-    row["peer"]["name"] = case.peer_name
-    return row
-
-
-HEADER = (
-    "| Case | Shape | Pass | Ours, ms | Peer | Peer, ms | Speed-up | Scratch, MiB: ours / peer "
-    "| Other ways, ms |\n|---|---|---|--:|---|--:|--:|--:|---|"
+from harness import publish, results
+from models import elementwise, training
+from ops import (
+    adapters,
+    attention_accuracy,
+    attention_memory,
+    launch_cost,
+    lowering,
+    peers,
+    scan_scaling,
+    scan_steps,
+    serving,
+    sharded_time,
 )
 
+ROOT = pathlib.Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results.json"
+SUITES = [
+    module.SUITE
+    for module in (
+        *(peers, serving, training, elementwise, attention_accuracy, attention_memory),
+        *(scan_scaling, scan_steps, launch_cost, adapters, sharded_time, lowering),
+    )
+]
 
-def cells(row: Row) -> list[Any]:
-    ours, peer = row["ours"], row["peer"]
-    return [
-        *(row[column] for column in ("case", "shape", "pass")),
-        f"{ours['ms']:.3f}" + ("" if ours["ran_kernels"] else " (XLA path)"),
-        peer["name"],
-        f"{peer['ms']:.3f}",
-        f"{peer['ms'] / ours['ms']:.2f}x",
-        f"{ours['scratch_mib']:.0f} / {peer['scratch_mib']:.0f}",
-        ", ".join(f"{name} {row[name]['ms']:.3f}" for name in row["variants"]),
-    ]
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("filters", nargs="*", metavar="filter", help='such as "peers/attention"')
+    parser.add_argument("--list", action="store_true", help="print the jobs, and run none")
+    parser.add_argument("--small", action="store_true", help="tiny shapes, which a CPU can run")
+    parser.add_argument(
+        "--output", type=pathlib.Path, help="another file. The docs stay as they are."
+    )
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__)
-    args = parsed_for_gpu(parser, argv)
-    known = {case.name: case for case in (cases.small() if args.small else cases.full_size())}
-    names = chosen_names(parser, args.only, known)
-    rows = (row for name in names for row in measure_case(known[name]))
-    write_table(args.output / "results", HEADER, rows, cells)
+    parser = _parser()
+    args = parser.parse_args(argv)
+
+    def is_chosen(name: str) -> bool:
+        return any(x.lower() in name.lower() for x in args.filters or [""])
+
+    chosen = {
+        suite: jobs
+        for suite in SUITES
+        if (
+            jobs := {
+                k: x for k, x in suite.jobs(args.small).items() if is_chosen(f"{suite.name}/{k}")
+            }
+        )
+    }
+    if not chosen:
+        parser.error(f"No job's name contains any of {args.filters}. --list prints the names.")
+    if args.list:
+        print(*(f"{suite.name}/{job}" for suite in chosen for job in chosen[suite]), sep="\n")
+        return
+    if any(x.needs_gpu for x in chosen) and not args.small and jax.default_backend() != "gpu":
+        parser.error("JAX found no GPU. Install a GPU extra, or pass --small.")
+    path = args.output or (ROOT / "build" / "small-results.json" if args.small else RESULTS)
+    for suite, jobs in chosen.items():
+        for job, rows in zip(jobs, suite.measure(list(jobs.values()), args.small), strict=True):
+            results.update(path, suite, job, rows)
+            print(f"{suite.name}/{job}\n{suite.table(rows)}\n", flush=True)
+    if path == RESULTS and not args.small:
+        try:
+            publish.publish(results.read(path), SUITES, ROOT / "docs")
+        except ValueError as error:
+            parser.exit(1, f"The results are saved, but the docs would mix two runs: {error}\n")
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", max(sharded_time.COUNTS))
     main()

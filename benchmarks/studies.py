@@ -4,11 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-import scan_cases
-import serving_cases
-from adapter_cases import adapter_case
-from attention_cases import attention_case
-from case import Case
+from harness.case import Case
 from jax_fused._gemm import configs as gemm
 from jax_fused._kernel.kernel import Kernel, Overrides
 from jax_fused._ops.attention import configs as attention
@@ -19,6 +15,9 @@ from jax_fused._ops.scan.selective import configs as selective
 from jax_fused._ops.scan.ssd import configs as ssd
 from jax_fused._ops.scan.step import configs as step
 from jax_fused._runtime.settings import override_settings
+from ops import scan_cases, serving_cases
+from ops.adapter_cases import adapter_case
+from ops.attention_cases import attention_case
 
 
 @dataclasses.dataclass(frozen=True)

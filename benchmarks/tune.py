@@ -4,6 +4,7 @@ Candidates compile in parallel. One that does not fit the GPU is left out. "none
 config, and the others must give its results.
 """
 
+import argparse
 import concurrent.futures
 import functools
 import re
@@ -13,13 +14,13 @@ from typing import Any
 import jax
 
 import jax_fused
-import workers
-from case import normal
+from harness import workers
+from harness.case import normal
+from harness.measure import checked_error, device_milliseconds
+from harness.passes import both, forward
+from harness.suite import Row, markdown
 from jax_fused._kernel.kernel import Overrides
-from measure import checked_error, device_milliseconds
-from passes import both, forward
 from studies import Study, all_studies
-from tables import Row, argument_parser, chosen_names, write_table
 
 HEADER = "| Study | Changes | Time, ms |\n|---|---|--:|"
 
@@ -59,13 +60,16 @@ def _ranked(study: Study, programs: dict[str, concurrent.futures.Future]) -> Ite
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a part of the studies' names")
+    parser.add_argument("--small", action="store_true", help="tiny shapes, and one candidate")
     args = parser.parse_args(argv)
     if not (target := workers.local_architecture()):
         parser.error("JAX found no GPU. Install a GPU extra.")
     studies = all_studies(args.small)
     fitting = (name for name in studies if target == "sm_90" or "sm90" not in name)
-    names = chosen_names(parser, args.only, fitting)
+    if not (names := [name for name in fitting if args.filter.lower() in name.lower()]):
+        parser.error(f"{args.filter!r} is in none of {list(studies)}.")
     jax_fused.register()
     with workers.processes() as pool:
         programs = {
@@ -77,10 +81,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             }
             for name in names
         }
-    rows = (row for name in names for row in _ranked(studies[name], programs[name]))
-    write_table(
-        args.output / "tuning", HEADER, rows, lambda x: [x["study"], x["changes"], f"{x['ms']:.4f}"]
-    )
+    for name in names:
+        rows = _ranked(studies[name], programs[name])
+        print(markdown(HEADER, ([name, x["changes"], f"{x['ms']:.4f}"] for x in rows)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 // The part of hip_runtime_api.h that we use, which is the same in ROCm 6 and 7.
-// tests/native/hip_signatures.cc compares it with the real one.
+// tests/support/native/hip_signatures.cc compares it with the real one.
 #ifndef JAX_FUSED_FFI_HIP_API_H_
 #define JAX_FUSED_FFI_HIP_API_H_
 

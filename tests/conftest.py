@@ -5,7 +5,8 @@ from dataclasses import replace
 
 # Several test processes share one GPU, and XLA's autotuning would take most of their time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# On a CPU, most of a test's time goes to compiling, which the older emitters do twice as fast.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_use_fusion_emitters=false")
 
 import jax
 import pytest
@@ -27,6 +28,15 @@ KERNELS = [
     pytest.param("triton", marks=pytest.mark.gpu),
     pytest.param("triton-portable", marks=pytest.mark.gpu),
 ]
+
+
+# Folders whose tests all have a marker, and so a make target, of their own.
+_MARKED_FOLDERS = {"integration": "integration", "benchmarks": "integration", "targets": "targets"}
+
+
+def pytest_itemcollected(item):
+    if marker := _MARKED_FOLDERS.get(item.path.parent.name):
+        item.add_marker(marker)
 
 
 def pytest_runtest_setup(item):

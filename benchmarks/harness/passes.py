@@ -1,0 +1,31 @@
+"""The two passes that a benchmark runs, and the reference that it checks them against."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from harness.case import Arrays, Case
+
+
+def forward(function: Callable, arrays: Arrays) -> jax.Array:
+    return function(**arrays)
+
+
+def both(trained: Sequence[str], function: Callable, arrays: Arrays, d_out: jax.Array) -> Any:
+    out, pull_back = jax.vjp(lambda x: function(**arrays | x), {n: arrays[n] for n in trained})
+    return out, pull_back(d_out)
+
+
+def widened(inputs: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, inputs)
+
+
+def compiled_reference(case: Case, run: Callable, *inputs: Any) -> Callable:
+    """It takes the `widened` inputs."""
+    with jax.default_matmul_precision("highest"):
+        wide = jax.eval_shape(widened, inputs)
+        reference = jax.jit(functools.partial(run, case.reference)).lower(*wide)
+    return reference.compile({"xla_gpu_autotune_level": 0})  # It is not timed.

@@ -1,0 +1,77 @@
+"""Times a training step of whole models beside plain JAX, with its memory and its kernels."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from harness.measure import bytes_on_a_device, kernel_milliseconds, median_milliseconds
+from harness.passes import widened
+from harness.suite import Row, Suite, each, table
+from models import cases
+
+HEADER = """\
+| Model | Shape | Way | Step, ms | Ours is faster by | Peak memory, MiB | Error of the gradient |
+|---|---|---|--:|--:|--:|--:|"""
+_OPTIMIZER = optax.adam(1e-4)
+_MOST_ERROR = 0.25  # Rounding grows with depth, so the closer bound is the peers' own error.
+
+
+def _step(loss: Callable, trained: Any, rest: Any, state: Any) -> tuple:
+    updates, state = _OPTIMIZER.update(jax.grad(loss)(trained, rest), state)
+    return optax.apply_updates(trained, updates), state
+
+
+@jax.jit
+def _error(state: Any, exact: Any) -> jax.Array:
+    """In the L2 norm. After one step, Adam's first moment is a multiple of the gradient."""
+    actual, exact = (widened(optax.tree.get(x, "mu")) for x in (state, exact))
+    return optax.tree.norm(jax.tree.map(jnp.subtract, actual, exact)) / optax.tree.norm(exact)
+
+
+def check_errors(name: str, errors: dict[str, float]) -> None:
+    most = 2 * max(error for way, error in errors.items() if way != "ours")
+    if not all(error <= min(most, _MOST_ERROR) for error in errors.values()):
+        raise RuntimeError(f"{name} is wrong: its gradients' relative errors are {errors}.")
+
+
+def measure(model: cases.Model) -> Iterator[Row]:
+    trained, rest = model.make_inputs()
+    inputs = trained, rest, _OPTIMIZER.init(trained)
+    with jax.default_matmul_precision("highest"):
+        reference = jax.jit(functools.partial(_step, model.reference))
+        _, exact = reference(*widened(inputs))
+    steps = {
+        way: jax.jit(functools.partial(_step, loss)).lower(*inputs).compile()
+        for way, loss in ({"ours": model.ours} | model.peers).items()
+    }
+    errors = {way: float(_error(step(*inputs)[1], exact)) for way, step in steps.items()}
+    check_errors(model.name, errors)
+    calls = {way: functools.partial(step, *inputs) for way, step in steps.items()}
+    times = median_milliseconds(calls, rounds=3, calls_per_round=2)
+    for way, step in steps.items():
+        yield {
+            "case": model.name,
+            "shape": model.shape,
+            "way": way,
+            "ms": times[way],
+            "speed_up": times[way] / times["ours"],
+            "peak_mib": bytes_on_a_device(step) / 2**20,
+            "error": errors[way],
+            "kernels_ms": kernel_milliseconds(step, inputs),
+        }
+
+
+def cells(row: Row) -> list[Any]:
+    figures = f"{row['ms']:.1f}", f"{row['speed_up']:.2f}x", f"{row['peak_mib']:.0f}"
+    return [row["case"], row["shape"], row["way"], *figures, f"{row['error']:.1%}"]
+
+
+def _jobs(small: bool) -> dict[str, cases.Model]:
+    return {model.name: model for model in (cases.llama_layers(small), cases.mamba(small))}
+
+
+SUITE = Suite("models", _jobs, each(measure), table(HEADER, cells))

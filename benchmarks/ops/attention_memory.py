@@ -1,0 +1,74 @@
+"""Attention's device memory, forward and backward, at one length and at ten times it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_fused
+from harness.case import Arrays
+from harness.measure import checked_error, median_milliseconds
+from harness.passes import both
+from harness.suite import Row, Suite, each, table
+from ops.attention_cases import attention_case
+
+HEADER = """\
+| Case | Tokens | Inputs and results, MiB | Scratch, MiB | Time, ms |
+|---|--:|--:|--:|--:|"""
+_CHECKED_QUERIES = 16
+
+
+def measure(name: str, length: int, heads: tuple[int, int, int]) -> Row:
+    case = attention_case(name, (1, length, length, *heads), is_packed=name == "packed")
+    arrays = case.make_inputs()
+    d_out = jax.random.normal(jax.random.key(99), arrays["query"].shape, "bfloat16")
+    run = jax.jit(functools.partial(both, case.trained, case.ours)).lower(arrays, d_out).compile()
+    out, (gradients,) = run(arrays, d_out)
+    last = out[:, -_CHECKED_QUERIES:], gradients["query"][:, -_CHECKED_QUERIES:]
+    checked_error(f"{name}, {length}", last, _last_queries(arrays, d_out))
+    memory = run.memory_analysis()
+    return {
+        "case": name,
+        "tokens": length,
+        "arrays_mib": (memory.argument_size_in_bytes + memory.output_size_in_bytes) / 2**20,
+        "scratch_mib": memory.temp_size_in_bytes / 2**20,
+        "ms": median_milliseconds({name: functools.partial(run, arrays, d_out)}, rounds=1)[name],
+    }
+
+
+@jax.jit
+def _last_queries(arrays: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Their output and gradient by plain JAX, for which all the scores would be too many."""
+    query, key, value = (arrays[name].astype(jnp.float32) for name in ("query", "key", "value"))
+    ids, first = arrays.get("segment_ids"), query.shape[1] - _CHECKED_QUERIES
+
+    def attend(query: jax.Array) -> jax.Array:
+        return jax_fused.dot_product_attention(
+            query,
+            key,
+            value,
+            is_causal=True,
+            query_offset=first,
+            segment_ids=None if ids is None else (ids[:, first:], ids),
+            implementation="xla",
+        )
+
+    out, pull_back = jax.vjp(attend, query[:, first:])
+    return out, pull_back(d_out[:, first:].astype(jnp.float32))[0]
+
+
+def cells(row: Row) -> list[Any]:
+    return [
+        row["case"],
+        row["tokens"],
+        *(f"{row[x]:.1f}" for x in ("arrays_mib", "scratch_mib", "ms")),
+    ]
+
+
+def _jobs(small: bool) -> dict[str, list[tuple]]:
+    length, heads = (64, (2, 1, 8)) if small else (8192, (32, 8, 128))
+    return {x: [(x, length, heads), (x, 10 * length, heads)] for x in ("causal", "packed")}
+
+
+SUITE = Suite("memory", _jobs, each(lambda job: (measure(*x) for x in job)), table(HEADER, cells))

@@ -1,0 +1,147 @@
+import json
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import run
+import studies
+import tune
+from harness import measure
+from models import training
+from ops import adapter_cases
+
+STEP_STUDY = next(name for name in studies.all_studies(True) if "ssd_step" in name)
+
+
+@pytest.fixture
+def rows_of(tmp_path, capsys):
+    def small_run(only):
+        run.main(["--small", only, f"--output={tmp_path / 'results.json'}"])
+        (jobs,) = json.loads((tmp_path / "results.json").read_text()).values()
+        rows = [row for job in jobs.values() for row in job["rows"]]
+        assert capsys.readouterr().out.count("\n| ") == len(jobs) + len(rows)
+        return rows
+
+    return small_run
+
+
+@pytest.mark.parametrize("op", ["attention, packed", "lora", "scan, mamba-2", "scan's convolution"])
+def test_each_op_is_timed_beside_its_peer(op, rows_of):
+    rows = rows_of(f"peers/{op}")
+    assert [row["pass"] for row in rows] == ["forward", "both"]
+    assert all(row[side]["ms"] > 0 for row in rows for side in ("ours", "peer"))
+
+
+def test_the_lowering_benchmark_counts_compilations(rows_of):
+    assert [row["compilations"] for row in rows_of("lowering/lora")] == [2]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("jax_triton")
+def test_the_launch_benchmark_times_both_launchers(rows_of):
+    rows = rows_of("launch/add one")
+    assert [list(row["microseconds"]) for row in rows] == [["native", "jax-triton"]] * 3
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_the_memory_benchmark_sees_the_scores_that_xla_holds(rows_of):
+    short, long = rows_of("memory/causal")
+    assert long["arrays_mib"] == pytest.approx(10 * short["arrays_mib"], rel=0.01)
+    assert long["scratch_mib"] > 30 * short["scratch_mib"]
+
+
+def test_the_accuracy_benchmark_finds_the_error_of_bfloat16(rows_of):
+    assert [1e-3 < row["dq"]["ours"] < 0.05 for row in rows_of("accuracy/")] == [True, True]
+
+
+def test_the_scaling_benchmark_times_both_lengths_whole_and_packed(rows_of):
+    rows = rows_of("scan-lengths/scan, wide")
+    assert [row["shape"].split(", ")[1] for row in rows] == ["t 8", "t 8", "t 80", "t 80"]
+    assert all(list(row["ms"]) == ["whole", "packed"] for row in rows)
+
+
+def test_the_steps_benchmark_times_each_step_beside_a_copy(rows_of):
+    assert [list(row["us"]) for row in rows_of("scan-steps/")] == [["step", "copy"]] * 3
+
+
+@pytest.mark.parametrize("kind", adapter_cases.KINDS)
+def test_the_adapters_sweep_checks_and_times_each_way(kind, rows_of):
+    rows = rows_of(f"adapters/{kind}, ")
+    assert [row["pass"] for row in rows] == ["forward", "both"]
+    assert {"default", "bare", *adapter_cases.KINDS[kind].plain} <= rows[1]["us"].keys()
+
+
+def test_the_serving_benchmark_checks_and_times_each_way(rows_of):
+    rows = rows_of("serving/")
+    assert {len(row["us"]) for row in rows} == {3, 5}
+    assert all(row["best"] in row["us"] for row in rows)
+
+
+@pytest.mark.parametrize("model", ["llama", "mamba"])
+def test_each_way_to_train_a_model_has_the_same_gradient(model, rows_of):
+    rows = rows_of(f"models/{model}")
+    assert len({row["peak_mib"] for row in rows}) == 3
+    assert all(0 < row["error"] < 0.03 for row in rows)
+
+
+@pytest.mark.parametrize("errors", [(0.03, 0.01), (np.nan, 0.01), (0.01, 0.5), (0.01, np.nan)])
+def test_a_wrong_model_is_not_timed(errors):
+    with pytest.raises(RuntimeError, match="Mamba is wrong"):
+        training.check_errors("Mamba", dict(zip(["ours", "peer"], errors, strict=True)))
+
+
+def test_the_elementwise_benchmark_times_both_passes(rows_of):
+    assert [row["pass"] for row in rows_of("elementwise/")] == ["forward", "backward"] * 3
+
+
+def test_the_benchmark_of_sharded_time_splits_it(rows_of):
+    (row,) = rows_of("sharded-time/scan's convolution")
+    assert row["mib"][-1] < row["mib"][0] / 4
+
+
+def test_a_filter_that_matches_nothing_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run.main(["peers/atention"])
+    assert "--list prints the names" in capsys.readouterr().err
+
+
+def test_a_candidate_changes_the_program_and_nothing_after_it():
+    def program(**changes):
+        stored = tune.exported(STEP_STUDY, True, "sm_90", changes)
+        return jax.export.deserialize(stored).mlir_module()
+
+    first, *changed, last = [program(**x) for x in [{}, {"block_p": 4}, {"num_warps": 8}, {}]]
+    assert first == last
+    assert len({first, *changed}) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("study", ["ssd_scan_backward_pairs", "causal_conv1d_forward"])
+def test_the_tuning_script_times_a_candidate_beside_the_heuristic(study, capsys):
+    tune.main(["--small", study])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert sorted(row[1] == "none" for row in rows) == [False, True]
+
+
+def test_the_tuning_script_ranks_what_fits_and_refuses_what_is_wrong(monkeypatch):
+    study, times = studies.all_studies(True)[STEP_STUDY], {"none": 2.0, "slow": 3.0, "fast": 1.0}
+    monkeypatch.setattr(tune, "device_milliseconds", lambda calls, *_, **__: times)
+
+    def program(factor):
+        export = jax.export.export(jax.jit(lambda arrays: arrays["x"] * factor))
+        stored = factor and export(study.case.make_inputs()).serialize()
+        return types.SimpleNamespace(result=lambda: stored)
+
+    programs = dict.fromkeys(times, program(1)) | {"too large": program(None)}
+    assert [row["changes"] for row in tune._ranked(study, programs)] == ["fast", "none", "slow"]
+    with pytest.raises(RuntimeError, match="fast is wrong"):
+        list(tune._ranked(study, programs | {"fast": program(2)}))
+
+
+@pytest.mark.parametrize("wrong", [1.05, np.nan])
+def test_a_wrong_result_is_not_timed(wrong):
+    right = np.ones(4, np.float32)
+    with pytest.raises(RuntimeError, match="ours is wrong"):
+        measure.checked_error("ours", (right, right * wrong), (right, right))

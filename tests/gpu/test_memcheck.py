@@ -1,0 +1,46 @@
+"""compute-sanitizer finds no stray access in any kernel, and the cases leave none out."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from declared import declared_kernels
+from programs import SUPPORT, lowered_for
+from ragged_launches import FAMILIES, call_family
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(("kernels", "errors"), [("stray", 1), *((x, 0) for x in FAMILIES)])
+def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
+    options = [
+        "--tool=memcheck",
+        "--padding=4096",
+        "--report-api-errors=no",  # XLA probes the driver with calls that it expects to fail.
+        "--destroy-on-device-error=kernel",
+        "--show-backtrace=no",
+    ]
+    script = SUPPORT / "ragged_launches.py"
+    done = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, script, kernels],
+        # An overrun goes unseen under XLA's default, "platform" and "address" allocators.
+        env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"ERROR SUMMARY: {errors} error" in done.stdout, done.stdout
+    assert done.stdout.count("at write_past_the_end+") == errors, done.stdout
+
+
+def test_the_cases_launch_every_kernel(calls_lowered):
+    for family in FAMILIES:
+        call_family(family, functools.partial(lowered_for, "sm_90"))
+    assert {call.name for call in calls_lowered} == {kernel.name for kernel in declared_kernels()}
+    buffers = {x.name for call in calls_lowered for x in call.buffers}
+    assert buffers >= {"counter", "order", "promoted"}

@@ -1,0 +1,111 @@
+"""The accuracy contract where `d_weights - delta` cancels, as it does on real activations."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import oracles
+from accuracy import (
+    assert_accurate,
+    assert_same_bits,
+    attention_dropout_factors,
+    attention_inputs,
+    check_attention,
+    shuffled_table,
+)
+from hard_inputs import with_means, with_one_heavy_key
+from jax_fused import dot_product_attention, paged_attention
+
+for_each_skew = pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
+MOST_KEYS_WITHOUT_MEASURING = {"bfloat16": 2**17, "float16": 2**15, "float32": 2**14}
+
+
+@for_each_skew
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("queries", "keys"), [(150, 150), (16, 600)], ids=["many", "decoding"])
+def test_skewed_data(implementation, skewed, dtype, queries, keys):
+    arrays = skewed(attention_inputs(1, queries, keys, 4, 2, 64, dtype))
+    attend = functools.partial(dot_product_attention, implementation=implementation)
+    assert_accurate(attend, oracles.attention, arrays)
+
+
+@for_each_skew
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_skewed_data_in_every_tile_of_a_gpu(gpu_kernel, skewed, head_size, is_causal):
+    arrays = skewed(attention_inputs(2, 768, 768, 8, 2, head_size, "bfloat16"))
+    attend = functools.partial(dot_product_attention, implementation=gpu_kernel)
+    assert_accurate(attend, oracles.attention, arrays, is_causal=is_causal)
+
+
+@pytest.mark.parametrize(("head_size", "factor"), [(64, 1), (128, 1), (256, 1), (64, 4)])
+@pytest.mark.parametrize(("dtype", "keys"), MOST_KEYS_WITHOUT_MEASURING.items())
+@pytest.mark.large
+def test_skewed_data_over_many_keys(gpu_kernel, head_size, dtype, keys, factor):
+    """The tensor cores truncate their sums, which the interpreter does not."""
+    arrays = with_means(attention_inputs(1, 20, keys * factor, 2, 1, head_size, dtype))
+    attend = functools.partial(dot_product_attention, implementation=gpu_kernel)
+    assert_accurate(attend, oracles.attention, arrays)
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_rows_that_end_at_a_promotion(gpu_kernel, head_size):
+    """Float16 promotes every 1024 of these keys. A program takes several tiles in turn."""
+    lengths = [4096, 0, 1023, 1024, 1025, 2048, 2049]
+    arrays = attention_inputs(len(lengths), 20, 4096, 24, 1, head_size, "float16")
+    check_attention(gpu_kernel, arrays, key_value_seq_lengths=lengths)
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_promoted_sums_follow_a_rising_maximum(kernel, head_size):
+    """ALiBi peaks in the middle, so it rises in either order. The first keys are all hidden."""
+    arrays = attention_inputs(1, 20, 4096, 2, 1, head_size, "float16")
+    arrays |= {"sinks": np.float32([3, -20]), "alibi_slopes": np.float32([0.001, 0.02])}
+    dropout = {"dropout_rate": 0.5, "dropout_key": jax.random.key(0)}
+    factors = np.float32(attention_dropout_factors((1, 2, 20, 4096), *dropout.values()) > 0) * 2
+    assert_accurate(
+        functools.partial(dot_product_attention, **dropout, implementation=kernel),
+        functools.partial(oracles.attention, dropout_factors=factors),
+        arrays,
+        mask=np.arange(4096) < np.linspace(2500, 4096, 20)[:, None],
+        query_offset=1500,
+    )
+
+
+@for_each_skew
+def test_skewed_pages(kernel, skewed):
+    query, key, value = skewed(attention_inputs(2, 40, 96, 4, 2, 64, "bfloat16")).values()
+    arrays = {"query": query, "key_pages": key, "value_pages": value}
+    where = {"page_table": shuffled_table(2, 1), "lengths": [96, 80]}
+    attend = functools.partial(paged_attention, implementation=kernel)
+    assert_accurate(attend, oracles.paged_attention, arrays, **where)
+
+
+@for_each_skew
+@pytest.mark.usefixtures("in_full_precision")
+def test_skewed_data_in_float32(kernel, skewed):
+    check_attention(kernel, skewed(attention_inputs(1, 20, 2500, 2, 1, 120, "float32")))
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_a_sink_that_the_first_block_outweighs(kernel, head_size):
+    arrays = attention_inputs(1, 62, 62, 2, 1, head_size, "bfloat16")
+    arrays |= {"query": arrays["query"] * 4, "sinks": np.float32([0, -1])}
+    check_attention(kernel, arrays | {"alibi_slopes": np.float32([0.1, 0.2])})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_slopes_whose_keys_are_far_away(implementation, dtype):
+    """The distance multiplies any error in delta. A residual's gradient would drown that."""
+    arrays = attention_inputs(1, 20, 100, 2, 1, 64, dtype)
+    arrays |= {"alibi_slopes": np.float32([2**-2, 2**-4])}
+    attend = functools.partial(dot_product_attention, implementation=implementation)
+    assert_accurate(attend, oracles.attention, arrays, query_offset=3000)
+
+
+def test_training_and_inference_give_the_same_bits_in_short_rows(kernel):
+    arrays = attention_inputs(1, 150, 150, 2, 1, 64, "bfloat16")
+    attend = functools.partial(dot_product_attention, is_causal=True, implementation=kernel)
+    assert_same_bits(jax.vjp(lambda x: attend(**x), arrays)[0], attend(**arrays))

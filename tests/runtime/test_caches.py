@@ -1,0 +1,218 @@
+"""JAX's persistent cache, reproducible lowering, and our own cache of custom calls."""
+
+import json
+import re
+import shutil
+
+import jax
+import pytest
+
+from catalog import OPS, for_each, total
+from jax_fused._runtime import cache, releases, sources
+from programs import exported_text, install, outputs_of, python, start_python
+
+PRELUDE = """
+    import jax, json
+    jax.config.update("jax_num_cpu_devices", 4)
+    import cached_steps, jax_fused
+    from catalog import LORA, OPS
+    assert jax_fused.__file__.startswith(os.getcwd())
+    cache = cached_steps.WatchedCache(sys.argv[1])
+"""
+
+
+@pytest.mark.integration
+def test_the_persistent_cache_hits_across_processes_and_install_paths(tmp_path):
+    script = """
+    kinds = ["none", "explicit", "auto"]
+    print(json.dumps({
+        "hits": [cached_steps.run(op, x, cache, "interpret") for x in kinds[::-1] for op in OPS],
+        "digests": [cached_steps.digest_for_gpu(op, x) for x in kinds[:2] for op in OPS],
+    }))"""
+
+    def run(folder, seed):
+        variables = {"JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": seed}
+        cwd = install(tmp_path / folder)
+        return json.loads(python(PRELUDE + script, tmp_path / "cache", cwd=cwd, **variables))
+
+    first, second = run("here", 1), run("far/away", 2)
+    assert (first["hits"], second["hits"]) == ([False] * 3 * len(OPS), [True] * 3 * len(OPS))
+    assert first["digests"] == second["digests"]
+    assert len(set(first["digests"])) == 2 * len(OPS)
+
+
+@pytest.mark.integration
+def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_path):
+    """Under Auto axes the program holds a fingerprint, and elsewhere the kernel itself."""
+    script = """
+    scales = map(float, sys.argv[2:])
+    print(json.dumps({
+        "hits": [cached_steps.run(LORA, "auto", cache, "interpret", scale=x) for x in scales],
+        "digest": cached_steps.digest_for_gpu(LORA, "none"),
+    }))"""
+
+    def start(folder, scales, *edit):
+        cwd = install(tmp_path / folder, *edit)
+        arguments = (tmp_path / "cache", *scales)
+        return start_python(PRELUDE + script, *arguments, cwd=cwd, JAX_PLATFORMS="cpu")
+
+    (first,) = map(json.loads, outputs_of(start("first", [2])))
+    later = outputs_of(
+        start("options", [2, 3]),
+        start("source", [2], ("_gemm/kernels/sm90.py", "state += 1", "state += 2")),
+        start(
+            "tiles",
+            [2],
+            ("_gemm/configs.py", "64, 64, num_warps=4, stages=8", "64, 64, num_warps=4, stages=7"),
+        ),
+    )
+    options, source, tiles = map(json.loads, later)
+    assert (options["hits"], source["hits"], tiles["hits"]) == ([True, False], [False], [False])
+    assert options["digest"] == first["digest"]
+    assert len({first["digest"], source["digest"], tiles["digest"]}) == 3
+
+
+@pytest.mark.integration
+def test_auto_axes_warn_when_the_persistent_cache_cannot_hit(tmp_path):
+    script = """
+        import jax, warnings
+        jax.config.update("jax_num_cpu_devices", 4)
+        import cached_steps, catalog
+        warnings.showwarning = lambda message, *_: print(message)
+        for mesh_kind, op in zip(["explicit", "auto", "auto"], catalog.OPS):
+            print(mesh_kind)
+            arrays = cached_steps.inputs_on(op, mesh_kind, "float32")
+            jax.jit(op.using("interpret")).lower(**arrays)"""
+    output = python(script, JAX_PLATFORMS="cpu", JAX_COMPILATION_CACHE_DIR=tmp_path)
+    assert re.fullmatch("explicit\nauto\nUnder Auto .*ptr_from_cache_key.*\nauto\n", output)
+
+
+@pytest.mark.gpu
+def test_a_cached_gpu_program_runs_in_a_fresh_process(tmp_path):
+    script = """
+    print(json.dumps([cached_steps.run(op, "none", cache, "triton") for op in OPS]))"""
+    first, second = (
+        json.loads(python(PRELUDE + script, tmp_path / "cache", cwd=install(tmp_path / folder)))
+        for folder in "ab"
+    )
+    assert (first, second) == ([False] * len(OPS), [True] * len(OPS))
+
+
+@pytest.mark.integration
+def test_a_call_is_the_same_from_any_path_and_a_warm_cache_needs_no_triton(tmp_path):
+    script = """
+        import cached_steps, catalog, jax_fused
+        assert jax_fused.__file__.startswith(os.getcwd())
+        print(cached_steps.digest_for_gpu(catalog.LORA, "none"), "triton" in sys.modules)"""
+
+    def start(folder, cache):
+        variables = {"TRITON_CACHE_DIR": tmp_path / cache, "JAX_PLATFORMS": "cpu"}
+        return start_python(script, cwd=install(tmp_path / folder), **variables)
+
+    outputs = outputs_of(start("a", "cache"), start("b", "other")) + outputs_of(start("c", "cache"))
+    digests, imported = zip(*map(str.split, outputs), strict=True)
+    assert len(set(digests)) == 1
+    assert imported == ("True", "True", str(bool(releases.compiler_variables())))
+
+
+@for_each(OPS)
+def test_a_deep_model_compiles_each_kernel_once(op, kernels_planned):
+    first = next(name for name in op.dimensions if name != "state")
+
+    def model(layers, x):
+        for weights in layers:
+            x = jax.tree.leaves(op.using("triton")(**weights | {first: x}))[0][..., : x.shape[-1]]
+        return total(x)
+
+    arrays = op.inputs("bfloat16")
+    exported_text(jax.value_and_grad(model, (0, 1)), [arrays] * 32, arrays[first])
+    assert len(kernels_planned) == op.launches(on_hopper=True)
+
+
+class Maker:
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self):
+        self.count += 1
+        return {"plan": b"plan\0", "image": bytes(range(256))}
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    for name, _ in releases.compiler_variables():
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    return Maker()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:50] + b"!" + x[51:]]
+)
+def test_a_damaged_entry_is_made_again(make, tmp_path, damage):
+    expected = cache.read_or_make("key", make)
+    (entry,) = tmp_path.glob("cache/jax_fused/*/*")
+    assert (cache.read_or_make("key", make), make.count) == (expected, 1)
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [cache.read_or_make("key", make) for _ in range(2)] == [expected] * 2
+    assert make.count == 2
+
+
+@pytest.mark.parametrize(
+    "hinder",
+    [
+        lambda patch, folder: (folder / "cache").write_text("not a folder"),
+        lambda patch, folder: patch.setenv("TRITON_ALWAYS_COMPILE", "1"),
+        lambda patch, folder: patch.setitem(sources._IMPORTED, "jax_fused.removed_since", b""),
+    ],
+    ids=["unwritable", "compiler-variable", "source-replaced"],
+)
+@pytest.mark.filterwarnings("ignore:jax_fused cannot write")
+def test_nothing_is_stored_when(make, monkeypatch, tmp_path, hinder):
+    hinder(monkeypatch, tmp_path)
+    assert cache.read_or_make("key", make) == cache.read_or_make("key", make)
+    assert make.count == 2
+
+
+_LOWER = """
+    import cached_steps, catalog, warnings
+    warnings.simplefilter("always", RuntimeWarning)
+    warnings.showwarning = lambda message, *_: print(message)
+    print(cached_steps.digest_for_gpu(catalog.CONV, "none"))"""
+
+
+@pytest.fixture(scope="module")
+def filled_cache(tmp_path_factory):
+    """A folder, and the digest of the program whose kernels it holds."""
+    folder = tmp_path_factory.mktemp("cache")
+    return folder, python(_LOWER, TRITON_CACHE_DIR=folder, JAX_PLATFORMS="cpu").strip()
+
+
+@pytest.mark.integration
+def test_a_truncated_cubin_in_tritons_cache_is_compiled_again(filled_cache):
+    folder, digest = filled_cache
+    shutil.rmtree(folder / "jax_fused", ignore_errors=True)
+    cubins = {path: path.read_bytes() for path in folder.rglob("*.cubin")}
+    assert cubins
+    for path, whole in cubins.items():
+        path.write_bytes(whole[: len(whole) // 2])
+    assert python(_LOWER, TRITON_CACHE_DIR=folder, JAX_PLATFORMS="cpu").strip() == digest
+    assert {path: path.read_bytes() for path in cubins} == cubins
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("is_full", [False, True], ids=["cannot be made", "full"])
+def test_a_cache_that_cannot_be_written_costs_one_warning(filled_cache, tmp_path, is_full):
+    fill = """
+    def refuse(event, arguments, full=os.environ["TRITON_CACHE_DIR"]):
+        if event == "open" and str(arguments[0]).startswith(full):
+            if arguments[2] & os.O_CREAT:
+                raise OSError(28, "No space left on device")
+    sys.addaudithook(refuse)"""
+    folder = tmp_path / "cache"
+    if not is_full:
+        folder.write_text("not a folder")
+    output = python(fill * is_full + _LOWER, TRITON_CACHE_DIR=folder, JAX_PLATFORMS="cpu")
+    warning, digest = output.splitlines()
+    assert warning.startswith(f"jax_fused cannot write to the kernel cache in {folder}")
+    assert digest == filled_cache[1]

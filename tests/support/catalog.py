@@ -1,0 +1,417 @@
+"""Every op with small inputs. An entry in EVERY_OP puts an op through the shared tests.
+
+The tests of `_op` itself cross every transformation and mesh with the two TOYS.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import accuracy
+import jax_fused
+import oracles
+import toy_ops
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """A way to run on a mesh with a "data" and a "model" axis."""
+
+    name: str
+    split: dict  # The mesh axis of each dimension that the kernel sees a part of.
+    # How many arrays each kind of collective moves, without and with the backward pass. The second
+    # leaves out the gathers of the first, which XLA may or may not repeat.
+    forward: dict
+    both: dict
+    # Specs that differ from `split`. The counts are then those under Explicit axes.
+    stored: dict = dataclasses.field(default_factory=dict)
+    mesh: tuple = (2, 2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    name: str
+    public: Callable
+    definition: Callable
+    options: dict
+    inputs: Callable  # dtype -> arrays. The first has the batch, of 4, in front.
+    dimensions: dict  # A letter for each dimension of each input. The batch is "b".
+    outputs: object  # The same for the outputs.
+    layouts: list
+    forward_launches: int = 1
+    backward_launches: int = 1  # Of the portable kernels.
+    folded_launches: int = 0  # Forward, if it takes more for the many rows that a vmap can make.
+    fixed: str = ""  # Dimensions that cannot be symbolic.
+    variant: str = ""  # Tells entries of one op apart.
+
+    @property
+    def label(self):
+        return "-".join(filter(None, [self.name, self.variant]))
+
+    @property
+    def function(self):
+        return functools.partial(self.public, **self.options)
+
+    @property
+    def oracle(self):
+        return functools.partial(self.definition, **self.options)
+
+    @property
+    def square_layout(self):
+        """The first on a 2 x 2 mesh, which uses both axes."""
+        return next(layout for layout in self.layouts if layout.mesh == (2, 2))
+
+    def launches(self, on_hopper):
+        is_fused = on_hopper and self.name == "attention"
+        return self.forward_launches + (1 if is_fused else self.backward_launches)
+
+    def using(self, implementation):
+        return functools.partial(self.function, implementation=implementation)
+
+
+def sums(count, gathers=0):
+    return {kind: n for kind, n in {"all-reduce": count, "all-gather": gathers}.items() if n}
+
+
+BATCH = {"b": "data"}
+_HEADS = {"n": "model", "k": "model"}
+_SHARED_KEYS = {"key": P("data"), "value": P("data")}
+_FSDP = {"w": P("data", "model"), "a": P("data"), "b": P(None, ("model", "data"))}
+
+ATTENTION = Entry(
+    "attention",
+    jax_fused.dot_product_attention,
+    oracles.attention,
+    {"is_causal": True, "return_residual": True},
+    functools.partial(accuracy.attention_inputs, 4, 17, 11, 4, 2, 8),
+    {"query": "btnh", "key": "bskh", "value": "bskh"},
+    ("btnh", "btn"),
+    [
+        Layout("batch", BATCH, {}, {}, mesh=(4, 1)),
+        Layout("heads", BATCH | _HEADS, {}, {}),
+        Layout("few-kv-heads", BATCH | _HEADS, {}, sums(2), _SHARED_KEYS, mesh=(2, 4)),
+    ],
+    backward_launches=2,
+)
+
+
+def _with_integers(function, **bounds):
+    """The shared tests want float arrays, so each is rounded and wrapped into its range."""
+
+    def rounding(**arrays):
+        for name, (low, high) in bounds.items():
+            arrays[name] = (jax.lax.stop_gradient(arrays[name]).round().astype("int32") - low) % (
+                high - low
+            ) + low
+        return function(**arrays)
+
+    return rounding
+
+
+def _decoding_inputs(dtype):
+    lengths = np.array([500, 70, 3, 290], jax.numpy.dtype(dtype))
+    arrays = accuracy.attention_inputs(4, 2, 512, 4, 2, 8, dtype)
+    return arrays | {"key_value_seq_lengths": lengths}
+
+
+def _paged_inputs(dtype):
+    table, lengths = [[3, 0, 1], [3, -1, 4], [2, 5, 5], [1, 4, 2]], [12, 10, 5, 9]
+    where = {"page_table": table, "lengths": lengths}
+    arrays = accuracy.paged_inputs(4, 2, 6, 4, 4, 2, 8, dtype)
+    return arrays | {name: np.array(x, jax.numpy.dtype(dtype)) for name, x in where.items()}
+
+
+_CACHED, _PAGED = {"key_value_seq_lengths": (1, 513)}, {"page_table": (-1, 6), "lengths": (1, 13)}
+DECODING = dataclasses.replace(
+    ATTENTION,
+    public=_with_integers(jax_fused.dot_product_attention, **_CACHED),
+    definition=_with_integers(oracles.attention, **_CACHED),
+    options={"return_residual": True},
+    inputs=_decoding_inputs,
+    dimensions=ATTENTION.dimensions | {"key_value_seq_lengths": "b"},
+    layouts=ATTENTION.layouts[:2],
+    forward_launches=2,
+    variant="decoding",
+)
+PAGED = Entry(
+    "paged_attention",
+    _with_integers(jax_fused.paged_attention, **_PAGED),
+    _with_integers(oracles.paged_attention, **_PAGED),
+    {"logits_soft_cap": 5.0},
+    _paged_inputs,
+    {
+        "query": "btnh",
+        "key_pages": "czkh",
+        "value_pages": "czkh",
+        "page_table": "bm",
+        "lengths": "b",
+    },
+    "btnh",
+    [
+        Layout("batch", BATCH, {}, sums(2), mesh=(4, 1)),
+        Layout("heads", BATCH | _HEADS, {}, sums(2)),
+    ],
+    backward_launches=2,
+)
+LORA = Entry(
+    "lora_matmul",
+    jax_fused.lora_matmul,
+    oracles.lora,
+    {"scale": 0.5},
+    functools.partial(accuracy.lora_inputs, (4, 66), 16, 32, 5),  # Many rows in each shard too.
+    {"x": "btk", "w": "kn", "a": "kr", "b": "rn", "bias": "n"},
+    "btn",
+    [
+        Layout("batch", BATCH, {}, sums(4), mesh=(4, 1)),
+        Layout("columns", {"n": "model"}, {}, sums(2), mesh=(1, 4)),
+        Layout("rows", {"k": "model"}, sums(1), sums(2), mesh=(1, 4)),
+        Layout("batch-rows", BATCH | {"k": "model"}, sums(1), sums(6)),
+        Layout("tokens", BATCH | {"t": "model"}, {}, sums(8)),  # XLA sums axis by axis.
+        Layout("fsdp-columns", BATCH | {"n": "model"}, sums(0, 3), sums(6), _FSDP),
+    ],
+)
+
+
+def _adapter(public, definition, inputs, dimensions, collectives, stored=None, **others):
+    """`collectives` are those of a layout with the batch split, and then n or k as well."""
+    splits = {"batch": {}, "batch-columns": {"n": "model"}, "batch-rows": {"k": "model"}}
+    layouts = [
+        Layout(name, BATCH | split, *counts, stored or {})
+        if split
+        else Layout(name, BATCH, *counts, mesh=(4, 1))
+        for (name, split), counts in zip(splits.items(), collectives, strict=True)
+    ]
+    own = {"public": public, "definition": definition, "inputs": inputs, "layouts": layouts}
+    dimensions = {"x": "btk", "w": "kn"} | dimensions | {"bias": "n"}
+    return dataclasses.replace(
+        LORA, **{"name": public.__name__} | own | {"dimensions": dimensions} | others
+    )
+
+
+def _on_an_int8_base(matmul):
+    """The shared tests want float arrays, so the base is made of two that get no gradient."""
+
+    def function(x, w, scales, **others):
+        w, scales = jax.lax.stop_gradient((w, scales))
+        return matmul(
+            x, jax_fused.QuantizedWeight((w * 128).astype("int8"), scales / 128), **others
+        )
+
+    return function
+
+
+def int8_inputs(leading, inputs, outputs, rank, dtype):
+    arrays = accuracy.lora_inputs(leading, inputs, outputs, rank, dtype)
+    w = arrays["w"].clip(-0.4, 0.4).astype(arrays["w"].dtype)
+    return arrays | {"w": w, "scales": accuracy.normal(6, outputs, dtype)}
+
+
+_FEW_ROWS = {"forward_launches": 2, "backward_launches": 2}
+_PAIR = {"a": "kr", "b": "rn"}
+LORA_GELU = _adapter(
+    jax_fused.lora_matmul,
+    oracles.lora,
+    LORA.inputs,
+    _PAIR,
+    [({}, sums(4)), ({}, sums(6)), (sums(1), sums(6))],
+    options={"scale": 0.5, "activation": "gelu"},
+    variant="gelu",
+)
+LORA_INT8 = _adapter(
+    _on_an_int8_base(jax_fused.lora_matmul),
+    _on_an_int8_base(oracles.dequantizing(oracles.lora)),
+    functools.partial(int8_inputs, (4, 6), 16, 32, 5),
+    _PAIR | {"scales": "n"},
+    [({}, sums(3)), ({}, sums(5)), (sums(1), sums(5))],
+    name="lora_matmul",
+    variant="int8",
+    **_FEW_ROWS,
+)
+DORA = _adapter(
+    jax_fused.dora_matmul,
+    oracles.dora,
+    functools.partial(accuracy.dora_inputs, (4, 6), 16, 32, 5),
+    _PAIR | {"magnitude": "n"},
+    [({}, sums(5)), ({}, sums(7)), (sums(2), sums(8))],
+    **_FEW_ROWS | {"forward_launches": 3},
+)
+LOHA = _adapter(
+    jax_fused.loha_matmul,
+    oracles.loha,
+    functools.partial(accuracy.loha_inputs, (4, 6), 16, 32, (5, 2)),
+    {"a1": "kr", "b1": "rn", "a2": "ks", "b2": "sn"},
+    [({}, sums(4)), ({}, sums(6)), (sums(1), sums(6))],
+    **_FEW_ROWS,
+)
+LOKR = _adapter(
+    jax_fused.lokr_matmul,
+    oracles.lokr,
+    functools.partial(accuracy.lokr_inputs, (4, 6), (4, 8), (4, 4)),
+    {"w1": "kn", "w2": "pq"},
+    [({}, sums(4)), ({}, sums(6, 1)), (sums(2), sums(7, 1))],  # It gathers w1's gradient.
+    fixed="knpq",
+    stored={"w1": P()},
+    **_FEW_ROWS,
+)
+
+
+def _multi_lora_inputs(dtype):
+    ids = accuracy.random_ids((4, 6), 3).astype(jax.numpy.dtype(dtype))
+    return accuracy.multi_lora_inputs((4, 6), 16, 32, 3, 5, dtype) | {"adapter_ids": ids}
+
+
+MULTI_LORA = _adapter(
+    _with_integers(jax_fused.multi_lora_matmul, adapter_ids=(-1, 4)),
+    _with_integers(oracles.multi_lora, adapter_ids=(-1, 4)),
+    _multi_lora_inputs,
+    {"a": "ekr", "b": "ern", "scale": "e", "adapter_ids": "bt"},
+    [({}, sums(5)), ({}, sums(7)), (sums(1), sums(7))],
+    name="multi_lora_matmul",
+    options={},
+    forward_launches=2,
+    backward_launches=5,
+    folded_launches=4,
+)
+SCAN = Entry(
+    "selective_scan",
+    jax_fused.selective_scan,
+    oracles.scan,
+    {"dt_softplus": True, "return_final_state": True},
+    functools.partial(accuracy.scan_inputs, 4, 5, 8, 2, None),
+    dict.fromkeys(["x", "dt", "z"], "btd")
+    | {"A": "dn", "B": "btn", "C": "btn", "D": "d", "dt_bias": "d", "initial_state": "bdn"},
+    ("btd", "bdn"),
+    [
+        Layout("batch", BATCH, {}, sums(3), mesh=(4, 1)),
+        Layout("channels", BATCH | {"d": "model"}, {}, sums(5)),
+        Layout("fsdp", BATCH, sums(0, 1), sums(3), {"A": P("data")}, mesh=(4, 1)),
+    ],
+)
+SSD = Entry(
+    "ssd_scan",
+    jax_fused.ssd_scan,
+    oracles.ssd,
+    {"dt_softplus": True, "dt_limit": (0.0, 1.0), "return_final_state": True},
+    functools.partial(accuracy.ssd_inputs, 4, 5, 2, 6, 4, None),
+    dict.fromkeys(["x", "z"], "bthp")
+    | {"dt": "bth", "A": "h", "B": "btn", "C": "btn", "D": "h", "dt_bias": "h"}
+    | {"initial_state": "bhpn"},
+    ("bthp", "bhpn"),
+    [
+        Layout("batch", BATCH, {}, sums(3), mesh=(4, 1)),
+        Layout("heads", BATCH | {"h": "model"}, {}, sums(5)),
+    ],
+    backward_launches=3,
+)
+CONV = Entry(
+    "causal_conv1d",
+    jax_fused.causal_conv1d,
+    oracles.conv,
+    {"activation": "silu", "return_final_state": True},
+    functools.partial(accuracy.conv_inputs, 4, 5, 8, 5),
+    {"x": "btd", "weight": "wd", "bias": "d", "initial_state": "bkd"},
+    ("btd", "bkd"),
+    [
+        Layout("batch", BATCH, {}, sums(2), mesh=(4, 1)),
+        Layout("channels", BATCH | {"d": "model"}, {}, sums(2)),
+    ],
+    backward_launches=2,
+    fixed="wk",
+)
+
+
+def _step_of(op, public):
+    def inputs(dtype):
+        return accuracy.at_first_step(op.inputs(dtype))
+
+    timeless = {name: x.replace("t", "") for name, x in op.dimensions.items()}
+    return Entry(
+        public.__name__,
+        public,
+        oracles.one_step_of(op.definition),
+        {name: x for name, x in op.options.items() if name != "return_final_state"},
+        inputs,
+        {"state": timeless.pop("initial_state"), **timeless},
+        tuple(x.replace("t", "") for x in op.outputs),
+        op.layouts[:2],
+        backward_launches=0,
+        fixed=op.fixed,
+    )
+
+
+SCAN_STEP = _step_of(SCAN, jax_fused.selective_scan_step)
+SSD_STEP = _step_of(SSD, jax_fused.ssd_step)
+CONV_STEP = _step_of(CONV, jax_fused.causal_conv1d_step)
+OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
+# They share LoRA's launches, so the tests of caches, processes and launchers leave them out.
+ADAPTERS = [LORA_GELU, LORA_INT8, DORA, LOHA, LOKR]
+SERVING = [DECODING, PAGED, MULTI_LORA]
+EVERY_OP = OPS + ADAPTERS + SERVING
+
+
+def _toy(public, shapes, dimensions, outputs, layouts, **others):
+    def inputs(dtype):
+        pairs = enumerate(zip(dimensions, shapes, strict=True))
+        return {name: accuracy.normal(seed, shape, dtype) for seed, (name, shape) in pairs}
+
+    name, oracle = public.__name__, getattr(oracles, public.__name__)
+    return Entry(name, public, oracle, {}, inputs, dimensions, outputs, layouts, **others)
+
+
+TOY_MATMUL = _toy(
+    toy_ops.toy_matmul,
+    [(4, 6, 8), (8, 12), (12,)],
+    {"x": "btk", "w": "kn", "bias": "n"},
+    "btn",
+    [
+        Layout("batch", BATCH, {}, sums(2), mesh=(4, 1)),
+        Layout("batch-columns", BATCH | {"n": "model"}, {}, sums(3)),
+        Layout("batch-rows", BATCH | {"k": "model"}, sums(1), sums(3)),
+        Layout("tokens", BATCH | {"t": "model"}, {}, sums(2)),
+        Layout("fsdp", BATCH | {"n": "model"}, sums(0, 1), sums(3), {"w": P("data", "model")}),
+    ],
+)
+TOY_CUMSUM = _toy(
+    toy_ops.toy_cumsum,
+    [(4, 8, 6, 2), (6,), (4, 6)],
+    {"x": "btdn", "rate": "d", "first": "bd"},
+    ("btd", "bd"),
+    [
+        Layout("batch", BATCH, {}, sums(1), mesh=(4, 1)),
+        Layout("channels", BATCH | {"d": "model"}, {}, sums(1)),
+    ],
+    backward_launches=0,
+)
+TOYS = [TOY_MATMUL, TOY_CUMSUM]
+
+
+def for_each(ops):
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.label)
+
+
+for_each_op, for_each_toy = for_each(EVERY_OP), for_each(TOYS)
+
+
+def with_gradients(function):
+    """arrays -> (outputs, the gradients of half their sum of squares)."""
+
+    def both(arrays):
+        out, pull_back = jax.vjp(lambda arrays: function(**arrays), arrays)
+        return out, pull_back(out)[0]
+
+    return both
+
+
+def total(outputs):
+    """A loss in which every output takes part."""
+    return sum(jax.numpy.square(x.astype("float32")).sum() for x in jax.tree.leaves(outputs)) / 2
+
+
+@functools.cache
+def expected_from(op):
+    return jax.jit(with_gradients(op.oracle))(op.inputs("float32"))

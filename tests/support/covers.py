@@ -1,0 +1,58 @@
+"""A pytest plugin that runs a covering subset of a test's cases, where the test is marked so.
+
+Stacked parameters multiply, but most faults show under one value or one pair of values. A cover is
+the same in every run. Each implementation gets its own, so none misses a value that another has.
+`--exhaustive` runs the whole products.
+"""
+
+import collections
+import itertools
+import zlib
+
+import pytest
+
+_STRENGTHS = {"each_value": 1, "each_pair": 2}
+_IMPLEMENTATIONS = {"implementation", "kernel", "gpu_kernel"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case, not a cover")
+
+
+def cover(cases, strength, seed=""):
+    """The indices of some `cases` that have every combination of so many values that any has."""
+    combinations = [set(itertools.combinations(x, min(strength, len(x)))) for x in cases]
+    # Each test breaks ties in its own order, so together they meet more combinations.
+    order = sorted(range(len(cases)), key=lambda i: zlib.crc32(f"{seed}{i * 7919}".encode()))
+    missing, chosen = set().union(*combinations), []
+    while missing:
+        chosen.append(max(order, key=lambda i: len(combinations[i] & missing)))
+        missing -= combinations[chosen[-1]]
+    return sorted(chosen)
+
+
+def _factors(item):
+    """The value of each `parametrize`. One that has several names is still one factor."""
+    values, factors = item.callspec.params, []
+    for mark in item.iter_markers("parametrize"):
+        names = [mark.args[0]] if isinstance(mark.args[0], str) else mark.args[0]
+        factors.append(tuple((x, id(values[x])) for x in names if x not in _IMPLEMENTATIONS))
+    return factors
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -k and -m, which must not change a cover.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("exhaustive"):
+        return
+    groups = collections.defaultdict(list)
+    for item in items:
+        for name, strength in _STRENGTHS.items():
+            if item.get_closest_marker(name) and hasattr(item, "callspec"):
+                own = [x for name, x in item.callspec.params.items() if name in _IMPLEMENTATIONS]
+                groups[item.nodeid.partition("[")[0], str(own), strength].append(item)
+    dropped = {item for item in items if item.get_closest_marker("exhaustive")}
+    for (*seed, strength), group in groups.items():
+        chosen = cover(list(map(_factors, group)), strength, seed)
+        dropped |= set(group) - {group[i] for i in chosen}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]

@@ -1,0 +1,309 @@
+"""Each op's definition, written apart from the package. They compute in their inputs' dtype."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def visible(
+    shape,
+    mask=None,
+    is_causal=False,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+    segment_ids=None,
+    query_offset=0,
+):
+    """Which keys each query sees, for scores of `shape` = [B, N, T, S]."""
+
+    def per_sequence(x):
+        return jnp.reshape(jnp.asarray(x), (-1, 1, 1, 1))
+
+    t, s = jnp.arange(shape[2])[:, None], jnp.arange(shape[3])
+    behind = t + per_sequence(query_offset) - s
+    sees = jnp.full(shape, True if mask is None else mask)
+    if is_causal:
+        sees &= behind >= 0
+    if local_window_size is not None:
+        left, right = jnp.broadcast_to(jnp.asarray(local_window_size), 2)
+        sees &= (behind <= left) & (-behind <= right)
+    if query_seq_lengths is not None:
+        sees &= t < per_sequence(query_seq_lengths)
+    if key_value_seq_lengths is not None:
+        sees &= s < per_sequence(key_value_seq_lengths)
+    if segment_ids is not None:
+        own, other = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
+        sees &= (own[:, None, :, None] == other[:, None, None]) & (other[:, None, None] >= 0)
+    return sees
+
+
+def padded_queries(shape, query_seq_lengths=None, segment_ids=None, **_):
+    """Of `shape` = [B, T]."""
+    is_padding = jnp.zeros(shape, bool)
+    if query_seq_lengths is not None:
+        is_padding |= jnp.arange(shape[1]) >= jnp.asarray(query_seq_lengths)[:, None]
+    if segment_ids is not None:
+        is_padding |= (segment_ids[0] if isinstance(segment_ids, tuple) else segment_ids) < 0
+    return is_padding
+
+
+def attention(
+    query,
+    key,
+    value,
+    bias=None,
+    *,
+    scale=None,
+    logits_soft_cap=None,
+    sinks=None,
+    alibi_slopes=None,
+    dropout_factors=None,
+    return_residual=False,
+    deterministic_backward=False,
+    **masking,
+):
+    """`dropout_factors` [B, N, T, S] multiply the weights. `masking` is for `visible`."""
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    wide = jnp.promote_types(query.dtype, jnp.float32)
+    logits = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=wide)
+    logits *= query.shape[-1] ** -0.5 if scale is None else scale
+    if logits_soft_cap is not None:
+        logits = logits_soft_cap * jnp.tanh(logits / logits_soft_cap)
+    if bias is not None:
+        logits += bias
+    if alibi_slopes is not None:
+        offset = jnp.reshape(jnp.asarray(masking.get("query_offset", 0)), (-1, 1, 1, 1))
+        behind = jnp.arange(query.shape[1])[:, None] + offset - jnp.arange(key.shape[1])
+        logits -= alibi_slopes[:, None, None].astype(wide) * jnp.abs(behind)
+    logits = jnp.where(visible(logits.shape, **masking), logits, -jnp.inf)
+    if sinks is not None:
+        extra = jnp.broadcast_to(sinks[:, None, None].astype(wide), (*logits.shape[:3], 1))
+        logits = jnp.concatenate([logits, extra], -1)
+    is_empty = jnp.isneginf(logits).all(-1, keepdims=True)
+    logits = jnp.where(is_empty, 0, logits)
+    weights = jnp.where(is_empty, 0, jax.nn.softmax(logits))[..., : key.shape[1]]
+    if dropout_factors is not None:
+        weights *= dropout_factors
+    out = jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value)
+    residual = jnp.where(is_empty[..., 0], -jnp.inf, jax.nn.logsumexp(logits, -1)).mT
+    is_padding = padded_queries(query.shape[:2], **masking)[..., None]
+    residual = jnp.where(is_padding, jax.lax.stop_gradient(residual), residual)
+    return (out, residual) if return_residual else out
+
+
+def paged_attention(query, key_pages, value_pages, page_table, lengths, is_causal=True, **options):
+    """It picks pages with a product, so all of them must be finite."""
+    table, lengths = jnp.asarray(page_table), jnp.asarray(lengths)
+    picks = table[..., None] == jnp.arange(key_pages.shape[0])
+    key, value = (
+        jax.lax.collapse(jnp.tensordot(picks.astype(x.dtype), x, 1, precision="highest"), 1, 3)
+        for x in (key_pages, value_pages)
+    )
+    return attention(
+        query,
+        key,
+        value,
+        mask=picks.any(-1).repeat(key_pages.shape[1], 1)[:, None, None],
+        key_value_seq_lengths=lengths,
+        query_offset=lengths - query.shape[1],
+        is_causal=is_causal,
+        **options,
+    )
+
+
+ACTIVATIONS = {
+    None: lambda y: y,
+    "relu": lambda y: jnp.where(y > 0, y, 0),
+    "silu": lambda y: y * jax.lax.logistic(y),
+    "gelu": lambda y: y / 2 * (1 + jnp.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))),
+}
+
+
+def _biased(y, bias):
+    return y if bias is None else (y + bias).astype(y.dtype)
+
+
+def _unfolded(constant):
+    """XLA would take a minute to fold a large one."""
+    return jax.lax.optimization_barrier(constant) if jnp.ndim(constant) else constant
+
+
+def lora(x, w, a, b, *, scale=1.0, bias=None, activation=None, dropout_factors=1):
+    y = x @ w
+    if a is not None:
+        hidden = (x * _unfolded(dropout_factors)).astype(x.dtype) @ a.astype(x.dtype)
+        y += (scale * hidden).astype(x.dtype) @ b.astype(x.dtype)
+    return ACTIVATIONS[activation](_biased(y, bias))
+
+
+def multi_lora(x, w, a, b, adapter_ids, *, scale=1.0, bias=None):
+    """Every token goes through every adapter, and all but its own are multiplied by 0."""
+    ids = jnp.asarray(adapter_ids)
+    ids = ids.reshape(*ids.shape, *[1] * (x.ndim - ids.ndim))
+    (adapters, inputs, rank), outputs = a.shape, b.shape[2]
+    factors = jnp.repeat(jnp.where(ids == jnp.arange(adapters), jnp.asarray(scale), 0), rank, -1)
+    a, b = (
+        jnp.moveaxis(a, 0, 1).reshape(inputs, adapters * rank),
+        b.reshape(adapters * rank, outputs),
+    )
+    return lora(x, w, a, b, scale=factors, bias=bias)
+
+
+def dora(x, w, a, b, magnitude, *, scale=1.0, bias=None):
+    merged = w.astype(jnp.promote_types(x.dtype, "float32")) + scale * (a @ b)
+    norm = jax.lax.stop_gradient(jnp.linalg.norm(merged, axis=0))
+    return _biased((magnitude / norm * lora(x, w, a, b, scale=scale)).astype(x.dtype), bias)
+
+
+def loha(x, w, a1, b1, a2, b2, *, scale=1.0, bias=None):
+    return _biased(x @ w + x @ (scale * (a1 @ b1) * (a2 @ b2)).astype(x.dtype), bias)
+
+
+def lokr(x, w, w1, w2, *, scale=1.0, bias=None):
+    return _biased(x @ w + x @ (scale * jnp.kron(w1, w2)).astype(x.dtype), bias)
+
+
+def dequantized(w, dtype):
+    """From anything with the fields of a `QuantizedWeight`."""
+    wide, values = jnp.promote_types(dtype, "float32"), _unfolded(w.values)
+    rows = 1 if w.input_scales is None else w.input_scales.astype(wide)[:, None]
+    return (rows * values.astype(wide) * w.scales.astype(wide)).astype(dtype)
+
+
+def dequantizing(matmul):
+    return lambda x, w, **others: matmul(x, dequantized(w, x.dtype), **others)
+
+
+def _per_row(ids, batch, length):
+    return (jnp.zeros((batch, length), int) if ids is None else jnp.asarray(ids)).T
+
+
+def _through_documents(advance, state, per_step, segment_ids):
+    """Applies (state, *inputs) -> (state, y) token by token, and remembers the current document."""
+
+    def where(condition, a, b):
+        return jnp.where(condition.reshape(-1, *[1] * (b.ndim - 1)), a, b)
+
+    def token(carry, now):
+        (state, document), (ids, *inputs) = carry, now
+        is_padding, is_new = ids < 0, (ids != document) & (document >= 0)
+        after, y = advance(where(is_new, 0, state), *inputs)
+        carry = where(is_padding, state, after), where(is_padding, document, ids)
+        return carry, where(is_padding, 0, y)
+
+    ids = _per_row(segment_ids, *per_step[0].shape[:2])
+    first = state, jnp.full(len(state), -1, ids.dtype)
+    (state, _), y = jax.lax.scan(token, first, (ids, *(x.swapaxes(0, 1) for x in per_step)))
+    return y.swapaxes(0, 1), state
+
+
+def scan(
+    x,
+    dt,
+    A,
+    B,
+    C,
+    D=None,
+    z=None,
+    *,
+    dt_bias=None,
+    dt_softplus=False,
+    dt_limit=None,
+    initial_state=None,
+    segment_ids=None,
+    return_final_state=False,
+):
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    batch, _, channels = x.shape
+    step = dt.astype(wide) + (0 if dt_bias is None else dt_bias)
+    step = jnp.logaddexp(step, 0) if dt_softplus else step
+    step = jnp.clip(step, *dt_limit) if dt_limit else step
+
+    def per_channel(array):
+        array = array.astype(wide) if array.ndim == 4 else array.astype(wide)[:, :, None]
+        return jnp.repeat(array, channels // array.shape[2], axis=2)
+
+    def advance(state, u, step, B, C):
+        state = jnp.exp(step[..., None] * A) * state + (step * u)[..., None] * B
+        return state, (state * C).sum(-1) + (0 if D is None else D * u)
+
+    first = jnp.zeros((batch, *A.shape), wide) if initial_state is None else initial_state
+    per_step = x.astype(wide), step, per_channel(B), per_channel(C)
+    y, last = _through_documents(advance, first.astype(wide), per_step, segment_ids)
+    if z is not None:
+        y *= z.astype(wide) * jax.nn.sigmoid(z.astype(wide))
+    return (y.astype(x.dtype), last) if return_final_state else y.astype(x.dtype)
+
+
+def ssd(x, dt, A, B, C, D=None, z=None, *, dt_bias=None, initial_state=None, **options):
+    """Mamba-2 is Mamba in which the channels of a head share their step and their rate."""
+    (batch, length, heads, size), n = x.shape, B.shape[-1]
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+
+    def spread(array):
+        return None if array is None else jnp.repeat(array.astype(wide), size, -1)
+
+    def flat(array, *shape):
+        return None if array is None else array.reshape(*shape)
+
+    out = scan(
+        flat(x, batch, length, heads * size),
+        spread(dt),
+        jnp.tile(spread(A)[:, None], n),
+        B,
+        C,
+        spread(D) if D is None or D.ndim == 1 else D.ravel(),
+        flat(z, batch, length, heads * size),
+        dt_bias=spread(dt_bias),
+        initial_state=flat(initial_state, batch, heads * size, n),
+        **options,
+    )
+    if isinstance(out, tuple):
+        return out[0].reshape(x.shape), out[1].reshape(batch, heads, size, n)
+    return out.reshape(x.shape)
+
+
+def conv(
+    x,
+    weight,
+    bias=None,
+    *,
+    activation=None,
+    initial_state=None,
+    segment_ids=None,
+    return_final_state=False,
+):
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+
+    def advance(state, now):
+        window = jnp.concatenate([state, now[:, None]], 1)
+        y = (window * weight.astype(wide)).sum(1) + (0 if bias is None else bias)
+        return window[:, 1:], y * jax.nn.sigmoid(y) if activation else y
+
+    if initial_state is None:
+        initial_state = jnp.zeros((len(x), len(weight) - 1, x.shape[2]))
+    results = _through_documents(advance, initial_state.astype(wide), [x.astype(wide)], segment_ids)
+    y, last = (result.astype(x.dtype) for result in results)
+    return (y, last) if return_final_state else y
+
+
+PER_STEP = ("x", "dt", "z", "B", "C")
+
+
+def one_step_of(oracle):
+    def step(state, **arguments):
+        arguments |= {name: x[:, None] for name, x in arguments.items() if name in PER_STEP}
+        y, state = oracle(**arguments, initial_state=state, return_final_state=True)
+        return y[:, 0], state
+
+    return step
+
+
+def toy_matmul(x, w, bias=0):
+    return jnp.square(x) @ w + bias
+
+
+def toy_cumsum(x, rate, first):
+    y = first[:, None] + jnp.cumsum(2 * x.sum(-1), 1) * rate
+    return y, y[:, -1]

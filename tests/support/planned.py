@@ -1,0 +1,76 @@
+"""Checks a planned launch against its binary and the hardware."""
+
+import itertools
+import re
+
+import pytest
+
+import binaries
+from jax_fused._runtime.plan import Pointer, Scalar, TensorMap
+from jax_fused._runtime.targets import TARGETS
+
+# KiB of shared memory for one program, and the matrix instruction, from the vendors' manuals.
+HARDWARE = {
+    "sm_80": (163, "mma.sync"),
+    "sm_86": (99, "mma.sync"),
+    "sm_89": (99, "mma.sync"),
+    "sm_90": (227, "wgmma.mma_async"),
+    "sm_100": (227, "tcgen05.mma"),
+    "sm_120": (99, "mma.sync"),
+    "gfx90a": (64, "v_mfma_f32"),
+    "gfx942": (64, "v_mfma_f32"),
+    "gfx950": (160, "v_mfma_f32"),
+    "gfx1100": (64, "v_wmma_f32"),
+    "gfx1201": (64, "v_wmma_f32"),
+}
+
+
+def for_each_target_and_case(cases, on_hopper, hopper_only=None):
+    """Each case on one target, taken in turn, and those named `on_hopper` on sm_90 too.
+
+    `--exhaustive` compiles every case for every target.
+    """
+    others = [target for target in TARGETS if target != "sm_90"]
+    pairs = [
+        pytest.param("sm_90", x, id=f"sm_90-{name}") for name, x in (hopper_only or {}).items()
+    ]
+    for (name, case), in_turn in zip(cases.items(), itertools.cycle(others)):
+        chosen = [in_turn, "sm_90"] if name in on_hopper else [in_turn]
+        for target in TARGETS:
+            marks = () if target in chosen else pytest.mark.exhaustive
+            pairs.append(pytest.param(target, case, id=f"{target}-{name}", marks=marks))
+    return pytest.mark.parametrize(("target", "case"), pairs)
+
+
+def machine_code(launch):
+    return launch.stages["ptx" if launch.plan.stamp.platform == "cuda" else "amdgcn"]
+
+
+def has_float_atomics(launch):
+    return bool(re.search(r"tt\.atomic_rmw f|tma_reduce", launch.stages["ttgir"]))
+
+
+def assert_plan_fits_binary(call, plan):
+    facts, stamp = binaries.facts_of(plan.image), plan.stamp
+    assert (plan.kernel_name, plan.threads) == (facts.kernel_name, facts.threads)
+    assert (stamp.architecture, stamp.toolchain) == (facts.architecture, facts.toolchain)
+    assert stamp.warp_size == facts.warp_size
+    assert stamp.shared_bytes + facts.static_shared_bytes <= HARDWARE[facts.architecture][0] * 1024
+
+    *parameters, first_scratch, second_scratch = plan.parameters
+    expected = []  # The size of each, and whether the binary should take it for a pointer.
+    for i, parameter in enumerate(parameters):
+        if isinstance(parameter, Pointer):
+            expected.append((8, True))
+        elif isinstance(parameter, TensorMap):
+            rank = len(parameter.sizes)
+            expected += [(128, False)] + [(4, False)] * rank + [(8, False)] * rank
+            strides = [x // parameter.byte_strides[0] for x in parameter.byte_strides[::-1]]
+            scalars = [*parameter.sizes[::-1], *strides]
+            assert parameters[i + 1 :][: 2 * rank] == list(map(Scalar, scalars))
+    assert first_scratch == second_scratch == Scalar(0)
+    assert [(x.size, x.is_pointer) for x in facts.parameters] == [*expected, (8, True), (8, True)]
+    assert len(facts.parameters) == len(plan.parameters)
+    buffers = [x.buffer for x in parameters if not isinstance(x, Scalar)]
+    zeros = range(len(call.inputs), len(call.inputs) + sum(x.is_zeroed for x in call.outputs))
+    assert sorted([*buffers, *zeros]) == list(range(len(call.buffers) + len(zeros)))

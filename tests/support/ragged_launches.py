@@ -1,0 +1,132 @@
+"""For compute-sanitizer: one overrun that it must find, or a family's kernels on ragged shapes."""
+
+import functools
+import sys
+
+import jax
+import triton
+import triton.language as tl
+
+import accuracy
+import jax_fused
+from catalog import (
+    CONV,
+    CONV_STEP,
+    LORA_INT8,
+    SCAN,
+    SCAN_STEP,
+    SSD,
+    SSD_STEP,
+    int8_inputs,
+    with_gradients,
+)
+from jax_fused._device.view import View
+from jax_fused._kernel.kernel import Config, Kernel
+from jax_fused._kernel.launch import launch, like
+from jax_fused._runtime.settings import Backend, Settings, override_settings
+from jax_fused._runtime.targets import local_target
+
+attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
+
+
+@triton.jit
+def write_past_the_end(grid: tl.constexpr, x: View, y: View, config: tl.constexpr):
+    tl.store(y.data + y.layout.size, tl.load(x.data))
+
+
+def launch_stray_kernel():
+    jax_fused.register()
+    x, backend = jax.numpy.ones(200), Backend(local_target("cuda"), Settings())
+    kernel = Kernel(f"{__name__}:write_past_the_end", lambda _: Config(num_warps=1))
+    y = launch(kernel, backend, kernel.config(backend), (1,), {"x": x}, {"y": like(x)})
+    jax.block_until_ready(y)
+
+
+def dropout():
+    return {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+
+
+def attention_cases():
+    ids = accuracy.document_ids(70, -3, 58).repeat(2, 0)
+    packed = functools.partial(attend, segment_ids=ids, key_value_seq_lengths=[131, 9])
+    masked = functools.partial(packed, mask=accuracy.normal(0, (131, 131)) > 0, **dropout())
+    long_rows = functools.partial(attend, query_offset=1934)
+    square = accuracy.attention_inputs(2, 131, 131, 3, 1, 72, "float16")
+    terms = {"bias": accuracy.normal(1, (3, 131, 131)), "alibi_slopes": accuracy.normal(2, 3)}
+    return [
+        (packed, square | {"sinks": accuracy.normal(3, 3)}, False),
+        # More tiles than SMs, so they come from the scheduler, and sorted in the backward pass.
+        (packed, accuracy.attention_inputs(2, 131, 131, 37, 37, 24, "float16"), False),
+        (masked, square | terms, False),
+        (attend, accuracy.attention_inputs(2, 131, 67, 3, 1, 40, "bfloat16"), False),
+        (attend, accuracy.attention_inputs(1, 67, 131, 2, 2, 200, "bfloat16"), False),
+        (long_rows, accuracy.attention_inputs(1, 67, 2001, 2, 2, 200, "float16"), False),
+        (attend, accuracy.attention_inputs(2, 131, 197, 3, 1, 100, "float16"), True),
+    ]
+
+
+def serving_cases():
+    cached = functools.partial(attend, query_offset=[697, 6], key_value_seq_lengths=[701, 9])
+    table = accuracy.shuffled_table(2, 15) - 1  # The pool lacks the first id and the last.
+    paged = functools.partial(jax_fused.paged_attention, page_table=table, lengths=[800, 9])
+    mixed, few_mixed = (
+        functools.partial(jax_fused.multi_lora_matmul, adapter_ids=accuracy.random_ids(rows, 3))
+        for rows in (131, 19)
+    )
+    return [
+        (cached, accuracy.attention_inputs(2, 3, 701, 3, 1, 40, "bfloat16"), False),
+        (paged, accuracy.paged_inputs(2, 3, 28, 48, 3, 1, 40, "bfloat16"), False),
+        (mixed, accuracy.multi_lora_inputs((131,), 601, 67, 3, 19, "bfloat16"), False),
+        (few_mixed, accuracy.multi_lora_inputs((19,), 601, 67, 3, 19, "bfloat16"), False),
+    ]
+
+
+def adapter_cases():
+    with_options = functools.partial(jax_fused.lora_matmul, activation="gelu", **dropout())
+    return [
+        (jax_fused.lora_matmul, accuracy.lora_inputs((131,), 72, 136, 5, "bfloat16"), False),
+        (jax_fused.lora_matmul, accuracy.lora_inputs((131,), 101, 67, 19, "float16"), True),
+        (with_options, accuracy.lora_inputs((131,), 72, 136, 5, "bfloat16"), False),
+        (with_options, accuracy.lora_inputs((131,), 101, 67, 19, "float16"), True),
+        (LORA_INT8.function, int8_inputs((131,), 101, 67, 19, "float16"), True),
+        (LORA_INT8.function, int8_inputs((3,), 601, 70, 19, "bfloat16"), True),
+        (with_options, accuracy.lora_inputs((37,), 601, 67, 19, "bfloat16"), True),
+        (jax_fused.dora_matmul, accuracy.dora_inputs((131,), 601, 67, 19, "bfloat16"), True),
+    ]
+
+
+def scan_cases():
+    documents = {"segment_ids": accuracy.document_ids(1000, -3, 298)}
+    recurrences = [  # Long enough to be split into spans.
+        (SCAN, SCAN_STEP, accuracy.scan_inputs(1, 1301, 42, 5, 2, "bfloat16")),
+        (SSD, SSD_STEP, accuracy.ssd_inputs(1, 1301, 6, 20, 5, 2, "bfloat16")),
+        (CONV, CONV_STEP, accuracy.conv_inputs(1, 1301, 42, 4, "bfloat16")),
+    ]
+    return [
+        *((op.function, accuracy.during(x, slice(37)), True) for op, _, x in recurrences),
+        *((functools.partial(op.function, **documents), x, True) for op, _, x in recurrences),
+        *((step.function, accuracy.at_first_step(x), True) for _, step, x in recurrences),
+    ]
+
+
+# A case is a function, its arrays, and whether to force the portable kernels.
+FAMILIES = {
+    "attention": attention_cases,
+    "serving": serving_cases,
+    "adapters": adapter_cases,
+    "scans": scan_cases,
+}
+
+
+def call_family(family, call):
+    """Gives `call` both passes of each case, and their arrays."""
+    for function, arrays, portable_only in FAMILIES[family]():
+        with override_settings(portable_only=portable_only):
+            call(with_gradients(functools.partial(function, implementation="triton")), arrays)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "stray":
+        launch_stray_kernel()
+    else:  # Outside jit, arguments and results have allocations of their own, with visible ends.
+        call_family(sys.argv[1], lambda run, arrays: jax.block_until_ready(run(arrays)))
