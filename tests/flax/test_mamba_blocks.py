@@ -42,6 +42,7 @@ def in_our_layout(name, tensor):
     return array.reshape(len(array), -1).T if name.endswith("kernel") else array
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("make", [their_mamba, their_mamba2])
 @pytest.mark.parametrize("lengths", [(75,), (30, 1, 44)], ids=["whole", "packed"])
 def test_outputs_and_gradients(implementation, make, lengths):

@@ -241,6 +241,7 @@ def test_a_blocks_dtypes_and_shapes(make):
         block(X[0])
 
 
+@pytest.mark.each_value
 @for_each_block
 @pytest.mark.parametrize(
     ("options", "message"),

@@ -66,6 +66,7 @@ def test_smoothquants_formula(smoothing):
     np.testing.assert_allclose(ratio, ratio[0], rtol=1e-2)  # A common factor changes nothing.
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["int8", FP8])
 @pytest.mark.parametrize("statistic", [0, 1])
 def test_zeros_stay_finite_and_nan_stays_in_its_column(dtype, statistic):
@@ -89,6 +90,7 @@ def test_stacked_layers_are_quantised_alone_and_scanned(in_full_precision):
     assert_close(y, x)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("rows", [5, 150], ids=["few", "many"])
 @pytest.mark.parametrize(
     ("dtype", "stored", "smooths"),
@@ -105,6 +107,7 @@ def test_lora(implementation, rows, dtype, stored, smooths):
     check_lora(implementation, arrays, quantized(arrays["w"], stored, smooths), scale=0.5)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(
     ("rows", "outputs", "rank"), [(1, 48, 1), (3, 41, 8), (17, 40, 64), (17, 40, 72)]
 )
@@ -123,6 +126,7 @@ def test_few_rows_in_inference(kernel, inputs):
     assert_close(y, oracles.lora(w=w.dequantize(), **wide, activation="relu"), 2e-3)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("rows", [16, 64, 2100])
 @pytest.mark.parametrize("stored", ["int8", FP8])
 def test_many_tiles(gpu_kernel, rows, stored):
@@ -130,6 +134,7 @@ def test_many_tiles(gpu_kernel, rows, stored):
     check_lora(gpu_kernel, arrays, quantized(arrays["w"], stored))
 
 
+@pytest.mark.each_value
 @pytest.mark.gpu
 @pytest.mark.parametrize(("inputs", "outputs"), [(520, 264), (100, 130)], ids=["widened", "xla"])
 @pytest.mark.parametrize(("dtype", "stored"), [("bfloat16", "int8"), ("float16", FP8)])
@@ -147,6 +152,7 @@ def test_dropout(implementation, rows):
     check(function, oracle, arrays, quantized(arrays["w"], smooths=True))
 
 
+@pytest.mark.each_value
 @for_each([DORA, LOHA, LOKR])
 @pytest.mark.parametrize("stored", ["int8", FP8])
 def test_the_other_kinds(op, implementation, stored):
@@ -154,6 +160,7 @@ def test_the_other_kinds(op, implementation, stored):
     check(op.using(implementation), op.oracle, arrays, quantized(arrays["w"], stored, smooths=True))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("rows", [1, 70])
 @pytest.mark.parametrize("stored", ["int8", FP8])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -165,6 +172,7 @@ def test_every_byte_converts_exactly(implementation, rows, stored, dtype):
     np.testing.assert_array_equal(y.astype(float), values.astype(float).repeat(rows, 0))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(("rows", "inputs"), [(5, 100), (5, 1100), (150, 100)])
 @pytest.mark.parametrize("smooths", [False, True], ids=["plain", "smoothed"])
 def test_int8_activations(implementation, rows, inputs, smooths, in_full_precision):

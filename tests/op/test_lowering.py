@@ -28,6 +28,7 @@ def test_offsets_are_64_bit(op, launches_for):
         assert set(offsets) == {"i64"}
 
 
+@pytest.mark.each_value
 @pytest.mark.targets
 @pytest.mark.parametrize(("precision", "uses_tf32"), [("default", True), ("highest", False)])
 @pytest.mark.parametrize("op", [LORA, SSD], ids=lambda op: op.name)

@@ -28,6 +28,7 @@ from sharded import check_layout, launches_for_one_shard
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
+@pytest.mark.each_value
 @for_each_layout(TOYS)
 @pytest.mark.parametrize(
     ("axis_types", "is_set"),
@@ -44,6 +45,7 @@ def test_layout(op, layout, axis_types, is_set):
     check_layout(op, layout, axis_types, is_set)
 
 
+@pytest.mark.each_value
 @for_each_layout(TOYS)
 @pytest.mark.parametrize(
     ("axis_type", "implementation"), [(AUTO, None), (EXPLICIT, None), (EXPLICIT, "xla")]
@@ -56,6 +58,7 @@ def test_the_xla_path_takes_the_same_layouts(op, layout, axis_type, implementati
     assert_close(actual, expected_from(op))
 
 
+@pytest.mark.each_value
 @for_each_toy
 @for_each_axis_type
 def test_eager_calls(op, axis_type):
@@ -89,6 +92,7 @@ def test_uneven_shards(op, layout):
     assert interpreted_launches(compiled) == launches_for_one_shard(op, layout, mesh.axis_sizes)
 
 
+@pytest.mark.each_value
 @for_each_layout(TOYS, lambda layout: not layout.stored and not layout.forward)
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("in_scan", [False, True], ids=["direct", "in-scan"])
@@ -146,6 +150,7 @@ def test_shard_map_may_leave_axes_explicit_but_not_auto(op):
         run(AUTO)
 
 
+@pytest.mark.each_value
 @for_each_toy
 @for_each_axis_type
 @pytest.mark.parametrize("implementation", ["interpret", None, "xla"])
@@ -170,6 +175,7 @@ def test_nested_vmap_over_sharded_axes(op, axis_type, implementation):
     assert set(collectives(compiled)) == {"all-reduce"}
 
 
+@pytest.mark.each_value
 @for_each_toy
 @for_each_axis_type
 def test_a_checkpointed_scan_over_sharded_layers(op, axis_type):
@@ -188,6 +194,7 @@ def test_a_checkpointed_scan_over_sharded_layers(op, axis_type):
     assert_close(actual, looped(op.oracle)(layers))
 
 
+@pytest.mark.each_value
 @for_each_toy
 @for_each_axis_type
 def test_per_example_gradients_over_a_sharded_batch(op, axis_type):

@@ -164,6 +164,7 @@ def test_memory_falls_with_the_number_of_devices(op):
     assert eight < 0.54 * four
 
 
+@pytest.mark.each_value
 @for_toy_and_ring
 @pytest.mark.parametrize("path", ["interpret", None])
 def test_vmap_over_a_sharded_axis(op, path):

@@ -14,6 +14,7 @@ from programs import exported_text, launch_count, lowered_for_cpu
 from transformed import assert_transforms_alike
 
 
+@pytest.mark.each_value
 @for_each_toy
 @pytest.mark.parametrize(
     "transformation",
@@ -54,6 +55,7 @@ def test_only_the_recomputed_scan_writes_its_states():
     assert sorted(x.count("tensor") for x in results) == [2, 4]
 
 
+@pytest.mark.each_value
 @for_each_toy
 @pytest.mark.parametrize(
     "derivative",

@@ -31,6 +31,7 @@ from transformed import (
 for_each_subset = pytest.mark.parametrize("choice", ["all", "batched", "first", 1, 2])
 
 
+@pytest.mark.each_value
 @for_each_toy
 @for_each_subset
 @pytest.mark.parametrize("order", [grad_of_vmap, vmap_of_grad])

@@ -64,6 +64,7 @@ def test_masks_and_rows_that_see_nothing_pass(implementation, mode):
     assert_close(actual, both(arrays))
 
 
+@pytest.mark.each_value
 @for_each([SCAN, SSD, CONV])
 @pytest.mark.parametrize("mode", ["eager", "disable_jit"])
 def test_restarts_pass(op, implementation, mode):

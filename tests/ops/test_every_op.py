@@ -67,6 +67,7 @@ def test_the_references_of_both_passes_on_a_mesh_under_x64(op):
     assert {x.dtype.name for x in jax.tree.leaves(actual)} == {"float32"}
 
 
+@pytest.mark.each_value
 @for_each_op
 @pytest.mark.parametrize("implementation", ["interpret", None, "xla"])
 def test_strict_promotion(op, implementation):

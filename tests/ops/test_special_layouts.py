@@ -16,6 +16,7 @@ from programs import collectives, interpreted_launches, moved_shapes
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @pytest.mark.parametrize(
     ("shape", "key_heads", "local"),
@@ -49,6 +50,7 @@ def test_without_the_native_library_the_interpreter_is_a_host_callback(axis_type
     assert ("all-gather" in collectives(compiled)) == (axis_type == AUTO)
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @pytest.mark.parametrize(
     ("op", "sizes", "names", "local_groups"),

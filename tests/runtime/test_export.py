@@ -28,6 +28,7 @@ def plans(exported):
     return sorted(line.partition('plan = "')[2].partition('"')[0] for line in lines)
 
 
+@pytest.mark.each_value
 @for_each_toy
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_the_vjp_is_compiled_for_the_same_target(op, target):
@@ -52,6 +53,7 @@ def test_a_sharded_export_needs_no_devices_and_plans_for_one_shard(op):
     assert {*plans(sharded.vjp()), *plans(sharded)} == {*plans(one_shard.vjp()), *plans(one_shard)}
 
 
+@pytest.mark.each_value
 @for_each_toy
 @pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("mesh_kind", ["none", "explicit", "shard_map"])

@@ -22,6 +22,7 @@ for_each_skew = pytest.mark.parametrize("skewed", [with_means, with_one_heavy_ke
 MOST_KEYS_WITHOUT_MEASURING = {"bfloat16": 2**17, "float16": 2**15, "float32": 2**14}
 
 
+@pytest.mark.each_value
 @for_each_skew
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("queries", "keys"), [(150, 150), (16, 600)], ids=["many", "decoding"])
@@ -31,6 +32,7 @@ def test_skewed_data(implementation, skewed, dtype, queries, keys):
     assert_accurate(attend, oracles.attention, arrays)
 
 
+@pytest.mark.each_value
 @for_each_skew
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -40,6 +42,7 @@ def test_skewed_data_in_every_tile_of_a_gpu(gpu_kernel, skewed, head_size, is_ca
     assert_accurate(attend, oracles.attention, arrays, is_causal=is_causal)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(("head_size", "factor"), [(64, 1), (128, 1), (256, 1), (64, 4)])
 @pytest.mark.parametrize(("dtype", "keys"), MOST_KEYS_WITHOUT_MEASURING.items())
 @pytest.mark.large

@@ -62,6 +62,7 @@ def test_dropout_drops_what_xla_drops(kernel, in_full_precision):
     np.testing.assert_allclose(attend(implementation=kernel), attend(implementation="xla"), 0, 1e-5)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("options", "seen"),

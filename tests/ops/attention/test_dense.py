@@ -11,12 +11,14 @@ from accuracy import check_attention as check
 from jax_fused import dot_product_attention
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_dtypes(implementation, dtype, is_causal):
     check(implementation, attention_inputs(2, 150, 150, 2, 1, 64, dtype), is_causal=is_causal)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "head_size"),
@@ -34,6 +36,7 @@ def test_grouped_heads(implementation, heads, key_heads):
     )
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.large
@@ -42,6 +45,7 @@ def test_more_blocks_than_sms(gpu_kernel, head_size, is_causal):
     check(gpu_kernel, arrays, is_causal=is_causal)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("options", [{}, {"is_causal": True, "query_offset": 254}])
 @pytest.mark.parametrize(("queries", "head_size"), [(130, 64), (100, 128), (381, 128), (70, 256)])
 def test_whole_blocks_of_keys(gpu_kernel, queries, head_size, options):
@@ -103,6 +107,7 @@ def test_huge_equal_scores_give_the_mean(implementation, length):
     assert_close(pull_back(jnp.ones_like(out))[0], np.ones(value.shape), 1e-2)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("size", [8, 2**11, 2**12, 2**20])
 @pytest.mark.parametrize(("queries", "keys", "is_causal"), [(200, 300, True), (8, 800, False)])
 def test_scores_of_any_size(implementation, size, queries, keys, is_causal):

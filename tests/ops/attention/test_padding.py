@@ -34,6 +34,7 @@ def padding(kind, queries, keys):
     return {"segment_ids": (ids[:, -queries:], ids)}, ids[:, -queries:] < 0, ids < 0
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("kind", ["lengths", "ids"])
 @pytest.mark.parametrize("queries", [4, 17, 140])
 @pytest.mark.parametrize("has_terms", [False, True], ids=["plain", "terms"])
@@ -50,6 +51,7 @@ def test_padding_may_hold_anything(implementation, kind, queries, has_terms):
     assert_same_bits([results(x) for x in (np.nan, np.inf, 6e4)], [results(1)] * 3)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("kind", ["lengths", "ids"])
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -63,6 +65,7 @@ def test_padding_in_every_tile_of_a_gpu(gpu_kernel, kind, head_size, is_causal):
     assert_close(actual(np.nan), expected, 2e-2)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(
     ("dtype", "huge"), [("float16", 6e4), ("bfloat16", 1e30), ("bfloat16", 3e38)]
 )

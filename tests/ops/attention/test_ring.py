@@ -42,6 +42,7 @@ def inputs(keys=T, dtype="float32"):
     return attention_inputs(2, T, keys, 2, 1, 8, dtype, value_size=4)
 
 
+@pytest.mark.each_value
 @for_each_path
 @pytest.mark.parametrize(
     ("way", "balanced_order"), list(zip(WAYS, [True, False, True], strict=True))
@@ -65,6 +66,7 @@ MASKS = {
 }
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("masking", MASKS)
 @pytest.mark.parametrize(
     ("path", "way", "balanced_order"), [("interpret", "explicit", False), (None, "shard_map", True)]
@@ -73,6 +75,7 @@ def test_who_sees_whom(masking, path, way, balanced_order):
     check(path, way, inputs(), balanced_order, **MASKS[masking])
 
 
+@pytest.mark.each_value
 @for_each_path
 @pytest.mark.parametrize(
     ("bias", "way", "balanced_order"),
@@ -88,6 +91,7 @@ def test_each_term_of_a_score_has_its_gradient(path, way, balanced_order, bias):
     check(path, way, inputs() | terms, balanced_order, **options)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("path", ["interpret", None])
 @for_each_order
 def test_cross_attention_in_float16_with_parts_too_long_to_decode(path, balanced_order):
@@ -122,12 +126,14 @@ def test_shards_of_one_token(path):
     check(path, "explicit", attention_inputs(1, 4, 4, 1, 1, 8), False, count=4, is_causal=True)
 
 
+@pytest.mark.each_value
 @for_each_path
 @pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
 def test_skewed_data(path, skewed):
     check(path, "shard_map", skewed(attention_inputs(1, 72, 72, 2, 1, 64, "bfloat16")), False)
 
 
+@pytest.mark.each_value
 @for_each_path
 @for_each_order
 def test_padding_may_hold_nan(path, balanced_order):
@@ -141,6 +147,7 @@ def test_padding_may_hold_nan(path, balanced_order):
         assert_same_bits(results(np.nan), results(1))
 
 
+@pytest.mark.each_value
 @for_each_path
 @for_each_order
 def test_slopes_whose_keys_are_far_away(path, balanced_order):
@@ -165,6 +172,7 @@ def test_a_block_promotes_its_sums_if_the_whole_row_is_long(window, promotes, ca
     assert {problem.promotes for problem in forward} == {promotes}
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     ("count", "keys", "low", "measures"),
@@ -191,6 +199,7 @@ def test_the_balanced_order_pairs_an_early_part_with_a_late_one():
     np.testing.assert_array_equal(from_balanced_order(balanced, 3, axis=-1), tokens)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize("reorder", [to_balanced_order, from_balanced_order])
 def test_shards_reorder_as_the_whole_does(reorder, count):

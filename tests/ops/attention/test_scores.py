@@ -54,6 +54,7 @@ def test_a_bias_that_stands_for_a_mask(implementation, low):
     check_attention(implementation, arrays | {"bias": bias})
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("cap", [0.5, 30.0, 1e6])
 def test_soft_cap(implementation, cap, dtype):
@@ -86,6 +87,7 @@ def test_soft_cap_comes_before_the_bias_and_the_mask(implementation):
     check_attention(implementation, arrays, logits_soft_cap=30, is_causal=True)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e4])
 @pytest.mark.parametrize("queries", [1, 20])
 def test_an_additive_mask_hides_under_a_soft_cap(implementation, low, queries):

@@ -41,6 +41,7 @@ def test_each_rule(kernel, name):
     check_attention(kernel, attention_inputs(2, 300, 300, 2, 1, 16, "float16"), **MASKS[name])
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.large
@@ -84,6 +85,7 @@ def test_a_window_may_be_traced(implementation):
     assert_alike(traced, attend(local_window_size=(4, 0)))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(
     "options",
     [

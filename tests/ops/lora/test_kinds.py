@@ -35,6 +35,7 @@ def check(kind, implementation, arrays, **options):
     assert_accurate(function, oracle, arrays, **options)
 
 
+@pytest.mark.each_value
 @for_each_kind
 @pytest.mark.parametrize(
     "dtypes", [("bfloat16",), ("float16",), ("float32",), ("bfloat16", "float32")], ids="-".join
@@ -43,6 +44,7 @@ def test_dtypes(kind, implementation, dtypes):
     check(kind, implementation, KINDS[kind][2]((3, 45), *dtypes), scale=0.5)
 
 
+@pytest.mark.each_value
 @for_each_kind
 @pytest.mark.parametrize("leading", [(), (0,)])
 def test_one_token_or_none_with_a_traced_scale(kind, implementation, leading):
@@ -106,6 +108,7 @@ def test_lokr_in_either_order(implementation, shapes):
     check("lokr", implementation, lokr_inputs((19,), *shapes, "float16"), scale=2.0)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize(
     ("op", "inputs", "sizes"),
@@ -148,6 +151,7 @@ def test_a_magnitude_of_zero_still_has_a_gradient(implementation):
     check("dora", implementation, arrays | {"magnitude": 0 * arrays["magnitude"]})
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("rank", [1, 256])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_norm_has_all_of_float32s_digits(rank, dtype):

@@ -34,6 +34,7 @@ def compiled_for(function, arrays, mesh, specs):
     return compiled, compiled(sharded)
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @pytest.mark.parametrize("layout", LORA.layouts, ids=lambda layout: layout.name)
 @pytest.mark.parametrize("path", ["interpret", None])
@@ -46,6 +47,7 @@ def test_dropout_drops_the_same_inputs_in_every_layout(axis_type, layout, path):
     assert layout.stored or set(collectives(compiled)) == {"all-reduce"}
 
 
+@pytest.mark.each_value
 @for_each_path
 @pytest.mark.parametrize("mapped", [["x"], ["a"], ["b", "bias"]], ids="-".join)
 def test_one_dropout_key_serves_every_element_of_a_vmap(path, mapped):
@@ -85,6 +87,7 @@ def test_a_vmap_over_dropout_keys_equals_a_loop(path):
     assert_close(actual, run(LORA.oracle, "dropout_factors", factors))
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @for_each_path
 @pytest.mark.parametrize("int8_activations", [False, True])
@@ -102,6 +105,7 @@ def test_a_smoothed_base_with_its_inputs_split(axis_type, path, int8_activations
     assert set(collectives(compiled)) == {"all-reduce"}
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @pytest.mark.parametrize("layout", LOHA.layouts, ids=lambda layout: layout.name)
 @pytest.mark.parametrize("ranks", [(9, 9), (11, 24)], ids=["dense", "factored"])
@@ -113,6 +117,7 @@ def test_a_loha_update_without_pairs(axis_type, layout, ranks):
     assert set(collectives(compiled)) == {"all-reduce"}
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @pytest.mark.parametrize("spec", [P("model"), P(None, "model"), P("data", "model")], ids=str)
 def test_doras_norm_gathers_no_base(axis_type, spec):
@@ -125,6 +130,7 @@ def test_doras_norm_gathers_no_base(axis_type, spec):
     assert set(collectives(compiled)) <= {"all-reduce"}
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @for_each([LORA, *ADAPTERS])
 @pytest.mark.parametrize("path", ["interpret", None])

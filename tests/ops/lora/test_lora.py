@@ -25,6 +25,7 @@ def test_dtypes(implementation, dtype, adapter_dtype):
     check(implementation, lora_inputs((150,), 136, 264, 16, dtype, adapter_dtype), scale=0.5)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(
     ("rows", "rank"),
     [(1, 1), (17, 4), (1, 8), (17, 24), (1, 96), (17, 256), (81, 1), (81, 24), (81, 256)],
@@ -164,6 +165,7 @@ def test_activations(implementation, activation, dtype, in_full_precision):
     check(implementation, arrays, scale=0.5, activation=activation)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("activation", ["gelu", "relu", "silu"])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_activations_at_every_size(implementation, activation, dtype):

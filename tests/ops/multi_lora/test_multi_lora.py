@@ -47,6 +47,7 @@ def both_passes(implementation, arrays, ids, cotangent=None):
     return jax.device_get({"y": results["outputs"]} | results["gradients"])
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(
     ("dtype", "adapter_dtype"),
     [("bfloat16", None), ("float16", None), ("float32", None), ("bfloat16", "float32")],
@@ -141,6 +142,7 @@ def test_one_scale_may_be_static_or_traced(implementation, rows):
     check(implementation, arrays, ids, scale=[2, 0, 1])
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("stored", ["int8", "float8_e4m3fn"])
 @for_few_and_many
 def test_a_quantised_base(implementation, stored, rows):
@@ -151,6 +153,7 @@ def test_a_quantised_base(implementation, stored, rows):
     assert_accurate(function, oracle, arrays, adapter_ids=ids)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(
     "ids",
     [np.int32([-1, -3, 3, 2**31 - 1, -(2**31)]), np.uint32([2**32 - 1] * 5), np.int8([-128] * 5)],
@@ -175,6 +178,7 @@ def test_a_64_bit_id_does_not_wrap_into_range(in_full_precision):
     assert_close(y, arrays["x"] @ arrays["w"] + arrays["bias"])
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("spoilt", ["a", "b", "scale", "x", "cotangent"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("rows", [24, MANY])
@@ -303,6 +307,7 @@ def test_bad_arguments_are_named(changes, message):
         multi_lora_matmul(**arrays | changes)
 
 
+@pytest.mark.each_value
 @for_each_axis_type
 @pytest.mark.parametrize("length", [6, MANY])
 def test_an_id_for_each_sequence_and_sharded_adapters(axis_type, on_the_cpu, length):

@@ -32,6 +32,7 @@ def check(op, path, way, arrays, count=4, **options):
         assert_accurate(function, oracle, arrays, **options)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize(
     ("path", "way"),
@@ -48,6 +49,7 @@ def test_documents_and_padding_at_the_shards_ends(op, path, way):
     check(op, path, way, op.inputs(4, 20), segment_ids=IDS)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @for_each_kind
 @pytest.mark.parametrize(("count", "length"), [(3, 15), (5, 5)], ids=["long", "one-token"])
@@ -55,6 +57,7 @@ def test_a_state_crosses_every_shard(op, path, count, length):
     check(op, path, "explicit", op.inputs(2, length), count)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @for_each_kind
 def test_without_options_in_float16(op, path):
@@ -68,6 +71,7 @@ def test_shards_that_split_time_again_into_ragged_slices(op, short_slices):
         check(op, "interpret", "explicit", arrays | {"A": arrays["A"] / 30}, 2)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @for_each_kind
 def test_padding_may_hold_nan(op, path):
@@ -80,6 +84,7 @@ def test_padding_may_hold_nan(op, path):
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @for_each_kind
 def test_a_document_that_overflows_stays_apart_on_later_shards(op, path):

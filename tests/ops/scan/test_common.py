@@ -9,6 +9,7 @@ from accuracy import assert_close, normal
 from recurrences import SELECTIVE, for_each_recurrence, for_each_scan, required
 
 
+@pytest.mark.each_value
 @for_each_scan
 @pytest.mark.parametrize("option", [None, "D", "z", "dt_bias", "initial_state"])
 def test_each_option_alone(op, implementation, option):
@@ -23,6 +24,7 @@ def test_without_softplus(op, implementation):
     op.check(implementation, arrays | positive, dt_softplus=False)
 
 
+@pytest.mark.each_value
 @for_each_scan
 @pytest.mark.parametrize("dt", [1.0, 100.0, -100.0])
 def test_extreme_decays(op, implementation, dt):
@@ -31,6 +33,7 @@ def test_extreme_decays(op, implementation, dt):
     op.check(implementation, arrays)
 
 
+@pytest.mark.each_value
 @for_each_scan
 @pytest.mark.parametrize("large", [5.0, 1e4])
 def test_small_steps_after_large_ones_keep_their_digits(op, implementation, large):
@@ -71,6 +74,7 @@ def test_1024_calls_count_to_1024(op, gpu_kernel):
     np.testing.assert_array_equal(state, 1024 * one, strict=True)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize(("batch", "length"), [(0, 4), (2, 0)])
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -21,6 +21,7 @@ def test_ragged_sizes(implementation, length, channels, width):
     check(implementation, conv_inputs(1, length, channels, width))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("option", [None, "bias", "initial_state"])
 @pytest.mark.parametrize(("activation", "keeps_state"), [(None, True), ("swish", False)])
 def test_each_option_alone(implementation, option, activation, keeps_state):

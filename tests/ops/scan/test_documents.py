@@ -52,6 +52,7 @@ def test_boundaries_on_and_beside_a_chunks_edge(op, implementation):
     op.check(implementation, op.inputs(1, ids.shape[1]), segment_ids=ids)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize("seed", range(3))
 def test_random_documents(op, implementation, seed):
@@ -74,6 +75,7 @@ def test_each_document_is_a_call_of_its_own(op, implementation):
     np.testing.assert_array_equal(y[:, [0, 4, 13]], 0)
 
 
+@pytest.mark.each_value
 @for_each_scan
 @pytest.mark.parametrize("rate", [0.0, 0.5])
 def test_a_state_that_never_decays_restarts_too(op, implementation, rate):
@@ -103,6 +105,7 @@ def test_padding_may_hold_anything(op, implementation):
     assert_same_bits([run(np.nan), run(np.inf)], [expected] * 2)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize(("dtype", "other"), [("uint8", 255), ("uint32", 2**31), ("int64", 2**32)])
 def test_ids_of_any_width(op, kernel, dtype, other):
@@ -127,6 +130,7 @@ def test_vmap_over_the_ids_alone(op, implementation):
     assert_close(actual, jax.jit(mapped(oracle))(arrays))
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @for_each_axis_type
 @pytest.mark.usefixtures("on_the_cpu")
@@ -166,6 +170,7 @@ def results_with_a_spoilt_document(op, implementation, dtype, spoil):
     return by_token, state, gradients["initial_state"]
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize(
     ("dtype", "huge"), [("float16", 6e4), ("bfloat16", 1e20), ("float32", 3e38)]

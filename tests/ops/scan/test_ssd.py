@@ -33,6 +33,7 @@ def test_mixed_dtypes(implementation):
     check(implementation, arrays | wide | {"A": arrays["A"].astype(np.float16)})
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(
     ("length", "heads", "head_size", "state"),
@@ -75,6 +76,7 @@ def test_many_chunks_and_heads(gpu_kernel):
     check(gpu_kernel, ssd_inputs(3, 1001, 24, 64, 16, groups=2, dtype="bfloat16"))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("state", [16, 32, 64, 128])
 @pytest.mark.parametrize("head_size", [16, 32, 64, 128])
 def test_every_shape_of_the_tensor_cores_tiles(gpu_kernel, head_size, state, on_a_tiny_gpu):

@@ -21,6 +21,7 @@ def check(op, implementation, arrays):
     assert_accurate(op.step_using(implementation), oracle, arrays, **op.options)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_dtypes(op, implementation, dtype):
@@ -71,6 +72,7 @@ def test_a_prefill_and_steps_equal_one_call_at_any_split(op, implementation):
     assert_close(state, final_state)
 
 
+@pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize("split", [1, 11])
 def test_two_parts_equal_one_call(op, implementation, split):

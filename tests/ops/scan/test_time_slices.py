@@ -23,6 +23,7 @@ def check_split(caplog, short_slices):
     return check
 
 
+@pytest.mark.each_value
 @for_each_scan
 @pytest.mark.parametrize(("slices", "more"), [(3, 0), (2, 3)], ids=["whole", "ragged"])
 def test_a_state_crosses_every_slice(op, kernel, check_split, slices, more):
