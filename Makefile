@@ -11,6 +11,9 @@ else ifneq ($(wildcard /dev/kfd),)
 EXTRA ?= $(if $(shell command -v rocminfo),rocm)
 endif
 
+# Packages are installed without bytecode, and each of many test processes would compile them anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 COMMA := ,
 SUFFIX := $(if $(EXTRA),$(COMMA)$(EXTRA))
 CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/support/native/*)

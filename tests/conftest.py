@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import pathlib
 from dataclasses import replace
@@ -7,6 +8,8 @@ from dataclasses import replace
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # On a CPU, most of a test's time goes to compiling, which the older emitters do twice as fast.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_use_fusion_emitters=false")
+# Idle BLAS threads spin, and each core already has a test process.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
@@ -22,6 +25,7 @@ from programs import Launch, lowered_for, python
 jax.config.update("jax_num_cpu_devices", 8)
 # On a CPU, most tests spend longer in LLVM than in the tiny programs that it optimises.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # They take a tenth of a test's time.
 
 KERNELS = [
     "interpret",
@@ -37,6 +41,12 @@ _MARKED_FOLDERS = {"integration": "integration", "benchmarks": "integration", "t
 def pytest_itemcollected(item):
     if marker := _MARKED_FOLDERS.get(item.path.parent.name):
         item.add_marker(marker)
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects, and each full collection would visit all of JAX's."""
+    gc.freeze()
+    gc.set_threshold(200_000, 30, 100)
 
 
 def pytest_runtest_setup(item):

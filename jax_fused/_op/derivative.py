@@ -120,7 +120,7 @@ def _backward_op(linear: Op, wanted: dict[str, Any]) -> Op:
     operands = [dataclasses.replace(x, is_addend=False) for x in given]
     operands += [Operand(x.name, x.factors) for x in rule.results if x.is_output]
     results = (
-        Result(x.name, x.factors, wanted[x.name].dtype, summed=rule.lacked_by(x))
+        Result(x.name, x.factors, wanted[x.name].dtype, summed=rule.partial_gradients(x))
         for x in rule.operands
         if x.name in wanted
     )

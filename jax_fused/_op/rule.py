@@ -67,10 +67,14 @@ class Rule:
         split = self.split + factor
         return dataclasses.replace(self, operands=operands, results=results, split=split)
 
-    def lacked_by(self, operand: Operand) -> str:
-        """The factors whose shards each hold a part of its gradient."""
+    def partial_gradients(self, operand: Operand) -> str:
+        """The factors whose shards each hold a part of its gradient.
+
+        The shards of a sum that an addend enters once each hold the whole of its gradient.
+        """
         time = self.time[:1] if set(self.time).isdisjoint(operand.factors) else ""
-        return "".join(factor for factor in self.split if factor not in operand.factors) + time
+        whole = operand.factors + "".join(x.summed for x in self.results if operand.is_addend)
+        return "".join(factor for factor in self.split if factor not in whole) + time
 
     def sizes(self, types: Mapping[str, Any]) -> dict[str, int]:
         sizes = dict(self.result_sizes)

@@ -75,12 +75,13 @@ def test_a_layer_of_several_dimensions_is_its_formula(kind, implementation):
             2, 12, 3, 2
         )
 
-    def results(function):
+    @nnx.jit(static_argnums=0)
+    def results(function, layer):
         x = X.reshape(2, 12, 2, 4)
         return function(layer, x), nnx.grad(lambda layer: total(function(layer, x)))(layer)
 
     randomised(layer)
-    assert_close(results(AdaptedLinear.__call__), results(expected))
+    assert_close(results(AdaptedLinear.__call__, layer), results(expected, layer))
 
 
 def test_optax_trains_the_adapters_alone():
@@ -225,11 +226,16 @@ def test_a_mistake_is_named_and_changes_nothing(second, options, message):
 @for_each_block
 def test_a_prefill_and_steps_equal_one_call(make, implementation):
     block = randomised(make(implementation=implementation, rngs=nnx.Rngs(0)))
-    first, state = block(X[:, :4], return_state=True)
-    second, state = block(X[:, 4:10], state=state, return_state=True)
-    third, state = block.step(X[:, 10], state)
-    last = jnp.stack([third, block.step(X[:, 11], state)[0]], 1)
-    assert_close(jnp.concatenate([first, second, last], 1), block(X))
+
+    @nnx.jit
+    def in_parts(block):
+        first, state = block(X[:, :4], return_state=True)
+        second, state = block(X[:, 4:10], state=state, return_state=True)
+        third, state = block.step(X[:, 10], state)
+        last = jnp.stack([third, block.step(X[:, 11], state)[0]], 1)
+        return jnp.concatenate([first, second, last], 1)
+
+    assert_close(in_parts(block), call(block, X))
 
 
 @for_each_block
@@ -275,11 +281,12 @@ def test_dropout_names_the_stream_that_it_lacks():
         add_adapters(Holder(first=linear()), 2, dropout_rate=0.1, rngs=nnx.Rngs(params=0))
 
 
+@pytest.mark.integration
 @pytest.mark.usefixtures("on_the_cpu")
 def test_an_adapted_model_takes_sharded_time_without_a_gather():
     def make():
         model = make_model()
-        add_adapters(model, 2, implementation="interpret", rngs=nnx.Rngs(1))
+        add_adapters(model, 2, rngs=nnx.Rngs(1))
         return randomised(model)
 
     def loss(model, x):

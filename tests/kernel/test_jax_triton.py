@@ -9,7 +9,19 @@ import pytest
 import accuracy
 import jax_fused
 from accuracy import assert_close, assert_same_bits
-from catalog import ATTENTION, CONV, LORA, OPS, SCAN, SERVING, SSD, for_each, with_gradients
+from catalog import (
+    ATTENTION,
+    CONV,
+    CONV_STEP,
+    LORA,
+    OPS,
+    PAGED,
+    SCAN,
+    SERVING,
+    SSD,
+    for_each,
+    with_gradients,
+)
 from jax_fused._runtime.plan import Pointer, Scalar
 from jax_fused._runtime.releases import jax_triton_takes_gluon
 from jax_fused._runtime.settings import override_settings
@@ -42,7 +54,8 @@ def as_jaxlib_takes_it(parameter):
     return {"shape": list(parameter.sizes[::-1]), "swizzle": parameter.swizzle}
 
 
-@for_each(OPS + SERVING)
+@pytest.mark.targets
+@for_each([ATTENTION, LORA, CONV_STEP, PAGED])
 def test_jaxlib_is_handed_our_plan(op, kernels_planned, monkeypatch):
     theirs = record_jax_triton(functools.partial(monkeypatch.setattr, raising=False))
     for launcher in ("native", "jax-triton"):

@@ -69,7 +69,7 @@ def test_each_shard_reads_its_own_groups(op, sizes, names, local_groups, axis_ty
     with jax.set_mesh(mesh):
         forward = jax.jit(op.using("interpret")).lower(**sharded).compile()
         actual = jax.jit(with_gradients(op.using("interpret")))(sharded)
-    assert_close(actual, with_gradients(op.oracle)(arrays))
+    assert_close(actual, jax.jit(with_gradients(op.oracle))(arrays))
     assert collectives(forward) == {}
     shared = "key" if op is ATTENTION else "B"
     local = [*arrays[shared].shape[:2], local_groups, arrays[shared].shape[3]]
@@ -84,7 +84,7 @@ def test_shards_that_cut_through_groups(axis_type, gathers):
     with jax.set_mesh(mesh):
         forward = jax.jit(function).lower(**sharded).compile()
         actual = jax.jit(with_gradients(function))(sharded)
-    assert_close(actual, with_gradients(ATTENTION.oracle)(arrays))
+    assert_close(actual, jax.jit(with_gradients(ATTENTION.oracle))(arrays))
     assert bool(collectives(forward)) == gathers
 
 
@@ -131,7 +131,7 @@ def test_kv_heads_over_the_first_of_the_query_heads_axes():
     heads = {"key": "data", "value": "data", "query": ("data", "model")}
     sharded = placed(arrays, mesh, {name: P(None, None, axes) for name, axes in heads.items()})
     compiled = jax.jit(with_gradients(ATTENTION.using("interpret"))).lower(sharded).compile()
-    assert_close(compiled(sharded), with_gradients(ATTENTION.oracle)(arrays))
+    assert_close(compiled(sharded), jax.jit(with_gradients(ATTENTION.oracle))(arrays))
     assert collectives(compiled) == {"all-reduce": 2}
     specs = {"key": P(None, None, "data"), "query": P(None, None, "model")}
     with pytest.raises(ValueError, match=r"key .* has 2 groups, each of which several shards"):
@@ -142,7 +142,7 @@ def test_shards_of_one_operand_that_cut_through_groups():
     arrays, mesh = accuracy.scan_inputs(1, 3, 12, 2, 2), make_mesh((3, 1), EXPLICIT)
     function = jax.jit(with_gradients(SCAN.using("interpret")))
     actual = function(placed(arrays, mesh, {"A": P("data")}))
-    assert_close(actual, with_gradients(SCAN.oracle)(arrays))
+    assert_close(actual, jax.jit(with_gradients(SCAN.oracle))(arrays))
     with pytest.raises(ValueError, match="cut through its 2 groups"):
         function(placed(arrays, mesh, {"dt": P(None, None, "data")}))
 

@@ -116,7 +116,7 @@ def test_a_call_is_the_same_from_any_path_and_a_warm_cache_needs_no_triton(tmp_p
 
 
 @for_each(OPS)
-def test_a_deep_model_compiles_each_kernel_once(op, kernels_planned):
+def test_a_deep_model_lowers_each_kernel_once(op, calls_lowered):
     first = next(name for name in op.dimensions if name != "state")
 
     def model(layers, x):
@@ -125,8 +125,8 @@ def test_a_deep_model_compiles_each_kernel_once(op, kernels_planned):
         return total(x)
 
     arrays = op.inputs("bfloat16")
-    exported_text(jax.value_and_grad(model, (0, 1)), [arrays] * 32, arrays[first])
-    assert len(kernels_planned) == op.launches(on_hopper=True)
+    exported_text(jax.value_and_grad(model, (0, 1)), [arrays] * 4, arrays[first])
+    assert len(calls_lowered) == op.launches(on_hopper=True)
 
 
 class Maker:

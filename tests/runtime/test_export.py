@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 import jax_fused
 import meshes
 from accuracy import assert_close
-from catalog import LORA, for_each_op, for_each_toy, with_gradients
+from catalog import LORA, expected_from, for_each_op, for_each_toy, with_gradients
 from jax_fused._runtime.interpreter import INTERPRETER_TARGET
 from meshes import AUTO, EXPLICIT
 from programs import python
@@ -123,7 +123,7 @@ def test_symbolic_shapes_work_in_xla(op):
         op.inputs("float32"),
     )
     actual = jax.jit(with_gradients(lambda **arrays: program.call(arrays)))(arrays)
-    assert_close(actual, with_gradients(op.oracle)(arrays))
+    assert_close(actual, expected_from(op))
 
 
 @for_each_op

@@ -1,5 +1,7 @@
 """A kernel's cache key follows the source that it runs, and nothing else."""
 
+import dis
+import functools
 import pkgutil
 
 import pytest
@@ -12,18 +14,22 @@ KERNELS = {kernel.name: kernel.source for kernel in declared_kernels()}
 _CACHED = (sources.function_digest, sources._top_level, sources._modules_digest)
 
 
+def digests():
+    for function in _CACHED:
+        function.cache_clear()
+    own = {name: sources.function_digest(source) for name, source in KERNELS.items()}
+    return own | {"compiler": sources.compiler_digest()}
+
+
+_unedited = functools.cache(digests)
+
+
 @pytest.fixture
 def changed_by(monkeypatch):
     """The kernels whose keys an edit changes, and "compiler" if it changes every key."""
 
-    def digests():
-        for function in _CACHED:
-            function.cache_clear()
-        own = {name: sources.function_digest(source) for name, source in KERNELS.items()}
-        return own | {"compiler": sources.compiler_digest()}
-
     def edit(module, old, new):
-        before, text = digests(), sources._IMPORTED[f"jax_fused.{module}"].decode()
+        before, text = _unedited(), sources._IMPORTED[f"jax_fused.{module}"].decode()
         assert old in text
         edited = text.replace(old, new).encode()
         monkeypatch.setitem(sources._IMPORTED, f"jax_fused.{module}", edited)
@@ -69,7 +75,8 @@ def test_a_key_covers_each_function_that_python_would_find(name):
         function = waiting.pop().fn
         if function not in found and function.__code__.co_filename.count("jax_fused"):
             found.add(function)
-            used = map(function.__globals__.get, function.__code__.co_names)
+            names = (x.argval for x in dis.get_instructions(function) if x.opname == "LOAD_GLOBAL")
+            used = map(function.__globals__.get, names)
             waiting += (x for x in used if isinstance(x, JITCallable))
     reached = sources.reached(*KERNELS[name].split(":"))
     assert len(found) > 3

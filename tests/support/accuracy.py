@@ -179,42 +179,52 @@ def _shows_tf32(plain, exact):
     return np.linalg.norm((plain - exact).ravel()) > 2e-5 * np.linalg.norm(exact.ravel())
 
 
-def assert_accurate(function, oracle, arrays, **options):
+def assert_accurate(function, oracle, arrays, *, forward_only=False, **options):
     """Each head of every output and gradient is within twice the oracle's own error, plus a few
     roundings of its own size."""
     function, oracle = (functools.partial(f, **options) for f in (function, oracle))
     types, structure = jax.tree.flatten(jax.eval_shape(oracle, **arrays))
     cotangents = structure.unflatten(normal(100 + i, t.shape, t.dtype) for i, t in enumerate(types))
-    run = jax.jit(outputs_and_gradients, static_argnums=0)
-    actual, plain = (jax.device_get(run(f, arrays, cotangents)) for f in (function, oracle))
+
+    def run(function, arrays, cotangents):
+        if forward_only:
+            results = {"outputs": jax.jit(function)(**arrays), "gradients": {}}
+        else:
+            results = jax.jit(outputs_and_gradients, static_argnums=0)(function, arrays, cotangents)
+        outputs = enumerate(jax.tree.leaves(results["outputs"]))
+        return jax.device_get({f"output {i}": x for i, x in outputs} | results["gradients"])
+
+    actual = run(function, arrays, cotangents)
+    likes = {f"output {i}": x for i, x in enumerate(types)} | arrays
+    for name, x in actual.items():
+        assert (x.shape, x.dtype) == (likes[name].shape, likes[name].dtype), name
     with jax.enable_x64():
         wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (arrays, cotangents))
-        exact = jax.device_get(run(oracle, *wide))
-    # A float32 gradient still comes from products in the activations' dtype.
-    unit = max(rounding(t.dtype) for t in types)
-    is_tf32 = _shows_tf32(*(jax.tree.leaves(x["outputs"])[0] for x in (plain, exact)))
-    unit = rounding(jnp.float16) if is_tf32 else unit
-    floors = contract.cancellation_floors(wide[0], exact["gradients"], unit)
+        exact = run(oracle, *wide)
 
-    def by_name(results):
-        outputs = enumerate(jax.tree.leaves(results["outputs"]))
-        return {f"output {i}": x for i, x in outputs} | results["gradients"]
+    def violations(plain):
+        # A float32 gradient still comes from products in the activations' dtype.
+        is_tf32 = _shows_tf32(plain["output 0"], exact["output 0"])
+        unit = rounding(jnp.float16) if is_tf32 else max(rounding(t.dtype) for t in types)
+        floors = {} if forward_only else contract.cancellation_floors(wide[0], exact, unit)
+        for name, x in actual.items():
+            from_products = name in floors or oracle.func is oracles.ssd  # Its state does too.
+            with np.errstate(invalid="ignore"):
+                plain_error = plain[name] - exact[name]
+            if found := contract.violation(
+                x,
+                exact[name],
+                plain_error,
+                unit if from_products or is_tf32 else rounding(x.dtype),
+                heads=contract.head_axis(name, x),
+                floor=floors.get(name, 0),
+            ):
+                yield f"{'The gradient of ' * (name in floors)}{name} {found}"
 
-    actual, plain, exact = map(by_name, (actual, plain, exact))
-    for name, x in actual.items():
-        assert (x.shape, x.dtype) == (plain[name].shape, plain[name].dtype), name
-        from_products = name in floors or oracle.func is oracles.ssd  # Its state does too.
-        with np.errstate(invalid="ignore"):
-            plain_error = plain[name] - exact[name]
-        found = contract.violation(
-            x,
-            exact[name],
-            plain_error,
-            unit if from_products or is_tf32 else rounding(x.dtype),
-            heads=contract.head_axis(name, x),
-            floor=floors.get(name, 0),
-        )
-        assert not found, f"{'The gradient of ' * (name in floors)}{name} {found}"
+    # Plain JAX's error only widens the bound, so a result that passes without it spares a program.
+    if any(violations(exact)):
+        found = list(violations(run(oracle, arrays, cotangents)))
+        assert not found, found[0]
 
 
 def check_attention(implementation, arrays, **options):

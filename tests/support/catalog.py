@@ -114,7 +114,7 @@ def _with_integers(function, **bounds):
 
 
 def _decoding_inputs(dtype):
-    lengths = np.array([500, 70, 3, 290], jax.numpy.dtype(dtype))
+    lengths = np.array([300, 70, 3, 20], jax.numpy.dtype(dtype))
     arrays = accuracy.attention_inputs(4, 2, 512, 4, 2, 8, dtype)
     return arrays | {"key_value_seq_lengths": lengths}
 

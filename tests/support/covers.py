@@ -6,6 +6,7 @@ the same in every run. Each implementation gets its own, so none misses a value 
 """
 
 import collections
+import functools
 import itertools
 import zlib
 
@@ -13,6 +14,9 @@ import pytest
 
 _STRENGTHS = {"each_value": 1, "each_pair": 2}
 _IMPLEMENTATIONS = {"implementation", "kernel", "gpu_kernel"}
+
+# A case whose sizes matter to a GPU's tiles, and take the interpreter long.
+gpu_sized = functools.partial(pytest.param, marks=pytest.mark.gpu_sized)
 
 
 def pytest_addoption(parser):
@@ -40,17 +44,31 @@ def _factors(item):
     return factors
 
 
+def _implementations(item):
+    return tuple(x for name, x in item.callspec.params.items() if name in _IMPLEMENTATIONS)
+
+
+def _strength(item):
+    # The interpreter runs the portable kernels on every value, and the fuzzer does on a GPU.
+    if "triton-portable" in _implementations(item):
+        return 0
+    return next((x for name, x in _STRENGTHS.items() if item.get_closest_marker(name)), None)
+
+
+def _is_left_out(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return "exhaustive" in marks or ("gpu_sized" in marks and "gpu" not in marks)
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -k and -m, which must not change a cover.
 def pytest_collection_modifyitems(config, items):
     if config.getoption("exhaustive"):
         return
-    groups = collections.defaultdict(list)
+    dropped, groups = set(filter(_is_left_out, items)), collections.defaultdict(list)
     for item in items:
-        for name, strength in _STRENGTHS.items():
-            if item.get_closest_marker(name) and hasattr(item, "callspec"):
-                own = [x for name, x in item.callspec.params.items() if name in _IMPLEMENTATIONS]
-                groups[item.nodeid.partition("[")[0], str(own), strength].append(item)
-    dropped = {item for item in items if item.get_closest_marker("exhaustive")}
+        if item not in dropped and hasattr(item, "callspec") and _strength(item) is not None:
+            test = item.nodeid.partition("[")[0]
+            groups[test, _implementations(item), _strength(item)].append(item)
     for (*seed, strength), group in groups.items():
         chosen = cover(list(map(_factors, group)), strength, seed)
         dropped |= set(group) - {group[i] for i in chosen}

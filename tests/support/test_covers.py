@@ -8,7 +8,7 @@ from covers import cover
 from programs import SUPPORT
 
 
-@pytest.mark.parametrize(("strength", "most"), [(1, 5), (2, 27), (4, 120)])
+@pytest.mark.parametrize(("strength", "most"), [(0, 1), (1, 5), (2, 27), (4, 120)])
 def test_a_cover_is_small_and_has_every_combination(strength, most):
     cases = list(itertools.product("ab", "cde", "fghi", "jklmn"))
     chosen = [cases[i] for i in cover(cases, strength)]

@@ -15,6 +15,7 @@ from accuracy import (
     check_attention,
     shuffled_table,
 )
+from covers import gpu_sized
 from hard_inputs import with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, paged_attention
 
@@ -27,7 +28,7 @@ MOST_KEYS_WITHOUT_MEASURING = {"bfloat16": 2**17, "float16": 2**15, "float32": 2
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("queries", "keys"), [(150, 150), (16, 600)], ids=["many", "decoding"])
 def test_skewed_data(implementation, skewed, dtype, queries, keys):
-    arrays = skewed(attention_inputs(1, queries, keys, 4, 2, 64, dtype))
+    arrays = skewed(attention_inputs(1, queries, keys, 2, 1, 64, dtype))
     attend = functools.partial(dot_product_attention, implementation=implementation)
     assert_accurate(attend, oracles.attention, arrays)
 
@@ -61,7 +62,7 @@ def test_rows_that_end_at_a_promotion(gpu_kernel, head_size):
     check_attention(gpu_kernel, arrays, key_value_seq_lengths=lengths)
 
 
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, gpu_sized(128), gpu_sized(256)])
 def test_promoted_sums_follow_a_rising_maximum(kernel, head_size):
     """ALiBi peaks in the middle, so it rises in either order. The first keys are all hidden."""
     arrays = attention_inputs(1, 20, 4096, 2, 1, head_size, "float16")
@@ -74,6 +75,7 @@ def test_promoted_sums_follow_a_rising_maximum(kernel, head_size):
         arrays,
         mask=np.arange(4096) < np.linspace(2500, 4096, 20)[:, None],
         query_offset=1500,
+        forward_only=kernel == "interpret",
     )
 
 
@@ -86,10 +88,10 @@ def test_skewed_pages(kernel, skewed):
     assert_accurate(attend, oracles.paged_attention, arrays, **where)
 
 
-@for_each_skew
+@pytest.mark.parametrize("skewed", [with_means, gpu_sized(with_one_heavy_key)])
 @pytest.mark.usefixtures("in_full_precision")
 def test_skewed_data_in_float32(kernel, skewed):
-    check_attention(kernel, skewed(attention_inputs(1, 20, 2500, 2, 1, 120, "float32")))
+    check_attention(kernel, skewed(attention_inputs(1, 20, 2500, 1, 1, 120, "float32")))
 
 
 @pytest.mark.parametrize("head_size", [64, 128])

@@ -11,6 +11,11 @@ from catalog import with_gradients
 from jax_fused import dot_product_attention
 
 
+def check(kernel, arrays, **options):
+    """The backward kernels are those of many queries, and take long to interpret on these keys."""
+    check_attention(kernel, arrays, forward_only=kernel == "interpret", **options)
+
+
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
@@ -24,7 +29,7 @@ from jax_fused import dot_product_attention
 )
 def test_shapes(kernel, sizes, dtype):
     offset = sizes[2] - sizes[1]
-    check_attention(kernel, attention_inputs(*sizes, dtype), is_causal=True, query_offset=offset)
+    check(kernel, attention_inputs(*sizes, dtype), is_causal=True, query_offset=offset)
 
 
 _LENGTHS = np.int32([800, 2, 0, 301])
@@ -49,7 +54,7 @@ def test_options_hold_across_splits(kernel, name):
     arrays = attention_inputs(batch, 3, 800, 4, 2, 8, "float16", value_size=24)
     if name in TERMS:
         arrays[name] = normal(5, TERMS[name], scale=0.003 if name == "alibi_slopes" else 4)
-    check_attention(kernel, arrays, **OPTIONS.get(name, {}))
+    check(kernel, arrays, **OPTIONS.get(name, {}))
 
 
 def test_dropout_drops_what_xla_drops(kernel, in_full_precision):

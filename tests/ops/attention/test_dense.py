@@ -8,6 +8,7 @@ import pytest
 import oracles
 from accuracy import assert_accurate, assert_close, attention_inputs, normal
 from accuracy import check_attention as check
+from covers import gpu_sized
 from jax_fused import dot_product_attention
 
 
@@ -15,17 +16,25 @@ from jax_fused import dot_product_attention
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_dtypes(implementation, dtype, is_causal):
-    check(implementation, attention_inputs(2, 150, 150, 2, 1, 64, dtype), is_causal=is_causal)
+    check(implementation, attention_inputs(1, 150, 150, 2, 1, 64, dtype), is_causal=is_causal)
 
 
 @pytest.mark.each_value
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "head_size"),
-    [(1, 1, 8), (1, 257, 40), (127, 129, 72), (192, 192, 20), (300, 70, 128), (200, 330, 256)],
+    [
+        (1, 1, 8),
+        (1, 257, 40),
+        (127, 129, 72),
+        (192, 192, 20),
+        (140, 70, 128),
+        gpu_sized(300, 70, 128),
+        gpu_sized(200, 330, 256),
+    ],
 )
 def test_ragged_lengths_and_head_sizes(kernel, queries, keys, head_size, is_causal):
-    arrays = attention_inputs(1, queries, keys, 2, 2, head_size, "float16")
+    arrays = attention_inputs(1, queries, keys, 1, 1, head_size, "float16")
     check(kernel, arrays, is_causal=is_causal)
 
 
@@ -55,7 +64,7 @@ def test_whole_blocks_of_keys(gpu_kernel, queries, head_size, options):
     check(gpu_kernel, arrays, **options)
 
 
-@pytest.mark.parametrize("head_size", [24, 128, 256])
+@pytest.mark.parametrize("head_size", [24, gpu_sized(128), 256])
 def test_highest_precision(kernel, head_size):
     with jax.default_matmul_precision("highest"):
         check(kernel, attention_inputs(1, 37, 45, 2, 1, head_size), is_causal=True)
@@ -108,15 +117,16 @@ def test_huge_equal_scores_give_the_mean(implementation, length):
 
 
 @pytest.mark.each_value
-@pytest.mark.parametrize("size", [8, 2**11, 2**12, 2**20])
+@pytest.mark.parametrize("size", [gpu_sized(8), 2**11, gpu_sized(2**12), 2**20])
 @pytest.mark.parametrize(("queries", "keys", "is_causal"), [(200, 300, True), (8, 800, False)])
 def test_scores_of_any_size(implementation, size, queries, keys, is_causal):
     """Products of small integers are exact, so the top scores tie, and the oracle is sharp."""
-    arrays = attention_inputs(1, queries, keys, 2, 2, 64, "bfloat16")
+    arrays = attention_inputs(1, queries, keys, 1, 1, 64, "bfloat16")
     query, key = (jnp.round(arrays[name]) * size for name in ("query", "key"))
     options = {"scale": 0.37, "is_causal": is_causal}
     d_out = normal(4, query.shape, "bfloat16")
 
+    @functools.partial(jax.jit, static_argnums=0)
     def run(attend):
         out, pull_back = jax.vjp(functools.partial(attend, **options), query, key, arrays["value"])
         return out, *pull_back(d_out)
@@ -130,10 +140,10 @@ def test_scores_of_any_size(implementation, size, queries, keys, is_causal):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(20, 13), (10, 13), (1, 800)])
-def test_scores_far_below_zero(implementation, queries, keys):
+def test_scores_far_below_zero(kernel, queries, keys):
     """The zeros that pad a ragged block would outweigh these keys, were they not masked."""
     arrays = attention_inputs(1, queries, keys, 1, 1, 16, "float16")
-    check(implementation, {**arrays, "query": arrays["query"] + 8, "key": arrays["key"] - 8})
+    check(kernel, {**arrays, "query": arrays["query"] + 8, "key": arrays["key"] - 8})
 
 
 def test_no_keys_give_zero(implementation):

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fused
 from accuracy import assert_close, attention_inputs, normal
+from covers import gpu_sized
 from meshes import AUTO, EXPLICIT, make_mesh, placed
 from programs import collectives, interpreted_launches, lowered_for
 from transformed import COPIES
@@ -54,12 +55,10 @@ def jitted(implementation, **options):
 @pytest.mark.parametrize(
     ("axis_type", "implementation", "key_kind"),
     [
-        (AUTO, "interpret", "threefry2x32"),
-        (EXPLICIT, "interpret", "threefry2x32"),
+        (AUTO, "interpret", "rbg"),
         (EXPLICIT, "xla", "threefry2x32"),
-        (AUTO, None, "rbg"),
     ],
-    ids=["auto", "explicit", "explicit-xla", "auto-rbg"],
+    ids=["auto-rbg", "explicit-xla"],
 )
 def test_sharding_changes_nothing_and_gathers_nothing(axis_type, implementation, key_kind):
     expected = jitted("xla", key_kind=key_kind)(inputs())
@@ -91,12 +90,12 @@ def test_only_the_queries_need_be_sharded(axis_type, sizes):
 
 @pytest.mark.parametrize(
     "mapped",
-    [("query", "segment_ids"), ("bias", "query_offset"), ("mask", "sinks"), tuple(SPECS)],
-    ids=["ids", "bias", "mask", "all"],
+    [("query", "segment_ids", "sinks"), ("bias", "query_offset", "mask"), gpu_sized(tuple(SPECS))],
+    ids=["ids", "bias", "all"],
 )
 def test_vmap_equals_a_loop(kernel, mapped):
     dtype, tolerance = ("float32", 1e-5) if kernel == "interpret" else ("float16", 1e-2)
-    arrays = inputs(dtype, batch=2, heads=2)
+    arrays = inputs(dtype, batch=1, heads=2)
     arrays |= {x: np.stack([np.roll(arrays[x], i) for i in range(COPIES)]) for x in mapped}
     axes = {name: 0 if name in mapped else None for name in arrays}
 
@@ -131,7 +130,7 @@ def test_the_xla_path_takes_symbolic_shapes():
     assert_close(jax.export.export(jitted(None))(types).call(arrays), jitted("xla")(arrays))
 
 
-def test_nothing_is_expanded(kernels_planned):
+def test_nothing_is_expanded(calls_lowered):
     length = 4096
     arrays = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct([length if s == 10 else s for s in x.shape], x.dtype),
@@ -140,5 +139,5 @@ def test_nothing_is_expanded(kernels_planned):
     arrays["bias"] = jax.ShapeDtypeStruct((1, 1, 1, length), "float32")
     arrays["mask"] = jax.ShapeDtypeStruct((4, 1, 1, length), bool)
     text = lowered_for("sm_80", jitted("triton"), arrays).as_text()
-    assert len(kernels_planned) == 5
+    assert len(calls_lowered) == 5
     assert f"{length}x{length}" not in text

@@ -32,17 +32,23 @@ def check(implementation, arrays, page_table, lengths, **options):
     ("page_size", "dtype"),
     [(16, "bfloat16"), (64, "float32"), (256, "float16"), (48, "float16"), (1, "float16")],
 )
-def test_page_sizes(implementation, page_size, dtype):
+def test_page_sizes(kernel, page_size, dtype):
     max_pages = 768 // page_size
-    arrays = paged_inputs(3, 1, 3 * max_pages, page_size, 4, 2, 32, dtype)
-    check(implementation, arrays, shuffled_table(3, max_pages), [768, 0, 257])
+    arrays = paged_inputs(3, 1, 3 * max_pages, page_size, 2, 1, 32, dtype)
+    check(
+        kernel,
+        arrays,
+        shuffled_table(3, max_pages),
+        [768, 0, 257],
+        forward_only=kernel == "interpret" and page_size != 48,
+    )
 
 
 @pytest.mark.parametrize("queries", [4, 17, 150])
-def test_several_new_tokens(implementation, queries):
+def test_several_new_tokens(kernel, queries):
     """The second sequence is shorter than its queries, so its first ones see nothing."""
-    arrays = paged_inputs(2, queries, 30, 16, 6, 2, 20, "float16")
-    check(implementation, arrays, shuffled_table(2, 15), [233, 3])
+    arrays = paged_inputs(2, queries, 30, 16, 3, 1, 20, "float16")
+    check(kernel, arrays, shuffled_table(2, 15), [233, 3])
 
 
 @pytest.mark.parametrize(
@@ -62,7 +68,10 @@ def test_options(implementation, options):
     arrays |= {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
     arrays["value_pages"] = normal(3, (36, 32, 2, 24), "float16")
     static = {name: x for name, x in options.items() if name not in arrays}
-    check(implementation, arrays, shuffled_table(2, 18), [570, 3], **static)
+    forward_only = implementation == "interpret" and "local_window_size" not in options
+    check(
+        implementation, arrays, shuffled_table(2, 18), [570, 3], forward_only=forward_only, **static
+    )
 
 
 def test_shared_pages_sum_their_gradients(implementation):

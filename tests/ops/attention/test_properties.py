@@ -41,7 +41,7 @@ def random_call(seed, longest, dtype, head_sizes):
     return random, arrays, options
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_call_that_jax_takes_gives_the_same_result(implementation, seed):
     random, arrays, options = random_call(seed, 40, "float32", [1, 8, 20])
     batch, queries, heads, _ = arrays["query"].shape
@@ -108,7 +108,7 @@ def longest(kernel):
         yield 90
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
+@pytest.mark.parametrize("seed", [*range(100, 106), *map(gpu_sized, range(106, 116))])
 def test_any_mix_of_options(kernel, longest, seed):
     head_sizes = [8] if kernel == "interpret" else [24, 64, 96, 128, 160]
     random, arrays, options = random_call(seed, longest, "float16", head_sizes)

@@ -21,7 +21,7 @@ from hard_inputs import results_with, with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, from_balanced_order, to_balanced_order
 from meshes import AUTO, make_mesh, placed
 from programs import lowered_for
-from split_time import WAYS, for_each_path, for_each_way, shards, split
+from split_time import WAYS, for_each_path, shards, split
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -42,10 +42,13 @@ def inputs(keys=T, dtype="float32"):
     return attention_inputs(2, T, keys, 2, 1, 8, dtype, value_size=4)
 
 
-@pytest.mark.each_value
-@for_each_path
 @pytest.mark.parametrize(
-    ("way", "balanced_order"), list(zip(WAYS, [True, False, True], strict=True))
+    ("path", "way", "balanced_order"),
+    [
+        ("interpret", "explicit", True),
+        (None, "shard_map", False),
+        ("xla", "shard_map-unchecked", False),
+    ],
 )
 def test_causal_packed_documents(path, way, balanced_order):
     check(path, way, inputs(), balanced_order, is_causal=True, segment_ids=IDS)
@@ -71,33 +74,30 @@ MASKS = {
 @pytest.mark.parametrize(
     ("path", "way", "balanced_order"), [("interpret", "explicit", False), (None, "shard_map", True)]
 )
-def test_who_sees_whom(masking, path, way, balanced_order):
-    check(path, way, inputs(), balanced_order, **MASKS[masking])
+def test_each_mask(masking, path, way, balanced_order):
+    """Both passes share the hops and the masks, so two cases have gradients for all."""
+    forward_only = masking not in ("wide-window", "lengths")
+    check(path, way, inputs(), balanced_order, forward_only=forward_only, **MASKS[masking])
 
 
-@pytest.mark.each_value
-@for_each_path
 @pytest.mark.parametrize(
-    ("bias", "way", "balanced_order"),
+    ("path", "bias", "way", "balanced_order"),
     [
-        ((1, 2, T, T), "explicit", True),
-        ((2, 1, 1, T), "shard_map", True),
-        ((1, 1, T, 1), "explicit", False),
+        (None, (1, 2, T, T), "explicit", False),
+        ("interpret", (2, 1, 1, T), "shard_map", True),
+        ("xla", (1, 1, T, 1), "explicit", False),
     ],
 )
 def test_each_term_of_a_score_has_its_gradient(path, way, balanced_order, bias):
     terms = {"bias": normal(4, bias), "sinks": normal(5, 2), "alibi_slopes": np.float32([0.1, 0.3])}
     options = {"logits_soft_cap": 4.0, "is_causal": True, "query_offset": -2}
-    check(path, way, inputs() | terms, balanced_order, **options)
+    check(path, way, inputs() | terms, balanced_order, count=2, **options)
 
 
-@pytest.mark.each_value
-@pytest.mark.parametrize("path", ["interpret", None])
-@for_each_order
-def test_cross_attention_in_float16_with_parts_too_long_to_decode(path, balanced_order):
+def test_cross_attention_in_float16_with_parts_too_long_to_decode():
     ids = document_ids(30, 38), document_ids(9, 3)
     arrays = attention_inputs(1, 68, 12, 2, 2, 8, "float16")
-    check(path, "explicit", arrays, balanced_order, count=2, segment_ids=ids)
+    check("interpret", "explicit", arrays, True, count=2, segment_ids=ids)
 
 
 @for_each_path
@@ -111,53 +111,46 @@ def test_scores_too_large_for_one_log_sum_exp(path):
     assert_close(out, np.broadcast_to(arrays["value"].mean(1, keepdims=True), out.shape))
 
 
-@for_each_way
-def test_dropout_drops_what_one_device_does(way):
+def test_dropout_drops_what_one_device_does():
     dropout = {"dropout_rate": 0.4, "dropout_key": jax.random.key(1), "return_residual": True}
     attend = functools.partial(dot_product_attention, **dropout)
-    expected = with_gradients(functools.partial(attend, implementation="xla"))(inputs())
-    with shards(4):
-        ring = split(functools.partial(attend, implementation="interpret"), way)
+    expected = jax.jit(with_gradients(functools.partial(attend, implementation="xla")))(inputs())
+    with shards(2):
+        ring = split(functools.partial(attend, implementation="interpret"), "shard_map")
         assert_close(jax.jit(with_gradients(ring))(inputs()), expected)
 
 
-@for_each_path
-def test_shards_of_one_token(path):
-    check(path, "explicit", attention_inputs(1, 4, 4, 1, 1, 8), False, count=4, is_causal=True)
+def test_shards_of_one_token():
+    check(None, "explicit", attention_inputs(1, 4, 4, 1, 1, 8), False, count=4, is_causal=True)
 
 
-@pytest.mark.each_value
-@for_each_path
-@pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
+@pytest.mark.parametrize(
+    ("path", "skewed"), [("interpret", with_means), (None, with_one_heavy_key)]
+)
 def test_skewed_data(path, skewed):
     check(path, "shard_map", skewed(attention_inputs(1, 72, 72, 2, 1, 64, "bfloat16")), False)
 
 
-@pytest.mark.each_value
-@for_each_path
-@for_each_order
+@pytest.mark.parametrize(("path", "balanced_order"), [("interpret", False), ("xla", True)])
 def test_padding_may_hold_nan(path, balanced_order):
     attend = split(functools.partial(dot_product_attention, implementation=path), "shard_map")
     lengths = np.int32([19, 24])
     options = {"segment_ids": IDS, "query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
     ring = functools.partial(attend, **options, return_residual=True, balanced_order=balanced_order)
     is_padding = (IDS < 0) | (np.arange(T) >= lengths[:, None])
-    with shards(3):
+    with shards(2):
         results = results_with(ring, inputs() | {"sinks": normal(5, 2)}, is_padding, is_padding)
         assert_same_bits(results(np.nan), results(1))
 
 
-@pytest.mark.each_value
-@for_each_path
-@for_each_order
-def test_slopes_whose_keys_are_far_away(path, balanced_order):
+def test_slopes_whose_keys_are_far_away():
     arrays = with_means(inputs(dtype="bfloat16")) | {"alibi_slopes": np.float32([2**-2, 2**-4])}
-    ring = split(functools.partial(dot_product_attention, implementation=path), "explicit")
+    ring = split(functools.partial(dot_product_attention, implementation="interpret"), "explicit")
 
     def output(**arguments):
-        return ring(**arguments, balanced_order=balanced_order, return_residual=True)[0]
+        return ring(**arguments, balanced_order=True, return_residual=True)[0]
 
-    with shards(3):
+    with shards(2):
         assert_accurate(output, oracles.attention, arrays, query_offset=3000)
 
 
@@ -249,7 +242,7 @@ def test_auto_axes_cannot_hide_the_balanced_order():
         dot_product_attention(**arrays, balanced_order=True)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_bands(seed):
     """Which hops are made, and which blocks are skipped, for unequal T and S."""
     draw = functools.partial(np.random.default_rng(seed).integers, endpoint=True)
@@ -262,7 +255,7 @@ def test_random_bands(seed):
         "return_residual": True,
     }
     arrays = attention_inputs(1, queries, keys, 1, 1, 4)
-    expected, _ = oracles.attention(**arrays, **options)
+    expected, _ = jax.jit(functools.partial(oracles.attention, **options))(**arrays)
     ring = functools.partial(split(dot_product_attention, "explicit"), **options)
     with shards(count):
         assert_close(

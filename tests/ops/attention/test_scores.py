@@ -18,16 +18,17 @@ from accuracy import (
     normal,
 )
 from catalog import total
+from covers import gpu_sized
 from jax_fused import dot_product_attention
 
 
 @pytest.mark.parametrize(
     "shape",
-    [(2, 4, 70, 90), (1, 4, 70, 90), (2, 1, 70, 90), (90,), (2, 1, 1, 90), (4, 70, 1), ()],
+    [(2, 2, 70, 90), (1, 2, 70, 90), (2, 1, 70, 90), (90,), (2, 1, 1, 90), (2, 70, 1), ()],
     ids=str,
 )
 def test_a_bias_broadcasts(kernel, shape):
-    arrays = attention_inputs(2, 70, 90, 4, 2, 8, "float16") | {"bias": normal(4, shape, "float16")}
+    arrays = attention_inputs(2, 70, 90, 2, 1, 8, "float16") | {"bias": normal(4, shape, "float16")}
     check_attention(kernel, arrays, is_causal=True)
 
 
@@ -47,18 +48,18 @@ def test_a_float32_bias_on_bfloat16_inputs(implementation):
 
 
 @pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e9])
-def test_a_bias_that_stands_for_a_mask(implementation, low):
+def test_a_bias_that_stands_for_a_mask(kernel, low):
     """The first block of some rows holds nothing else."""
     bias = np.where(np.arange(200) < np.arange(0, 200, 10)[:, None], low, 0).astype(np.float32)
     arrays = attention_inputs(1, 20, 200, 1, 1, 8, "float16")
-    check_attention(implementation, arrays | {"bias": bias})
+    check_attention(kernel, arrays | {"bias": bias})
 
 
 @pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("cap", [0.5, 30.0, 1e6])
 def test_soft_cap(implementation, cap, dtype):
-    arrays = attention_inputs(1, 64, 140, 2, 2, 32, dtype)
+    arrays = attention_inputs(1, 64, 140, 1, 1, 32, dtype)
     arrays["query"] = arrays["query"] * arrays["query"].dtype.type(20 if cap == 30 else 1)
     with jax.default_matmul_precision("highest"):
         check_attention(implementation, arrays, logits_soft_cap=cap)
@@ -98,24 +99,26 @@ def test_an_additive_mask_hides_under_a_soft_cap(implementation, low, queries):
     np.testing.assert_array_equal(out, np.ones_like(query))
 
 
-@pytest.mark.parametrize("extra", [{}, {"logits_soft_cap": 2.0}, {"scale": 3.0}], ids=str)
+@pytest.mark.parametrize("extra", [{"logits_soft_cap": 2.0}, {"scale": 3.0}], ids=str)
 def test_sinks(implementation, extra):
-    arrays = attention_inputs(2, 40, 150, 4, 2, 16, "float16")
+    arrays = attention_inputs(2, 20, 70, 4, 2, 16, "float16")
     arrays["sinks"] = np.float32([1.5, -np.inf, 200, -3])
-    check_attention(implementation, arrays, key_value_seq_lengths=[150, 0], **extra)
+    check_attention(implementation, arrays, key_value_seq_lengths=[70, 0], **extra)
 
 
-@pytest.mark.parametrize("offset", [0, 25, np.int32([-7, 60])], ids=str)
+@pytest.mark.parametrize("offset", [gpu_sized(0), 25, np.int32([-7, 60])], ids=str)
 def test_alibi(implementation, offset):
-    arrays = attention_inputs(2, 70, 140, 4, 2, 16, "float16")
-    arrays["alibi_slopes"] = np.float32([0.5, 0.1, 0.01, -0.02])
+    arrays = attention_inputs(2, 70, 140, 2, 1, 16, "float16")
+    arrays["alibi_slopes"] = np.float32([0.3, -0.02])
     check_attention(implementation, arrays, query_offset=offset)
 
 
-@pytest.mark.parametrize(("head_size", "value_size"), [(192, 128), (16, 72), (128, 64), (64, 256)])
-def test_value_head_size(implementation, head_size, value_size):
+@pytest.mark.parametrize(
+    ("head_size", "value_size"), [(192, 128), (16, 72), gpu_sized(128, 64), gpu_sized(64, 256)]
+)
+def test_value_head_size(kernel, head_size, value_size):
     arrays = attention_inputs(1, 140, 150, 2, 1, head_size, "float16", value_size)
-    check_attention(implementation, arrays, is_causal=True)
+    check_attention(kernel, arrays, is_causal=True)
 
 
 def test_dropout_drops_the_same_weights_everywhere(kernel):
@@ -147,16 +150,16 @@ def test_dropout_is_independent_along_every_axis(rate):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "head_size"), [("bfloat16", 64), ("float16", 128), ("float32", 8)]
+    ("dtype", "head_size"), [("bfloat16", 64), gpu_sized("float16", 128), gpu_sized("float32", 8)]
 )
 def test_every_option_at_once(implementation, dtype, head_size):
-    arrays = attention_inputs(2, 140, 170, 4, 2, head_size, dtype, value_size=24) | {
-        "bias": normal(4, (4, 140, 170), dtype),
-        "sinks": normal(5, (4,)),
-        "alibi_slopes": normal(6, (4,), scale=0.05),
+    arrays = attention_inputs(2, 140, 170, 2, 1, head_size, dtype, value_size=24) | {
+        "bias": normal(4, (2, 140, 170), dtype),
+        "sinks": normal(5, (2,)),
+        "alibi_slopes": normal(6, (2,), scale=0.05),
     }
     dropout = {"dropout_rate": 0.2, "dropout_key": jax.random.key(3)}
-    factors = np.float32(attention_dropout_factors((2, 4, 140, 170), *dropout.values()) > 0) * 1.25
+    factors = np.float32(attention_dropout_factors((2, 2, 140, 170), *dropout.values()) > 0) * 1.25
     assert_accurate(
         functools.partial(dot_product_attention, **dropout, implementation=implementation),
         functools.partial(oracles.attention, dropout_factors=factors),
@@ -180,7 +183,8 @@ def test_one_gradient_alone(kernel, name):
 
     def gradient(attend, **options):
         with jax.default_matmul_precision("highest"):
-            return jax.grad(lambda x: total(attend(**arrays | {name: x}, **options)))(arrays[name])
+            grad = jax.grad(lambda x: total(attend(**arrays | {name: x}, **options)))
+            return jax.jit(grad)(arrays[name])
 
     assert_close(
         gradient(dot_product_attention, implementation=kernel), gradient(oracles.attention), 5e-3

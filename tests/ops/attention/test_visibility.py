@@ -1,4 +1,4 @@
-"""Who sees whom: windows, offsets, lengths, documents and masks."""
+"""Which keys a query sees: windows, offsets, lengths, documents and masks."""
 
 import functools
 
@@ -10,6 +10,7 @@ import pytest
 import oracles
 from accuracy import attention_inputs, check_attention, document_ids, normal
 from catalog import with_gradients
+from covers import gpu_sized
 from jax_fused import dot_product_attention
 from jax_fused._ops.attention import segments
 from jax_fused._ops.attention.visibility import Band
@@ -38,7 +39,7 @@ MASKS = {
 
 @pytest.mark.parametrize("name", MASKS)
 def test_each_rule(kernel, name):
-    check_attention(kernel, attention_inputs(2, 300, 300, 2, 1, 16, "float16"), **MASKS[name])
+    check_attention(kernel, attention_inputs(2, 300, 300, 1, 1, 16, "float16"), **MASKS[name])
 
 
 @pytest.mark.each_value
@@ -59,9 +60,9 @@ def test_all_rules_over_more_blocks_than_sms(gpu_kernel, head_size, is_causal):
     )
 
 
-@pytest.mark.parametrize("shape", [(70,), (40, 1), (4, 1, 70), (2, 1, 40, 70), (2, 4, 1, 1), ()])
+@pytest.mark.parametrize("shape", [(70,), (40, 1), (2, 1, 70), (2, 1, 40, 70), (2, 2, 1, 1), ()])
 def test_a_mask_broadcasts(kernel, shape):
-    arrays = attention_inputs(2, 40, 70, 4, 2, 8, "float16")
+    arrays = attention_inputs(2, 40, 70, 2, 1, 8, "float16")
     check_attention(kernel, arrays, mask=normal(1, shape) > -0.3)
 
 
@@ -106,8 +107,8 @@ def test_huge_bounds_hide_nothing(implementation, options, queries):
     ("sizes", "query_lengths", "key_lengths"),
     [
         ((2, 128, 128, 2, 2, 32), [128, 37], [128, 37]),
-        ((3, 64, 64, 1, 1, 64), [0, 64, 5], [64, 0, 5]),
-        ((3, 64, 64, 1, 1, 256), [0, 64, 5], [64, 0, -5]),
+        ((3, 64, 64, 1, 1, 64), [0, 64, 5], [64, 0, -5]),
+        gpu_sized((3, 64, 64, 1, 1, 256), [0, 64, 5], [64, 0, 5]),
     ],
 )
 def test_padding_gets_exact_zeros(implementation, sizes, query_lengths, key_lengths):
@@ -133,11 +134,11 @@ def test_padding_gets_exact_zeros(implementation, sizes, query_lengths, key_leng
     "options",
     [
         {"is_causal": True},
-        {"local_window_size": 40},
+        gpu_sized({"local_window_size": 40}),
         {"local_window_size": (300, 0), "query_offset": np.int32([-60])},
         {"query_seq_lengths": [256], "key_value_seq_lengths": [256]},
         {"segment_ids": document_ids(100, 156, 300, 212)},
-        {"segment_ids": document_ids(256, -512)},
+        gpu_sized({"segment_ids": document_ids(256, -512)}),
     ],
     ids=["causal", "window", "offset", "lengths", "documents", "padding"],
 )

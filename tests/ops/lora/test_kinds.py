@@ -109,7 +109,7 @@ def test_lokr_in_either_order(implementation, shapes):
 
 
 @pytest.mark.each_value
-@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("path", [None, "xla"])
 @pytest.mark.parametrize(
     ("op", "inputs", "sizes"),
     [
@@ -124,18 +124,19 @@ def test_lokr_in_either_order(implementation, shapes):
         (LOKR, lokr_inputs, ((2, 4), (6, 128), (8, 128))),
     ],
 )
-def test_long_sums_are_in_float32(op, inputs, sizes, implementation):
+def test_long_sums_are_in_float32(op, inputs, sizes, path):
     """Plain JAX is no yardstick here: on a CPU it may sum in bfloat16, and be off by 2%."""
     arrays = inputs(*sizes, "bfloat16")
     arrays["d_y"] = normal(9, (*sizes[0], arrays["w"].shape[1]), "bfloat16")
 
+    @functools.partial(jax.jit, static_argnums=0)
     def run(function, d_y, **arrays):
         y, pull_back = jax.vjp(lambda arrays: function(**arrays), arrays)
         return jax.tree.leaves((y, pull_back(d_y)))
 
     with jax.default_matmul_precision("highest"):
         exact = run(op.oracle, **{name: x.astype("float32") for name, x in arrays.items()})
-    for actual, expected in zip(run(op.using(implementation), **arrays), exact, strict=True):
+    for actual, expected in zip(run(op.using(path), **arrays), exact, strict=True):
         assert np.linalg.norm(np.float32(actual) - expected) < 5e-3 * np.linalg.norm(expected)
 
 

@@ -1,5 +1,4 @@
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +7,10 @@ import pytest
 
 import oracles
 from accuracy import assert_accurate, assert_close, dropout_factors, lora_inputs
+from catalog import with_gradients
+from covers import gpu_sized
 from jax_fused import lora_matmul
+from programs import lowered_for
 from transformed import stacked
 
 
@@ -67,10 +69,10 @@ PROJECTED = [
 
 
 @pytest.mark.parametrize("sizes", PROJECTED, ids=str)
-def test_hopper_projects_inside_both_matmuls(sizes, launches_for):
+def test_hopper_projects_inside_both_matmuls(sizes, calls_lowered):
     arrays = jax.eval_shape(lambda: lora_inputs(sizes[:1], *sizes[1:], "bfloat16"))
-    launches = launches_for("sm_90", lora_matmul, arrays)
-    assert ["ready" in {x.name for x in launch.call.outputs} for launch in launches] == [True] * 2
+    lowered_for("sm_90", with_gradients(lora_matmul), arrays)
+    assert ["ready" in {x.name for x in call.outputs} for call in calls_lowered] == [True] * 2
 
 
 @pytest.mark.parametrize("sizes", PROJECTED, ids=str)
@@ -156,7 +158,10 @@ def test_a_layer_without_an_adapter(implementation, has_bias):
 @pytest.mark.parametrize(
     ("activation", "dtype"),
     [
-        *itertools.product(["gelu", "silu"], ["bfloat16", "float16", "float32"]),
+        ("gelu", "float32"),
+        ("silu", "bfloat16"),
+        gpu_sized("gelu", "bfloat16"),
+        gpu_sized("silu", "float32"),
         ("relu", "float32"),  # In 16 bits, any two ways disagree about the slope near 0.
     ],
 )
@@ -195,11 +200,11 @@ def check_dropout(implementation, arrays, rate, **options):
 
 @pytest.mark.parametrize(
     ("leading", "inputs", "rank", "dtype"),
-    [((3, 45), 136, 16, "bfloat16"), ((), 100, 1, "float32"), ((70,), 300, 72, "float16")],
+    [((3, 25), 136, 16, "bfloat16"), ((), 100, 1, "float32"), ((70,), 300, 72, "float16")],
 )
-def test_dropout(implementation, leading, inputs, rank, dtype):
+def test_dropout(kernel, leading, inputs, rank, dtype):
     arrays = lora_inputs(leading, inputs, 40, rank, dtype, "float32")
-    check_dropout(implementation, arrays, 0.25, activation="silu")
+    check_dropout(kernel, arrays, 0.25, activation="silu")
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.5, 0.9])

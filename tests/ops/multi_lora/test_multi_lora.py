@@ -18,6 +18,7 @@ from accuracy import (
     random_ids,
 )
 from catalog import with_gradients
+from covers import gpu_sized
 from jax_fused import QuantizedWeight, check_bounds, lora_matmul, multi_lora_matmul, quantize
 from jax_fused._gemm.routing import ROUTE
 from meshes import for_each_axis_type, make_mesh, placed
@@ -25,7 +26,7 @@ from transformed import stacked
 
 # Up to 64 tokens get programs of their own. More are sorted into slots.
 MANY = 70
-for_few_and_many = pytest.mark.parametrize("rows", [12, MANY])
+for_few_and_many = pytest.mark.parametrize("rows", [6, MANY])
 
 
 def check(implementation, arrays, ids, **options):
@@ -54,7 +55,7 @@ def both_passes(implementation, arrays, ids, cotangent=None):
 )
 @for_few_and_many
 def test_dtypes(implementation, dtype, adapter_dtype, rows):
-    arrays = multi_lora_inputs((rows,), 136, 72, 3, 16, dtype, adapter_dtype)
+    arrays = multi_lora_inputs((rows,), 72, 40, 3, 16, dtype, adapter_dtype)
     check(implementation, arrays, random_ids(rows, 3))
 
 
@@ -62,7 +63,12 @@ def test_dtypes(implementation, dtype, adapter_dtype, rows):
     ("rows", "inputs", "outputs", "rank"),
     [
         *[(1, 100, 130, 1), (17, 72, 40, 24), (9, 40, 24, 96), (5, 1100, 8, 4), (5, 8, 1100, 4)],
-        *[(64, 24, 72, 4), (65, 100, 130, 1), (MANY, 40, 24, 96), (MANY, 1100, 8, 24)],
+        *[
+            gpu_sized(64, 24, 72, 4),
+            (65, 100, 130, 1),
+            (MANY, 40, 24, 96),
+            gpu_sized(MANY, 1100, 8, 24),
+        ],
     ],
 )
 def test_ranks_ragged_sizes_and_several_splits(kernel, rows, inputs, outputs, rank):
@@ -74,12 +80,12 @@ def test_ranks_ragged_sizes_and_several_splits(kernel, rows, inputs, outputs, ra
 @pytest.mark.parametrize(
     "counts",
     [
-        (70, 0, 0, 0),
+        gpu_sized((70, 0, 0, 0)),
         (0, 0, 70, 0),
         (0, 0, 0, 70),
         (16, 32, 16, 16),
-        (17, 17, 17, 17),
-        (15, 1, 31, 1),
+        gpu_sized((17, 17, 17, 17)),
+        gpu_sized((15, 1, 31, 1)),
         (1, 1, 1, 1),
         (33, 130, 0, 32),  # Enough for the taller slots.
     ],
@@ -127,19 +133,19 @@ def test_the_default_choice_of_base(tokens):
     [((), ()), ((3, 3), ()), ((3, 3), (3,)), ((3, 3), (1, 3)), ((2, 3, 2), (2, 3))],
     ids=str,
 )
-def test_ids_follow_the_first_dimensions(implementation, leading, id_shape):
+def test_ids_follow_the_first_dimensions(kernel, leading, id_shape):
     arrays = multi_lora_inputs(leading, 16, 8, 6, 4, "float16")
     del arrays["bias"]
-    check(implementation, arrays, np.arange(np.prod(id_shape, dtype=int)).reshape(id_shape))
+    check(kernel, arrays, np.arange(np.prod(id_shape, dtype=int)).reshape(id_shape))
 
 
 @for_few_and_many
-def test_one_scale_may_be_static_or_traced(implementation, rows):
+def test_one_scale_may_be_static_or_traced(kernel, rows):
     arrays, ids = multi_lora_inputs((rows,), 16, 8, 3, 4, "float16"), random_ids(rows, 3)
     del arrays["scale"]
-    check(implementation, arrays, ids, scale=0.3)
-    check(implementation, arrays | {"scale": np.float32(0.3)}, ids)
-    check(implementation, arrays, ids, scale=[2, 0, 1])
+    check(kernel, arrays, ids, scale=0.3)
+    check(kernel, arrays | {"scale": np.float32(0.3)}, ids)
+    check(kernel, arrays, ids, scale=[2, 0, 1])
 
 
 @pytest.mark.each_value
@@ -181,7 +187,7 @@ def test_a_64_bit_id_does_not_wrap_into_range(in_full_precision):
 @pytest.mark.each_value
 @pytest.mark.parametrize("spoilt", ["a", "b", "scale", "x", "cotangent"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("rows", [24, MANY])
+@pytest.mark.parametrize("rows", [12, MANY])
 def test_adapters_are_isolated(implementation, spoilt, value, rows):
     ids = random_ids(rows, 3)
     arrays = multi_lora_inputs((rows,), 16, 8, 3, 4, "float16")

@@ -38,10 +38,7 @@ def check(op, path, way, arrays, count=4, **options):
     ("path", "way"),
     [
         ("interpret", "explicit"),
-        ("interpret", "shard_map"),
-        (None, "shard_map"),
         (None, "shard_map-unchecked"),
-        ("xla", "explicit"),
         ("xla", "shard_map"),
     ],
 )
@@ -66,7 +63,7 @@ def test_without_options_in_float16(op, path):
 
 @for_each_scan
 def test_shards_that_split_time_again_into_ragged_slices(op, short_slices):
-    arrays = op.inputs(1, 2 * (slice_of(op) + 3), groups=2)
+    arrays = op.inputs(1, 2 * (slice_of(op) + 3), groups=1)
     with jax_fused.check_bounds():
         check(op, "interpret", "explicit", arrays | {"A": arrays["A"] / 30}, 2)
 

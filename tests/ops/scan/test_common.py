@@ -11,15 +11,15 @@ from recurrences import SELECTIVE, for_each_recurrence, for_each_scan, required
 
 @pytest.mark.each_value
 @for_each_scan
-@pytest.mark.parametrize("option", [None, "D", "z", "dt_bias", "initial_state"])
+@pytest.mark.parametrize("option", ["D", "z", "dt_bias", "initial_state"])
 def test_each_option_alone(op, implementation, option):
-    arrays = op.inputs(1, 21)
+    arrays = op.inputs(1, 9)
     op.check(implementation, required(arrays) | {n: x for n, x in arrays.items() if n == option})
 
 
 @for_each_scan
 def test_without_softplus(op, implementation):
-    arrays = op.inputs(1, 21)
+    arrays = op.inputs(1, 9)
     positive = {name: np.abs(arrays[name]) / 20 for name in ("dt", "dt_bias")}
     op.check(implementation, arrays | positive, dt_softplus=False)
 

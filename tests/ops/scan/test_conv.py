@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from accuracy import conv_inputs, document_ids
+from covers import gpu_sized
 from jax_fused import causal_conv1d
 from recurrences import CONV, required
 
@@ -10,15 +11,15 @@ check = CONV.check
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_dtypes(implementation, dtype):
-    check(implementation, conv_inputs(2, 37, 40, 4, dtype))
+    check(implementation, conv_inputs(1, 37, 40, 4, dtype))
 
 
 @pytest.mark.parametrize(
     ("length", "channels", "width"),
-    [(1, 1, 2), (2, 5, 8), (16, 300, 3), (128, 16, 4), (127, 33, 2), (259, 8, 5)],
+    [(1, 1, 2), (2, 5, 8), gpu_sized(16, 300, 3), (128, 16, 4), (127, 33, 2), gpu_sized(259, 8, 5)],
 )
-def test_ragged_sizes(implementation, length, channels, width):
-    check(implementation, conv_inputs(1, length, channels, width))
+def test_ragged_sizes(kernel, length, channels, width):
+    check(kernel, conv_inputs(1, length, channels, width))
 
 
 @pytest.mark.each_value

@@ -116,7 +116,7 @@ def test_ids_of_any_width(op, kernel, dtype, other):
 
 
 @for_each_recurrence
-def test_vmap_over_the_ids_alone(op, implementation):
+def test_vmap_over_the_ids_alone(op, kernel):
     arrays, ids = op.inputs(1, 9), random_ids(5, 3, 9)[:, None]
 
     def mapped(function):
@@ -126,7 +126,7 @@ def test_vmap_over_the_ids_alone(op, implementation):
         return op.definition(**arguments, **op.options, return_final_state=True)
 
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        actual = jax.jit(mapped(op.using(implementation)))(arrays)
+        actual = jax.jit(mapped(op.using(kernel)))(arrays)
     assert_close(actual, jax.jit(mapped(oracle))(arrays))
 
 
@@ -134,19 +134,19 @@ def test_vmap_over_the_ids_alone(op, implementation):
 @for_each_recurrence
 @for_each_axis_type
 @pytest.mark.usefixtures("on_the_cpu")
-@pytest.mark.parametrize("implementation", ["interpret", "xla"])
-def test_ids_follow_a_sharded_batch(op, axis_type, implementation):
+@pytest.mark.parametrize("path", ["interpret", "xla"])
+def test_ids_follow_a_sharded_batch(op, axis_type, path):
     arrays, mesh = op.inputs(2, 9), make_mesh((2, 2), axis_type)
     arrays["segment_ids"] = jnp.asarray(random_ids(6, 2, 9))
 
     @jax.jit
     def both(segment_ids, **arrays):
-        return with_gradients(op.using(implementation, segment_ids=segment_ids))(arrays)
+        return with_gradients(op.using(path, segment_ids=segment_ids))(arrays)
 
     sharded = placed(arrays, mesh, {"x": P("data", None, "model"), "segment_ids": P("data")})
     with jax.set_mesh(mesh):
         actual = both(**sharded)
-        assert collectives(jax.jit(op.using(implementation)).lower(**sharded).compile()) == {}
+        assert collectives(jax.jit(op.using(path)).lower(**sharded).compile()) == {}
     assert_close(actual, both(**arrays))
 
 
@@ -189,10 +189,10 @@ def test_nan_stays_in_its_document(op, implementation, short_slices):
 @for_each_scan
 def test_a_state_may_outgrow_float16(op, implementation):
     """The first document's state and its output before the gate pass 65504, and no result does."""
-    arrays = op.inputs(1, 150, dtype="float16")
+    arrays = op.inputs(1, 80, dtype="float16")
     values = {"x": 300, "B": 300, "C": 0.1, "dt": 3, "A": -0.01, "z": -14}
     arrays |= {name: np.full_like(arrays[name], x) for name, x in values.items()}
-    op.check(implementation, arrays, segment_ids=document_ids(100, 50), return_final_state=False)
+    op.check(implementation, arrays, segment_ids=document_ids(70, 10), return_final_state=False)
 
 
 def test_the_largest_float32_stays_in_its_document_in_tf32(gpu_kernel):

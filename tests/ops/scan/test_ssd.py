@@ -16,6 +16,7 @@ from accuracy import (
     normal,
     ssd_inputs,
 )
+from covers import gpu_sized
 from jax_fused import ssd_scan
 from recurrences import SSD, required
 
@@ -24,7 +25,7 @@ check = SSD.check
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_dtypes(implementation, dtype):
-    check(implementation, ssd_inputs(2, 150, 2, 64, 128, dtype=dtype))
+    check(implementation, ssd_inputs(1, 70, 2, 32, 32, dtype=dtype))
 
 
 def test_mixed_dtypes(implementation):
@@ -37,7 +38,7 @@ def test_mixed_dtypes(implementation):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(
     ("length", "heads", "head_size", "state"),
-    [(1, 1, 1, 1), (64, 3, 16, 16), (65, 1, 80, 3), (127, 2, 7, 72), (35, 1, 40, 256)],
+    [(1, 1, 1, 1), (64, 3, 16, 16), (65, 1, 80, 3), (127, 2, 7, 72), gpu_sized(35, 1, 40, 256)],
 )
 def test_ragged_sizes(request, kernel, length, heads, head_size, state, dtype):
     if (length, dtype) == (65, "float16"):
@@ -52,7 +53,7 @@ def test_one_heads_rate_is_precise_beside_its_usual_gradient(kernel):
     check(kernel, arrays, A=rate)
 
     def gradients(scan):
-        _, pull_back = jax.vjp(lambda A: scan(A=A, **arrays, dt_softplus=True), rate)
+        _, pull_back = jax.vjp(jax.jit(lambda A: scan(A=A, **arrays, dt_softplus=True)), rate)
         return [pull_back(normal(i, arrays["x"].shape, "float16"))[0] for i in range(8)]
 
     with jax.default_matmul_precision("highest"):
@@ -62,9 +63,9 @@ def test_one_heads_rate_is_precise_beside_its_usual_gradient(kernel):
     assert_close(np.array(actual), np.array(exact), jnp.finfo(jnp.float16).eps)
 
 
-@pytest.mark.parametrize("groups", [1, 3, 6])
+@pytest.mark.parametrize("groups", [gpu_sized(1), 3, gpu_sized(6)])
 def test_groups(implementation, groups):
-    check(implementation, ssd_inputs(2, 20, 6, 4, 5, groups))
+    check(implementation, ssd_inputs(1, 20, 6, 4, 5, groups))
 
 
 def test_a_program_sums_over_several_heads(kernel, on_a_tiny_gpu):
@@ -89,7 +90,9 @@ def test_a_skip_for_each_column(implementation):
     check(implementation, ssd_inputs(1, 20, 4, 5, 3, 2) | {"D": normal(6, (4, 5))})
 
 
-@pytest.mark.parametrize("dt_limit", [(0.03, 0.1), (0.0, 0.05), (0.05, math.inf)])
+@pytest.mark.parametrize(
+    "dt_limit", [(0.03, 0.1), gpu_sized((0.0, 0.05)), gpu_sized((0.05, math.inf))]
+)
 def test_dt_limit(implementation, dt_limit):
     """The lowest step must not apply past the end, or to padding."""
     ids = np.int32([[0] * 15 + [-1] * 5])

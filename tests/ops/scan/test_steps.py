@@ -10,6 +10,7 @@ import pytest
 import accuracy
 import oracles
 from accuracy import assert_accurate, assert_close, at_first_step, document_ids, during
+from covers import gpu_sized
 from programs import exported_text
 from recurrences import CONV, SELECTIVE, SSD, for_each_recurrence, required
 
@@ -38,12 +39,12 @@ def test_without_options(op, implementation):
     [
         (SELECTIVE, accuracy.scan_inputs, (1, 1)),
         (SELECTIVE, accuracy.scan_inputs, (3, 5, 3)),
-        (SELECTIVE, accuracy.scan_inputs, (300, 16, 2)),
+        gpu_sized(SELECTIVE, accuracy.scan_inputs, (300, 16, 2)),
         (SELECTIVE, accuracy.scan_inputs, (9, 256)),
         (SSD, accuracy.ssd_inputs, (1, 1, 1)),
         (SSD, accuracy.ssd_inputs, (6, 40, 100, 2)),
         (CONV, accuracy.conv_inputs, (1, 2)),
-        (CONV, accuracy.conv_inputs, (1030, 8)),
+        gpu_sized(CONV, accuracy.conv_inputs, (1030, 8)),
     ],
 )
 def test_ragged_sizes(kernel, op, inputs, sizes):
@@ -51,14 +52,14 @@ def test_ragged_sizes(kernel, op, inputs, sizes):
 
 
 @for_each_recurrence
-def test_a_prefill_and_steps_equal_one_call_at_any_split(op, implementation):
+def test_a_prefill_and_steps_equal_one_call_at_any_split(op, kernel):
     """Padding stands in for each length of prefill, so that one call makes all their states."""
     length = 67 if op is SSD else 19
     splits = np.array([0, 1, 2, 3, length - 4, length - 3, length - 2, length - 1])
     arrays, run, step = (
         op.inputs(1, length),
-        op.using(implementation),
-        op.step_using(implementation),
+        op.using(kernel),
+        op.step_using(kernel),
     )
     expected, final_state = run(**arrays)
     copies = {name: x.repeat(len(splits), 0) for name, x in arrays.items() if x.shape[0] == 1}

@@ -27,7 +27,7 @@ def check_split(caplog, short_slices):
 @for_each_scan
 @pytest.mark.parametrize(("slices", "more"), [(3, 0), (2, 3)], ids=["whole", "ragged"])
 def test_a_state_crosses_every_slice(op, kernel, check_split, slices, more):
-    arrays = op.inputs(2, slices * slice_of(op) + more, groups=2)
+    arrays = op.inputs(1, slices * slice_of(op) + more, groups=2)
     with jax_fused.check_bounds():
         check_split(op, kernel, arrays | {"A": arrays["A"] / 30})
 
