@@ -49,6 +49,10 @@ def pytest_collection_finish():
     gc.set_threshold(200_000, 30, 100)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton's bindings would report their frozen objects as leaks.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

@@ -47,11 +47,10 @@ def test_half_of_the_gradients_and_then_the_rest(op):
 
 
 @pytest.mark.each_value
-@for_each_layout(EVERY_OP, lambda layout: layout.name != "batch")
+@for_each_layout(EVERY_OP, lambda layout: layout.name != "batch")  # Others split it too.
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 @pytest.mark.usefixtures("on_the_cpu")
 def test_layout(op, layout, axis_type):
-    """Each layout but "batch" splits the batch too, or leaves it to one that does."""
     check_layout(op, layout, (axis_type,), is_set=True)
 
 

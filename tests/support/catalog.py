@@ -16,6 +16,7 @@ import accuracy
 import jax_fused
 import oracles
 import toy_ops
+from jax_fused._ops.attention.configs import DECODE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,9 +114,14 @@ def _with_integers(function, **bounds):
     return rounding
 
 
+def _attention_in_two_splits(**arguments):
+    with DECODE.override(kv_splits=2, min_blocks_per_split=1):
+        return jax_fused.dot_product_attention(**arguments)
+
+
 def _decoding_inputs(dtype):
-    lengths = np.array([300, 70, 3, 20], jax.numpy.dtype(dtype))
-    arrays = accuracy.attention_inputs(4, 2, 512, 4, 2, 8, dtype)
+    lengths = np.array([80, 70, 3, 20], jax.numpy.dtype(dtype))
+    arrays = accuracy.attention_inputs(4, 2, 80, 4, 2, 8, dtype)
     return arrays | {"key_value_seq_lengths": lengths}
 
 
@@ -126,10 +132,10 @@ def _paged_inputs(dtype):
     return arrays | {name: np.array(x, jax.numpy.dtype(dtype)) for name, x in where.items()}
 
 
-_CACHED, _PAGED = {"key_value_seq_lengths": (1, 513)}, {"page_table": (-1, 6), "lengths": (1, 13)}
+_CACHED, _PAGED = {"key_value_seq_lengths": (1, 81)}, {"page_table": (-1, 6), "lengths": (1, 13)}
 DECODING = dataclasses.replace(
     ATTENTION,
-    public=_with_integers(jax_fused.dot_product_attention, **_CACHED),
+    public=_with_integers(_attention_in_two_splits, **_CACHED),
     definition=_with_integers(oracles.attention, **_CACHED),
     options={"return_residual": True},
     inputs=_decoding_inputs,

@@ -9,6 +9,7 @@ import pytest
 
 import oracles
 from accuracy import assert_close, attention_inputs, check_attention, normal
+from covers import gpu_sized
 from jax_fused import dot_product_attention
 from overrides import small_attention_tiles
 
