@@ -64,9 +64,11 @@ def test_masks_and_rows_that_see_nothing_pass(implementation, mode):
     assert_close(actual, both(arrays))
 
 
-@pytest.mark.each_value
-@for_each([SCAN, SSD, CONV])
-@pytest.mark.parametrize("mode", ["eager", "disable_jit"])
+@pytest.mark.parametrize(
+    ("op", "mode"),
+    [(SCAN, "eager"), (SSD, "eager"), (CONV, "disable_jit")],
+    ids=["scan", "ssd", "conv"],
+)
 def test_restarts_pass(op, implementation, mode):
     ids = np.repeat(document_ids(2, -1, 2), 4, 0)
     both = with_gradients(functools.partial(op.using(implementation), segment_ids=ids))

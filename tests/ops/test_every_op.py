@@ -7,11 +7,13 @@ import jax_fused
 import meshes
 import transformed
 from accuracy import assert_accurate, assert_close
-from catalog import EVERY_OP, expected_from, for_each_op, total, with_gradients
+from catalog import EVERY_OP, expected_from, for_each, for_each_op, total, with_gradients
 from meshes import AUTO, EXPLICIT, for_each_layout, make_mesh, placed
 from programs import launch_count, lowered_for_cpu
 from sharded import check_layout
 from transformed import assert_transforms_alike, assert_vmaps_alike, grad_of_vmap, vmap_of_grad
+
+SLOW = "without_jit", "jax_self_checks"  # They run each op piece by piece. The toy ops take them.
 
 
 @for_each_op
@@ -31,12 +33,14 @@ def test_vmap(op, kernel, choice, order):
 
 @pytest.mark.each_value
 @for_each_op
-@pytest.mark.parametrize("transformation", transformed.TRANSFORMATIONS)
+@pytest.mark.parametrize(
+    "transformation", [x for x in transformed.TRANSFORMATIONS if x.__name__ not in SLOW]
+)
 def test_transformation(op, kernel, transformation):
     assert_transforms_alike(transformation, op, kernel)
 
 
-@for_each_op
+@for_each([op for op in EVERY_OP if op.backward_launches and not op.variant])
 @pytest.mark.usefixtures("in_full_precision")
 def test_half_of_the_gradients_and_then_the_rest(op):
     """A backward pass leaves out the kernels and results that nothing asks for."""
@@ -47,7 +51,7 @@ def test_half_of_the_gradients_and_then_the_rest(op):
 
 
 @pytest.mark.each_value
-@for_each_layout(EVERY_OP, lambda layout: layout.name != "batch")  # Others split it too.
+@for_each_layout(EVERY_OP, lambda layout: layout.name != "batch")
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 @pytest.mark.usefixtures("on_the_cpu")
 def test_layout(op, layout, axis_type):

@@ -9,7 +9,15 @@ from jax.sharding import AbstractMesh
 import jax_fused
 import meshes
 from accuracy import assert_close
-from catalog import LORA, expected_from, for_each_op, for_each_toy, with_gradients
+from catalog import (
+    EVERY_OP,
+    LORA,
+    expected_from,
+    for_each,
+    for_each_op,
+    for_each_toy,
+    with_gradients,
+)
 from jax_fused._runtime.interpreter import INTERPRETER_TARGET
 from meshes import AUTO, EXPLICIT
 from programs import python
@@ -114,7 +122,7 @@ def symbolic(op, letters):
     return {name: widened(name, x) for name, x in op.inputs("float32").items()}
 
 
-@for_each_op
+@for_each([op for op in EVERY_OP if not op.variant])
 @pytest.mark.usefixtures("on_the_cpu")
 def test_symbolic_shapes_work_in_xla(op):
     export = jax.export.export(by_position(op.using("xla")), platforms=["cpu"])

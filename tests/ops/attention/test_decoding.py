@@ -51,7 +51,9 @@ TERMS = {"bias": (4, 3, 800), "sinks": 4, "alibi_slopes": 4}
 @pytest.mark.parametrize("name", [*OPTIONS, *TERMS])
 def test_options_hold_across_splits(kernel, name):
     batch = 4 if name in OPTIONS else 1
-    arrays = attention_inputs(batch, 3, 800, 4, 2, 8, "float16", value_size=24)
+    arrays = attention_inputs(
+        batch, 3, 800, 4, 1 if name in OPTIONS else 2, 8, "float16", value_size=24
+    )
     if name in TERMS:
         arrays[name] = normal(5, TERMS[name], scale=0.003 if name == "alibi_slopes" else 4)
     check(kernel, arrays, **OPTIONS.get(name, {}))

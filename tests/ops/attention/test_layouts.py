@@ -73,7 +73,9 @@ def test_sharding_changes_nothing_and_gathers_nothing(axis_type, implementation,
 
 @pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize(
-    ("axis_type", "sizes"), [(EXPLICIT, {}), (AUTO, {"batch": 3})], ids=["explicit", "auto-uneven"]
+    ("axis_type", "sizes"),
+    [(EXPLICIT, {"batch": 2}), (AUTO, {"batch": 3})],
+    ids=["explicit", "auto-uneven"],
 )
 def test_only_the_queries_need_be_sharded(axis_type, sizes):
     """There are fewer key heads than shards, too."""

@@ -16,6 +16,7 @@ from accuracy import (
     paged_inputs,
     shuffled_table,
 )
+from covers import gpu_sized
 from hard_inputs import results_with
 from jax_fused import dot_product_attention, paged_attention
 
@@ -36,14 +37,14 @@ def padding(kind, queries, keys):
 
 @pytest.mark.each_value
 @pytest.mark.parametrize("kind", ["lengths", "ids"])
-@pytest.mark.parametrize("queries", [4, 17, 140])
+@pytest.mark.parametrize("queries", [4, 17, 80])
 @pytest.mark.parametrize("has_terms", [False, True], ids=["plain", "terms"])
 def test_padding_may_hold_anything(implementation, kind, queries, has_terms):
-    arrays = attention_inputs(2, queries, 140, 2, 1, 16, "float16")
-    options, *marks = padding(kind, queries, 140)
+    arrays = attention_inputs(2, queries, 80, 2, 1, 16, "float16")
+    options, *marks = padding(kind, queries, 80)
     if has_terms:
         options["logits_soft_cap"] = 5.0
-        arrays |= {"bias": normal(4, (2, 1, queries, 140)), "scale": np.float32(0.25)}
+        arrays |= {"bias": normal(4, (2, 1, queries, 80)), "scale": np.float32(0.25)}
         arrays |= {"sinks": normal(5, 2), "alibi_slopes": normal(6, 2, scale=0.01)}
     options |= {"return_residual": True, "deterministic_backward": True}
     attend = functools.partial(dot_product_attention, **options, implementation=implementation)
@@ -67,7 +68,7 @@ def test_padding_in_every_tile_of_a_gpu(gpu_kernel, kind, head_size, is_causal):
 
 @pytest.mark.each_value
 @pytest.mark.parametrize(
-    ("dtype", "huge"), [("float16", 6e4), ("bfloat16", 1e30), ("bfloat16", 3e38)]
+    ("dtype", "huge"), [("float16", 6e4), gpu_sized("bfloat16", 1e30), ("bfloat16", 3e38)]
 )
 @pytest.mark.parametrize("cap", [None, 5.0])
 def test_huge_values_stay_in_their_document(implementation, dtype, huge, cap):

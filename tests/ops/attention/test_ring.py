@@ -28,7 +28,6 @@ pytestmark = pytest.mark.usefixtures("on_the_cpu")
 T = 24
 IDS = np.concatenate([document_ids(2, 14, -7, 1), document_ids(-3, 5, 1, 15)])
 IDS[1, -2:] = IDS[1, 4]  # A document that comes back on the last shard.
-for_each_order = pytest.mark.parametrize("balanced_order", [False, True], ids=["own", "balanced"])
 
 
 def check(path, way, arrays, balanced_order, count=3, **options):
@@ -51,7 +50,15 @@ def inputs(keys=T, dtype="float32"):
     ],
 )
 def test_causal_packed_documents(path, way, balanced_order):
-    check(path, way, inputs(), balanced_order, is_causal=True, segment_ids=IDS)
+    check(
+        path,
+        way,
+        inputs(),
+        balanced_order,
+        count=3 - balanced_order,
+        is_causal=True,
+        segment_ids=IDS,
+    )
 
 
 MASKS = {
@@ -83,8 +90,8 @@ def test_each_mask(masking, path, way, balanced_order):
 @pytest.mark.parametrize(
     ("path", "bias", "way", "balanced_order"),
     [
-        (None, (1, 2, T, T), "explicit", False),
-        ("interpret", (2, 1, 1, T), "shard_map", True),
+        ("interpret", (1, 2, T, T), "explicit", False),
+        (None, (2, 1, 1, T), "shard_map", True),
         ("xla", (1, 1, T, 1), "explicit", False),
     ],
 )
@@ -94,10 +101,10 @@ def test_each_term_of_a_score_has_its_gradient(path, way, balanced_order, bias):
     check(path, way, inputs() | terms, balanced_order, count=2, **options)
 
 
-def test_cross_attention_in_float16_with_parts_too_long_to_decode():
-    ids = document_ids(30, 38), document_ids(9, 3)
-    arrays = attention_inputs(1, 68, 12, 2, 2, 8, "float16")
-    check("interpret", "explicit", arrays, True, count=2, segment_ids=ids)
+def test_cross_attention_in_float16_with_shards_too_long_to_decode():
+    ids = document_ids(14, 22), document_ids(9, 3)
+    arrays = attention_inputs(1, 36, 12, 2, 2, 8, "float16")
+    check("interpret", "explicit", arrays, False, count=2, segment_ids=ids)
 
 
 @for_each_path
@@ -131,12 +138,12 @@ def test_skewed_data(path, skewed):
     check(path, "shard_map", skewed(attention_inputs(1, 72, 72, 2, 1, 64, "bfloat16")), False)
 
 
-@pytest.mark.parametrize(("path", "balanced_order"), [("interpret", False), ("xla", True)])
-def test_padding_may_hold_nan(path, balanced_order):
+@pytest.mark.parametrize("path", ["interpret", "xla"])
+def test_padding_may_hold_nan(path):
     attend = split(functools.partial(dot_product_attention, implementation=path), "shard_map")
     lengths = np.int32([19, 24])
     options = {"segment_ids": IDS, "query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
-    ring = functools.partial(attend, **options, return_residual=True, balanced_order=balanced_order)
+    ring = functools.partial(attend, **options, return_residual=True)
     is_padding = (IDS < 0) | (np.arange(T) >= lengths[:, None])
     with shards(2):
         results = results_with(ring, inputs() | {"sinks": normal(5, 2)}, is_padding, is_padding)

@@ -70,7 +70,14 @@ PROJECTED = [
 
 @pytest.mark.parametrize("sizes", PROJECTED, ids=str)
 def test_hopper_projects_inside_both_matmuls(sizes, calls_lowered):
-    arrays = jax.eval_shape(lambda: lora_inputs(sizes[:1], *sizes[1:], "bfloat16"))
+    rows, inputs, outputs, rank = sizes
+    shapes = {
+        "x": (rows, inputs),
+        "w": (inputs, outputs),
+        "a": (inputs, rank),
+        "b": (rank, outputs),
+    }
+    arrays = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in shapes.items()}
     lowered_for("sm_90", with_gradients(lora_matmul), arrays)
     assert ["ready" in {x.name for x in call.outputs} for call in calls_lowered] == [True] * 2
 

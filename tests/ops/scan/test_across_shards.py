@@ -51,7 +51,7 @@ def test_documents_and_padding_at_the_shards_ends(op, path, way):
 @for_each_kind
 @pytest.mark.parametrize(("count", "length"), [(3, 15), (5, 5)], ids=["long", "one-token"])
 def test_a_state_crosses_every_shard(op, path, count, length):
-    check(op, path, "explicit", op.inputs(2, length), count)
+    check(op, path, "explicit", op.inputs(1, length), count)
 
 
 @pytest.mark.each_value

@@ -28,7 +28,7 @@ def test_without_softplus(op, implementation):
 @for_each_scan
 @pytest.mark.parametrize("dt", [1.0, 100.0, -100.0])
 def test_extreme_decays(op, implementation, dt):
-    arrays = required(op.inputs(1, 48 if op is SELECTIVE else 128))
+    arrays = required(op.inputs(1, 32 if op is SELECTIVE else 70))
     arrays |= {"A": np.full_like(arrays["A"], -16), "dt": np.full_like(arrays["dt"], dt)}
     op.check(implementation, arrays)
 

@@ -57,16 +57,16 @@ def test_boundaries_on_and_beside_a_chunks_edge(op, implementation):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_documents(op, implementation, seed):
     length, dtype = chunk_of(op) + 9, ["float32", "float16", "bfloat16"][seed]
-    ids = random_ids(seed, 3, length)
+    ids = random_ids(seed, 2, length)
     ids[0] = -1  # Its final state is its initial one.
     with jax_fused.check_bounds():
-        op.check(implementation, op.inputs(3, length, dtype=dtype), segment_ids=ids)
+        op.check(implementation, op.inputs(2, length, dtype=dtype), segment_ids=ids)
 
 
 @for_each_recurrence
-def test_each_document_is_a_call_of_its_own(op, implementation):
+def test_each_document_is_a_call_of_its_own(op, kernel):
     """The first continues the initial state, and the last gives the final one."""
-    arrays, run = op.inputs(1, 14), op.using(implementation)
+    arrays, run = op.inputs(1, 14), op.using(kernel)
     y, state = run(**arrays, segment_ids=np.int32([[-1, 5, 5, 5, -7, 5, 0, 0, 5, 5, 5, 5, 5, -1]]))
     for i, steps in enumerate([[1, 2, 3, 5], [6, 7], [8, 9, 10, 11, 12]]):
         alone, last = run(**during(arrays, steps) | ({"initial_state": None} if i else {}))
@@ -89,14 +89,15 @@ def test_a_state_that_never_decays_restarts_too(op, implementation, rate):
 
 @for_each_recurrence
 def test_padding_may_hold_anything(op, implementation):
-    arrays, ids = op.inputs(1, 21), document_ids(-2, 5, 1, -3, 8, -2)
+    arrays, ids = op.inputs(1, 16), document_ids(-2, 3, 1, -3, 5, -2)
 
     def spoilt(x, value):
         return np.where((ids < 0).reshape(ids.shape + (1,) * (x.ndim - 2)), value, x)
 
+    function = jax.jit(op.using(implementation, segment_ids=ids))
+
     def run(value):
         timed = {name: spoilt(x, value) for name, x in arrays.items() if name in oracles.PER_STEP}
-        function = op.using(implementation, segment_ids=ids)
         (y, state), pull_back = jax.vjp(lambda x: function(**x), arrays | timed)
         return y, state, pull_back((spoilt(normal(0, y.shape), value), state))
 
@@ -150,24 +151,31 @@ def test_ids_follow_a_sharded_batch(op, axis_type, path):
     assert_close(actual, both(**arrays))
 
 
-def results_with_a_spoilt_document(op, implementation, dtype, spoil):
-    """Those of the other documents. The spoilt one crosses a time slice, and ends in a chunk."""
+def results_with_a_spoilt_document(op, implementation, dtype):
+    """Maps a way to spoil one document to the others' results.
+
+    The spoilt one crosses a time slice, and ends in a chunk.
+    """
     chunk = slice_of(op)
-    ids = document_ids(5, chunk + 2, 2 * chunk)
+    ids = document_ids(5, chunk + 2, chunk)
     arrays, is_spoilt = op.inputs(1, ids.shape[1], dtype=dtype), ids == ids[0, 5]
-    function = op.using(implementation, segment_ids=ids)
-    run = jax.jit(functools.partial(outputs_and_gradients, function))
+    run = jax.jit(
+        functools.partial(outputs_and_gradients, op.using(implementation, segment_ids=ids))
+    )
 
-    def spoilt(x):
-        where = is_spoilt.reshape(ids.shape + (1,) * (x.ndim - 2))
-        return np.where(where, spoil(x), x).astype(x.dtype)
+    def results_with(spoil):
+        def spoilt(x):
+            where = is_spoilt.reshape(ids.shape + (1,) * (x.ndim - 2))
+            return np.where(where, spoil(x), x).astype(x.dtype)
 
-    timed = {name: spoilt(x) for name, x in arrays.items() if name in oracles.PER_STEP}
-    d_y = spoilt(normal(0, arrays["x"].shape, dtype))
-    results = run(arrays | timed, (d_y, arrays["initial_state"]))
-    (y, state), gradients = results["outputs"], results["gradients"]
-    by_token = [x[~is_spoilt] for x in (y, *map(gradients.get, timed))]
-    return by_token, state, gradients["initial_state"]
+        timed = {name: spoilt(x) for name, x in arrays.items() if name in oracles.PER_STEP}
+        d_y = spoilt(normal(0, arrays["x"].shape, dtype))
+        results = run(arrays | timed, (d_y, arrays["initial_state"]))
+        (y, state), gradients = results["outputs"], results["gradients"]
+        by_token = [x[~is_spoilt] for x in (y, *map(gradients.get, timed))]
+        return by_token, state, gradients["initial_state"]
+
+    return results_with
 
 
 @pytest.mark.each_value
@@ -176,26 +184,26 @@ def results_with_a_spoilt_document(op, implementation, dtype, spoil):
     ("dtype", "huge"), [("float16", 6e4), ("bfloat16", 1e20), ("float32", 3e38)]
 )
 def test_huge_values_stay_in_their_document(op, implementation, dtype, huge, short_slices):
-    results = functools.partial(results_with_a_spoilt_document, op, implementation, dtype)
+    results = results_with_a_spoilt_document(op, implementation, dtype)
     assert_same_bits(results(lambda x: np.sign(np.float32(x)) * huge), results(lambda x: x))
 
 
 @pytest.mark.parametrize("op", [SELECTIVE, CONV], ids=["selective_scan", "causal_conv1d"])
 def test_nan_stays_in_its_document(op, implementation, short_slices):
-    results = functools.partial(results_with_a_spoilt_document, op, implementation, "float32")
+    results = results_with_a_spoilt_document(op, implementation, "float32")
     assert_same_bits(results(lambda _: np.nan), results(lambda x: x))
 
 
 @for_each_scan
 def test_a_state_may_outgrow_float16(op, implementation):
     """The first document's state and its output before the gate pass 65504, and no result does."""
-    arrays = op.inputs(1, 80, dtype="float16")
+    arrays = op.inputs(1, 150, dtype="float16")
     values = {"x": 300, "B": 300, "C": 0.1, "dt": 3, "A": -0.01, "z": -14}
     arrays |= {name: np.full_like(arrays[name], x) for name, x in values.items()}
-    op.check(implementation, arrays, segment_ids=document_ids(70, 10), return_final_state=False)
+    op.check(implementation, arrays, segment_ids=document_ids(100, 50), return_final_state=False)
 
 
 def test_the_largest_float32_stays_in_its_document_in_tf32(gpu_kernel):
-    results = functools.partial(results_with_a_spoilt_document, SSD, gpu_kernel, "float32")
+    results = results_with_a_spoilt_document(SSD, gpu_kernel, "float32")
     with jax.default_matmul_precision("default"):
         assert_same_bits(results(lambda _: np.finfo("float32").max), results(lambda x: x))

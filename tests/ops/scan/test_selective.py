@@ -12,7 +12,7 @@ from recurrences import SELECTIVE, required
 check = SELECTIVE.check
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", gpu_sized("float16"), "float32"])
 def test_dtypes(implementation, dtype, on_a_tiny_gpu):
     check(implementation, scan_inputs(1, 21, 40, 4, dtype=dtype))
 

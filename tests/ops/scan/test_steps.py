@@ -76,8 +76,8 @@ def test_a_prefill_and_steps_equal_one_call_at_any_split(op, kernel):
 @pytest.mark.each_value
 @for_each_recurrence
 @pytest.mark.parametrize("split", [1, 11])
-def test_two_parts_equal_one_call(op, implementation, split):
-    arrays, run = op.inputs(1, 30) | {"segment_ids": document_ids(20, 10)}, op.using(implementation)
+def test_two_parts_equal_one_call(op, kernel, split):
+    arrays, run = op.inputs(1, 30) | {"segment_ids": document_ids(20, 10)}, op.using(kernel)
     early, state = run(**during(arrays, slice(split)))
     late, state = run(**during(arrays, slice(split, None)) | {"initial_state": state})
     assert_close((jnp.concatenate([early, late], 1), state), run(**arrays))

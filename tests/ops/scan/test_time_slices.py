@@ -49,7 +49,7 @@ def test_documents_and_padding_at_a_slices_ends(op, kernel, check_split):
             np.where(abs(np.arange(3 * steps) - 1.5 * steps) < steps, -1, 0)[None],
         ]
     )
-    arrays = op.inputs(3, 3 * steps)
+    arrays = op.inputs(3, 3 * steps, state=1)
     check_split(op, kernel, arrays | {"A": arrays["A"] / 30}, segment_ids=ids)
 
 
