@@ -37,14 +37,14 @@ def padding(kind, queries, keys):
 
 @pytest.mark.each_value
 @pytest.mark.parametrize("kind", ["lengths", "ids"])
-@pytest.mark.parametrize("queries", [4, 17, 80])
+@pytest.mark.parametrize("queries", [4, 17, 140])
 @pytest.mark.parametrize("has_terms", [False, True], ids=["plain", "terms"])
 def test_padding_may_hold_anything(implementation, kind, queries, has_terms):
-    arrays = attention_inputs(2, queries, 80, 2, 1, 16, "float16")
-    options, *marks = padding(kind, queries, 80)
+    arrays = attention_inputs(2, queries, 140, 2, 1, 16, "float16")
+    options, *marks = padding(kind, queries, 140)
     if has_terms:
         options["logits_soft_cap"] = 5.0
-        arrays |= {"bias": normal(4, (2, 1, queries, 80)), "scale": np.float32(0.25)}
+        arrays |= {"bias": normal(4, (2, 1, queries, 140)), "scale": np.float32(0.25)}
         arrays |= {"sinks": normal(5, 2), "alibi_slopes": normal(6, 2, scale=0.01)}
     options |= {"return_residual": True, "deterministic_backward": True}
     attend = functools.partial(dot_product_attention, **options, implementation=implementation)
