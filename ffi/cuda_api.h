@@ -1,4 +1,4 @@
-// The part of cuda.h that we use. tests/support/native/cuda_signatures.cc compares it with the real one.
+// The part of cuda.h that we use. The tests' cuda_signatures.cc compares it with the real one.
 #ifndef JAX_FUSED_FFI_CUDA_API_H_
 #define JAX_FUSED_FFI_CUDA_API_H_
 

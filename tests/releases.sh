@@ -38,7 +38,7 @@ check() {  # (name, pytest's arguments...)
 }
 # `make test` has the oldest JAX or the newest, and the newest Triton. So the oldest Triton must
 # compile every kernel, and the newest JAX must transform, shard and export them.
-check oldest -m "oldest_triton and not gpu" tests/targets tests/gemm tests/kernel
+check oldest -m "oldest_triton and not gpu" tests/targets tests/gemm tests/ops/test_every_op.py
 "$work/oldest/bin/python" tests/support/stored_programs.py write "$work"
 check newest -m "not (gpu or targets or integration)" tests/op tests/runtime/test_export.py \
   tests/runtime/test_launchers.py tests/kernel tests/ops/test_special_layouts.py

@@ -56,6 +56,7 @@ def inputs(rows):
     return arrays | {"of_rows": normal(7, rows), "of_columns": arrays.pop("bias").astype("float32")}
 
 
+@pytest.mark.oldest_triton
 @pytest.mark.parametrize("rows", [5, 150], ids=["split-k", "tiled"])
 def test_it_is_applied_to_each_tile(kernel, rows):
     x, w, a, b, of_rows, of_columns = (np.float64(inputs(rows)[name]) for name in FACTORS)
@@ -64,6 +65,7 @@ def test_it_is_applied_to_each_tile(kernel, rows):
 
 
 @pytest.mark.targets
+@pytest.mark.oldest_triton
 @pytest.mark.parametrize(
     ("target", "rows", "kernels"),
     [

@@ -16,6 +16,7 @@ from transformed import assert_transforms_alike, assert_vmaps_alike, grad_of_vma
 SLOW = "without_jit", "jax_self_checks"  # They run each op piece by piece. The toy ops take them.
 
 
+@pytest.mark.oldest_triton
 @for_each_op
 def test_it_is_accurate_and_stays_in_bounds(op, kernel):
     dtype = "float32" if kernel == "interpret" else "bfloat16"

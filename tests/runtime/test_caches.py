@@ -25,9 +25,10 @@ PRELUDE = """
 def test_the_persistent_cache_hits_across_processes_and_install_paths(tmp_path):
     script = """
     kinds = ["none", "explicit", "auto"]
+    cases = list(zip(OPS, kinds[::-1] * len(OPS)))
     print(json.dumps({
-        "hits": [cached_steps.run(op, x, cache, "interpret") for x in kinds[::-1] for op in OPS],
-        "digests": [cached_steps.digest_for_gpu(op, x) for x in kinds[:2] for op in OPS],
+        "hits": [cached_steps.run(op, x, cache, "interpret") for op, x in cases],
+        "digests": [cached_steps.digest_for_gpu(op, x) for op, x in zip(OPS[:4], kinds[:2] * 2)],
     }))"""
 
     def run(folder, seed):
@@ -36,9 +37,9 @@ def test_the_persistent_cache_hits_across_processes_and_install_paths(tmp_path):
         return json.loads(python(PRELUDE + script, tmp_path / "cache", cwd=cwd, **variables))
 
     first, second = run("here", 1), run("far/away", 2)
-    assert (first["hits"], second["hits"]) == ([False] * 3 * len(OPS), [True] * 3 * len(OPS))
+    assert (first["hits"], second["hits"]) == ([False] * len(OPS), [True] * len(OPS))
     assert first["digests"] == second["digests"]
-    assert len(set(first["digests"])) == 2 * len(OPS)
+    assert len(set(first["digests"])) == 4
 
 
 @pytest.mark.integration

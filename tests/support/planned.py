@@ -23,23 +23,38 @@ HARDWARE = {
     "gfx1100": (64, "v_wmma_f32"),
     "gfx1201": (64, "v_wmma_f32"),
 }
+# Cases that between them launch nearly every kernel.
+_FOR_THE_OLDEST_TRITON = {
+    *("attention", "attention-ragged", "lora", "scan-slices", "ssd-slices", "conv", "conv-step"),
+    *(
+        "ssd-step",
+        "dora-ragged",
+        "dropout-ragged",
+        "decoding-int8",
+        "paged",
+        "multi-ragged",
+        "few-ragged",
+    ),
+}
 
 
-def for_each_target_and_case(cases, on_hopper, hopper_only=None):
-    """Each case on one target, taken in turn, and those named `on_hopper` on sm_90 too.
+def for_each_target_and_case(cases, on_hopper, hopper_only=None, slow=()):
+    """Each case but the `slow` on one target, taken in turn, and those `on_hopper` on sm_90.
 
     `--exhaustive` compiles every case for every target.
     """
     others = [target for target in TARGETS if target != "sm_90"]
-    pairs = [
-        pytest.param("sm_90", x, id=f"sm_90-{name}") for name, x in (hopper_only or {}).items()
-    ]
+    parameters = [_case("sm_90", *x, runs=True) for x in (hopper_only or {}).items()]
     for (name, case), in_turn in zip(cases.items(), itertools.cycle(others)):
-        chosen = [in_turn, "sm_90"] if name in on_hopper else [in_turn]
-        for target in TARGETS:
-            marks = () if target in chosen else pytest.mark.exhaustive
-            pairs.append(pytest.param(target, case, id=f"{target}-{name}", marks=marks))
-    return pytest.mark.parametrize(("target", "case"), pairs)
+        chosen = [in_turn] * (name not in slow) + ["sm_90"] * (name in on_hopper)
+        parameters += [_case(target, name, case, runs=target in chosen) for target in TARGETS]
+    return pytest.mark.parametrize(("target", "case"), parameters)
+
+
+def _case(target, name, case, runs):
+    marks = [] if runs else [pytest.mark.exhaustive]
+    marks += [pytest.mark.oldest_triton] * (name in _FOR_THE_OLDEST_TRITON)
+    return pytest.param(target, case, id=f"{target}-{name}", marks=marks)
 
 
 def machine_code(launch):

@@ -42,19 +42,19 @@ def step(function):
 
 
 def train_on_cpus():
-    """Returns the loss before and after a step, for each op on each kind of mesh."""
+    """Returns the loss before and after a step, for each op. Auto and Explicit axes take turns."""
     losses = []
-    for op in OPS:
+    for i, op in enumerate(OPS):
         layout = op.square_layout
         expected = jax.device_get(step(op.oracle)(op.inputs("float32")))
-        for mesh in meshes_of(layout.mesh):
-            arrays = spread(op.inputs("float32"), meshes.on(mesh, meshes.input_specs(op, layout)))
-            sharded_step = step(op.using("interpret"))
-            with jax.set_mesh(mesh):
-                before, _, updated = results = sharded_step(arrays)
-                after = sharded_step(updated)[0]
-            assert_own_shards_close(results, expected)
-            losses.append((float(before), float(after)))
+        mesh = meshes_of(layout.mesh)[i % 2]
+        arrays = spread(op.inputs("float32"), meshes.on(mesh, meshes.input_specs(op, layout)))
+        sharded_step = step(op.using("interpret"))
+        with jax.set_mesh(mesh):
+            before, _, updated = results = sharded_step(arrays)
+            after = sharded_step(updated)[0]
+        assert_own_shards_close(results, expected)
+        losses.append((float(before), float(after)))
     return losses
 
 

@@ -68,6 +68,7 @@ TWICE, MASKED, DECODING = (
     "split_k reduce split_k reduce",
 )
 RAGGED = {"dtype": "float16", "widths": (100, 130)}
+NARROW = {"widths": (4096, 2048)}  # So that 64 rows take split-K on a GPU of few SMs too.
 CASES = {
     "dora": Case(f"norm {TWICE}", public="dora"),
     "dora-float32": Case(f"norm {TWICE}", public="dora", dtype="float32"),
@@ -87,8 +88,8 @@ CASES = {
     "fp8-smoothed": Case(TWICE, GELU, stored=FP8),
     "int8-float32": Case(TWICE, stored="int8", dtype="float32"),
     "int8-activations": Case("matmul", INT8_ACTIVATIONS, stored="int8"),
-    "decoding": Case(DECODING, rows=64, rank=64),
-    "decoding-dropout": Case(f"{DECODING} dropout", GELU | DROPOUT, 64, 64),
+    "decoding": Case(DECODING, rows=64, rank=64, **NARROW),
+    "decoding-dropout": Case(f"{DECODING} dropout", GELU | DROPOUT, 64, 64, **NARROW),
     "decoding-int8": Case(DECODING, rows=16, stored="int8"),
     "decoding-fp8": Case(DECODING, rows=32, rank=64, stored=FP8, widths=(4096, 14336)),
     "decoding-float32": Case(DECODING, rows=32, rank=64, dtype="float32"),

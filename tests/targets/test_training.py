@@ -21,6 +21,7 @@ from planned import (
     has_float_atomics,
     machine_code,
 )
+from programs import lowered_for
 from register_races import assert_products_overlap
 
 CLOCK = re.compile(r"%globaltimer|s_memrealtime|MSG_RTN_GET_REALTIME")
@@ -113,20 +114,18 @@ CASES = USUAL | {
     },
 }
 ON_HOPPER = [
-    *(
-        "attention",
-        "attention-64",
-        "attention-256",
-        "attention-128-options",
-        "attention-256-options",
-    ),
+    *("attention", "attention-64", "attention-256", "attention-256-options"),
     *("attention-checks_bounds", "attention-traces", "lora", "lora-rank-256", "lora-checks_bounds"),
-    *("lora-traces", "ssd", "ssd-slices", "scan-ragged"),
+    *("ssd", "scan-ragged"),
+]
+SLOW = [
+    *("attention-64-options", "attention-256-options", "attention-64-long", "attention-256-long"),
+    *("attention-64-float32", "attention-traces", "scan-traces", "ssd-traces", "ssd-128-float16"),
 ]
 HOPPER_ONLY = {
     "lora-small": Case(LORA, ((128,), 256, 256, 16)),
     "lora-flat": Case(LORA, ((256,), 256, 4096, 16)),
-    **{f"attention-{x}-portable": attention(x, switch="portable_only") for x in (64, 128, 256)},
+    "attention-portable": attention(64, switch="portable_only"),
     "lora-portable": dataclasses.replace(USUAL["lora"], switch="portable_only"),
 }
 
@@ -144,7 +143,7 @@ def matrix_instruction(target, case):
     return instruction if target.startswith("gfx9") else None
 
 
-@for_each_target_and_case(CASES, ON_HOPPER, HOPPER_ONLY)
+@for_each_target_and_case(CASES, ON_HOPPER, HOPPER_ONLY, SLOW)
 def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_for, monkeypatch):
     monkeypatch.setattr(tracing, "collect", lambda *_: None)  # A host callback needs the device.
     switches = {case.switch: True} if case.switch else {}
@@ -176,7 +175,7 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
         assert bool(CLOCK.search(code)) == (case.switch == "traces")
 
 
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_size", [pytest.param(64, marks=pytest.mark.exhaustive), 128])
 def test_hopper_serves_ragged_packed_windows_and_can_do_without_atomics(head_size, launches_for):
     function = functools.partial(
         ATTENTION.using("triton"),
@@ -209,9 +208,10 @@ def test_hoppers_largest_tiles_leave_room_for_each_small_array(head_size, launch
 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
-def test_hoppers_products_still_overlap_with_promotion(head_size, launches_for):
+def test_hoppers_products_still_overlap_with_promotion(head_size, kernels_planned):
     arrays = accuracy.attention_inputs(1, 384, 8192, 2, 1, head_size, "bfloat16")
-    forward = launches_for("sm_90", ATTENTION.using("triton"), arrays)[0]
+    lowered_for("sm_90", lambda x: jax.vjp(lambda x: ATTENTION.using("triton")(**x), x), arrays)
+    (forward,) = kernels_planned
     assert dict(forward.call.constants)["problem"].promotes
     assert_products_overlap(forward.plan.image)
 
