@@ -91,7 +91,7 @@ def _adapter_variants(lora: dict[str, np.ndarray], magnitude: np.ndarray) -> lis
 
 
 def _serving_variants(lora: dict[str, np.ndarray], normal: Callable) -> list[_Variant]:
-    query, lengths = normal(2, 3, 4, 64), [520, 21]  # The longer one takes two spans.
+    query, lengths = normal(2, 3, 4, 64), [520, 21]  # The longer one takes two KV splits.
     cache = {name: normal(2, 528, 2, 64) for name in ("key", "value")}
     pools = {f"{name}_pages": x.reshape(66, 16, 2, 64) for name, x in cache.items()}
     cached = {"key_value_seq_lengths": lengths}
