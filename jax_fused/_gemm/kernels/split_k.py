@@ -101,7 +101,8 @@ def gemm_split_k(
         if problem.has_ptx and tile == base_tiles:
             prefetch(b, split, grid.shape[0])
             prefetch(base.scales, split, grid.shape[0])
-            for i in tl.static_range(len(epilogue_args)):
+            count: tl.constexpr = epilogue_args.__len__()  # Triton 3.6's `len` fails on a None.
+            for i in tl.static_range(count):
                 prefetch(epilogue_args[i], split, grid.shape[0])
 
 
