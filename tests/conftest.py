@@ -1,13 +1,17 @@
 import collections
 import gc
+import importlib.metadata
 import os
 import pathlib
 from dataclasses import replace
 
 # Several test processes share one GPU, and XLA's autotuning would take most of their time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# On a CPU, most of a test's time goes to compiling, which the older emitters do twice as fast.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# On a CPU, most of a test's time goes to compiling, which XLA's older emitters do twice as fast.
+# Later releases lack them, and abort on a flag that they do not know.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Idle BLAS threads spin, and each core already has a test process.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

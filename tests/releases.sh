@@ -23,23 +23,28 @@ install() {  # (name, Python, requirements...)
   env=$work/$1 && "$2" -m venv "$env" && shift 2
   "$env/bin/pip" install --no-compile pytest pytest-timeout pytest-xdist flatbuffers msgpack "$@"
 }
-"${PYTHON:-python3}" -m venv "$work/builder"
-"$work/builder/bin/pip" wheel --no-deps --wheel-dir "$work" . &
-building=$!
-install oldest "${PYTHON:-python3}" "$(oldest jax)" "$(oldest triton)" "$(oldest jax-triton)"
-install newest "$newer" jax triton jax-triton
-wait $building
-
 check() {  # (name, pytest's arguments...)
   bin=$work/$1/bin && shift
   "$bin/pip" install --no-deps "$work"/*.whl
   (cd "$work" && "$bin/python" -m jax_fused)
-  "$bin/pytest" -q -n auto --dist worksteal "$@"
+  "$bin/pytest" -q -n auto --dist worksteal -p no:cacheprovider "$@"
 }
+
+install newest "$newer" jax triton jax-triton &
+installing=$!
+install oldest "${PYTHON:-python3}" "$(oldest jax)" "$(oldest triton)" "$(oldest jax-triton)"
+"$work/oldest/bin/pip" wheel --no-deps --wheel-dir "$work" .
+wait $installing
+
 # `make test` has the oldest JAX or the newest, and the newest Triton. So the oldest Triton must
-# compile every kernel, and the newest JAX must transform, shard and export them.
-check oldest -m "oldest_triton and not gpu" tests/targets tests/gemm tests/ops/test_every_op.py
-"$work/oldest/bin/python" tests/support/stored_programs.py write "$work"
+# compile the kernels, and the newest JAX must transform, shard and export them.
+(
+  check oldest -m "oldest_triton and not gpu" tests/targets tests/gemm tests/ops/test_every_op.py
+  "$work/oldest/bin/python" tests/support/stored_programs.py write "$work"
+) >"$work/oldest.log" 2>&1 &
+checking=$!
+trap 'wait; cat "$work/oldest.log"; rm -rf "$work"' EXIT
 check newest -m "not (gpu or targets or integration)" tests/op tests/runtime/test_export.py \
   tests/runtime/test_launchers.py tests/kernel tests/ops/test_special_layouts.py
+wait $checking
 "$work/newest/bin/python" tests/support/stored_programs.py lower "$work"
