@@ -31,6 +31,7 @@ MASKS = {
     "lengths": {"query_seq_lengths": [129, 300], "key_value_seq_lengths": [256, 37]},
     "packed": {"segment_ids": _PACKED},
     "packed-causal": {"segment_ids": _PACKED, "is_causal": True},
+    "interrupted": {"segment_ids": np.int32(np.arange(300) // 3 == [[25], [66]])},
     "scattered": {"segment_ids": _SCATTERED},
     "pair": {"segment_ids": (_PACKED, _PACKED[::-1, ::-1])},
     "mask": {"mask": normal(0, (2, 1, 300, 300)) > 1.5, "is_causal": True},

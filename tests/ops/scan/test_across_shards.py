@@ -97,6 +97,10 @@ def test_a_document_that_overflows_stays_apart_on_later_shards(op, path):
     assert_same_bits(*((y[:, 7:], state) for y, state in results))
 
 
+def test_a_restart_empties_a_window_that_is_longer_than_its_shard():
+    check(CONV, None, "explicit", CONV.inputs(1, 8), segment_ids=document_ids(5, 3))
+
+
 def test_a_width_past_the_kernels_limit():
     check(CONV, None, "explicit", conv_inputs(4, 20, 3, 9), segment_ids=IDS)
 

@@ -91,7 +91,7 @@ def test_a_skip_for_each_column(implementation):
 
 
 @pytest.mark.parametrize(
-    "dt_limit", [(0.03, 0.1), gpu_sized((0.0, 0.05)), gpu_sized((0.05, math.inf))]
+    "dt_limit", [(0.03, 0.1), (0.0, 0.05), gpu_sized((0.05, math.inf))]
 )
 def test_dt_limit(implementation, dt_limit):
     """The lowest step must not apply past the end, or to padding."""
