@@ -90,9 +90,7 @@ def test_a_skip_for_each_column(implementation):
     check(implementation, ssd_inputs(1, 20, 4, 5, 3, 2) | {"D": normal(6, (4, 5))})
 
 
-@pytest.mark.parametrize(
-    "dt_limit", [(0.03, 0.1), (0.0, 0.05), gpu_sized((0.05, math.inf))]
-)
+@pytest.mark.parametrize("dt_limit", [(0.03, 0.1), (0.0, 0.05), gpu_sized((0.05, math.inf))])
 def test_dt_limit(implementation, dt_limit):
     """The lowest step must not apply past the end, or to padding."""
     ids = np.int32([[0] * 15 + [-1] * 5])
