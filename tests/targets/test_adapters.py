@@ -68,7 +68,7 @@ TWICE, MASKED, DECODING = (
     "split_k reduce split_k reduce",
 )
 RAGGED = {"dtype": "float16", "widths": (100, 130)}
-NARROW = {"widths": (4096, 2048)}  # So that 64 rows take split-K on a GPU of few SMs too.
+NARROW = {"widths": (2048, 2048)}  # So that 64 rows take split-K on a GPU of few SMs too.
 CASES = {
     "dora": Case(f"norm {TWICE}", public="dora"),
     "dora-float32": Case(f"norm {TWICE}", public="dora", dtype="float32"),

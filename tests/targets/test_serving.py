@@ -107,7 +107,7 @@ CASES = {
     "multi-float32": Adapters(8192, rank=32, dtype="float32"),
     "multi-ragged": Adapters(67, 1024, 1, (100, 130), "float16"),
     "multi-checks_bounds": Adapters(checks_bounds=True),
-    "few": Adapters(64, widths=(4096, 2048)),
+    "few": Adapters(64, widths=(2048, 2048)),
     "few-rank-256": Adapters(16, rank=256, widths=(4096, 1024)),
     "few-float32": Adapters(4, rank=32, dtype="float32"),
     "few-ragged": Adapters(3, 1024, 1, (100, 130), "float16"),
