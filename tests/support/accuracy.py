@@ -201,6 +201,7 @@ def assert_accurate(function, oracle, arrays, *, forward_only=False, **options):
     with jax.enable_x64():
         wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (arrays, cotangents))
         exact = run(oracle, *wide)
+    assert actual.keys() == exact.keys()
 
     def violations(plain):
         # A float32 gradient still comes from products in the activations' dtype.

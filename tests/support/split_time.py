@@ -11,7 +11,6 @@ from jax_fused import from_balanced_order, to_balanced_order
 from meshes import EXPLICIT, make_mesh
 
 WAYS = ("explicit", "shard_map", "shard_map-unchecked")
-for_each_way = pytest.mark.parametrize("way", WAYS)
 for_each_path = pytest.mark.parametrize("path", ["interpret", None, "xla"])
 
 # The dimensions that are time. A bias or mask has both, but only its first is split.

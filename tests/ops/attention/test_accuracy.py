@@ -23,7 +23,7 @@ for_each_skew = pytest.mark.parametrize("skewed", [with_means, with_one_heavy_ke
 MOST_KEYS_WITHOUT_MEASURING = {"bfloat16": 2**17, "float16": 2**15, "float32": 2**14}
 
 
-@pytest.mark.each_value
+@pytest.mark.each_pair
 @for_each_skew
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("queries", "keys"), [(150, 150), (16, 600)], ids=["many", "decoding"])

@@ -35,7 +35,7 @@ def padding(kind, queries, keys):
     return {"segment_ids": (ids[:, -queries:], ids)}, ids[:, -queries:] < 0, ids < 0
 
 
-@pytest.mark.each_value
+@pytest.mark.each_pair
 @pytest.mark.parametrize("kind", ["lengths", "ids"])
 @pytest.mark.parametrize("queries", [4, 17, 140])
 @pytest.mark.parametrize("has_terms", [False, True], ids=["plain", "terms"])

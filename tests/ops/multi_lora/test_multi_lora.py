@@ -184,7 +184,7 @@ def test_a_64_bit_id_does_not_wrap_into_range(in_full_precision):
     assert_close(y, arrays["x"] @ arrays["w"] + arrays["bias"])
 
 
-@pytest.mark.each_value
+@pytest.mark.each_pair
 @pytest.mark.parametrize("spoilt", ["a", "b", "scale", "x", "cotangent"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("rows", [12, MANY])
