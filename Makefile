@@ -20,9 +20,10 @@ CXX_FILES := $(wildcard ffi/*.cc ffi/*.h tests/support/native/*)
 # TESTS takes more of pytest's options, such as TESTS="tests/ops/scan --exhaustive".
 PYTEST = $(BIN)/pytest -q --dist worksteal $(TESTS)
 ON_CPU = JAX_PLATFORMS=cpu $(PYTEST) -n auto
+WITH_SHARE = XLA_PYTHON_CLIENT_PREALLOCATE=true XLA_PYTHON_CLIENT_MEM_FRACTION=
 
-.PHONY: demo test test-integration test-targets test-gpu test-llama test-install test-releases \
-	fuzz benchmark docs lint
+.PHONY: demo test test-integration test-targets test-gpu test-gpu-small test-gpu-large \
+	test-llama test-install test-releases fuzz benchmark docs lint
 
 demo: $(VENV)/has-examples$(SUFFIX)
 	$(BIN)/python examples/demo.py
@@ -36,14 +37,19 @@ test-integration: $(VENV)/has-test$(SUFFIX)
 test-targets: $(VENV)/has-test$(SUFFIX)
 	$(ON_CPU) -m "targets and not gpu"
 
-# Each process may take only its share of the card. compute-sanitizer 13.0 crashes at times beside
-# other test processes, so its tests run alone.
+# Each process takes a fixed share of the card, and a fifth is left for their CUDA contexts.
+# compute-sanitizer 13.0 crashes at times beside other test processes, so its tests run alone.
 test-gpu: $(VENV)/has-test$(SUFFIX)
 	$(BIN)/python -c "import jax; assert jax.default_backend() == 'gpu', 'JAX finds no GPU.'"
-	XLA_PYTHON_CLIENT_MEM_FRACTION=0.04 $(PYTEST) -n auto --maxprocesses 16 \
-		-m "gpu and not (large or checkpoint)" --ignore tests/gpu/test_memcheck.py
-	XLA_PYTHON_CLIENT_MEM_FRACTION=0.45 $(PYTEST) -n 2 -m "gpu and large"
-	$(BIN)/pytest -q -m gpu tests/gpu/test_memcheck.py
+	$(MAKE) --jobs 2 --keep-going test-gpu-small test-gpu-large
+	$(PYTEST) -m memcheck
+
+test-gpu-small: $(VENV)/has-test$(SUFFIX)
+	$(WITH_SHARE)0.026 $(PYTEST) -n auto --maxprocesses 15 \
+		-m "gpu and not (large or memcheck or checkpoint)"
+
+test-gpu-large: $(VENV)/has-test$(SUFFIX)
+	$(WITH_SHARE)0.4 $(PYTEST) -m "gpu and large"
 
 # Random calls of every op. FUZZ takes its options, such as FUZZ="--seed 1 --cases 600" or --help.
 fuzz: $(VENV)/has-test$(SUFFIX)

@@ -5,9 +5,10 @@ import os
 import pathlib
 from dataclasses import replace
 
-# Several test processes share one GPU, and XLA's autotuning would take most of their time.
+# Several test processes share one GPU. Tuning XLA's kernels, and compiling every candidate for its
+# own matmul, would take most of their time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 # On a CPU, most of a test's time goes to compiling, which XLA's older emitters do twice as fast.
 # Later releases lack them, and abort on a flag that they do not know.
 if importlib.metadata.version("jaxlib").startswith("0.10."):
@@ -27,8 +28,6 @@ from overrides import short_time_slices
 from programs import Launch, lowered_for, python
 
 jax.config.update("jax_num_cpu_devices", 8)
-# On a CPU, most tests spend longer in LLVM than in the tiny programs that it optimises.
-jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 jax.config.update("jax_traceback_in_locations_limit", 0)  # They take a tenth of a test's time.
 
 KERNELS = [
@@ -42,9 +41,20 @@ KERNELS = [
 _MARKED_FOLDERS = {"integration": "integration", "benchmarks": "integration", "targets": "targets"}
 
 
+def pytest_collectstart():
+    """Only processes that run tests get here, so xdist's controller takes no GPU memory."""
+    # On a CPU, most tests spend longer in LLVM than in the tiny programs that it optimises.
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # For the processes that tests start.
+
+
 def pytest_itemcollected(item):
     if marker := _MARKED_FOLDERS.get(item.path.parent.name):
         item.add_marker(marker)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("longest"))
 
 
 def pytest_collection_finish():

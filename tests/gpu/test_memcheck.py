@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 from declared import declared_kernels
@@ -14,6 +16,16 @@ from ragged_launches import FAMILIES, call_family
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cases_give_finite_results(family):
+    """This also compiles their kernels beside other tests. The sanitizer's runs take turns."""
+    results = []
+    call_family(family, lambda run, arrays: results.append(jax.jit(run)(arrays)))
+    assert {bool(np.isfinite(x).all()) for x in jax.tree.leaves(results)} == {True}
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(("kernels", "errors"), [("stray", 1), *((x, 0) for x in FAMILIES)])
 def test_memcheck_finds_only_the_planted_overrun(kernels, errors):

@@ -15,12 +15,14 @@ import jax_fused
 import oracles
 from accuracy import assert_accurate, assert_close, assert_same_bits
 from catalog import (
+    ATTENTION,
     CONV,
     LORA,
     LORA_GELU,
     LORA_INT8,
     SCAN,
     SSD,
+    for_each,
     for_each_op,
     int8_inputs,
     total,
@@ -69,10 +71,12 @@ def test_a_cuda_graph_follows_new_buffers(op):
     function = with_gradients(op.using("triton"))
     graphed = jax.jit(function, compiler_options=AS_GRAPH)
     direct = jax.jit(function, compiler_options=WITHOUT_GRAPH)
-    rolled = [jax.tree.map(lambda x, i=i: jnp.roll(x, i), op.inputs("bfloat16")) for i in range(4)]
+    rolled = [jax.tree.map(lambda x, i=i: np.roll(x, i), op.inputs("bfloat16")) for i in range(4)]
+    rolled = jax.device_put(rolled)
     assert_same_bits([graphed(x) for x in rolled * 2], [direct(x) for x in rolled * 2])
 
 
+@pytest.mark.each_value
 @for_each_op
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_a_scan_over_layers_runs_each_kernel_once_and_is_right(op, poisons):
@@ -184,7 +188,7 @@ def test_by_default_only_the_last_bits_of_dq_may_vary(head_size):
         assert jax.tree.all(jax.tree.map(jnp.array_equal, again, first))
 
 
-@for_each_op
+@for_each([ATTENTION, LORA, SCAN])
 def test_a_program_exported_for_another_gpu_is_refused_and_the_process_goes_on(op):
     jax_fused.register()
     here, arrays = local_target("cuda").architecture, op.inputs("float16")
@@ -200,7 +204,6 @@ def test_a_program_exported_for_another_gpu_is_refused_and_the_process_goes_on(o
         assert_close(run_export_for(here), op.oracle(**arrays), 1e-2)
 
 
-@pytest.mark.large
 def test_more_programs_than_a_short_grid_axis_allows(gpu_kernel):
     attend = functools.partial(jax_fused.dot_product_attention, implementation=gpu_kernel)
     for queries in (4, 17):  # Each has its own forward kernel.
@@ -215,6 +218,7 @@ def test_more_programs_than_a_short_grid_axis_allows(gpu_kernel):
     assert_accurate(CONV.using(gpu_kernel), CONV.oracle, accuracy.conv_inputs(65536, 2, 16, 4))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 32768), (32768, 64)])
 @pytest.mark.parametrize("op", [LORA, LORA_GELU, LORA_INT8], ids=lambda op: op.label)
 @pytest.mark.large

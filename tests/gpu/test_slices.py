@@ -10,7 +10,7 @@ import pytest
 import jax_fused
 from accuracy import assert_same_bits, document_ids, multi_lora_inputs, normal, random_ids
 from catalog import ATTENTION, LORA, for_each, for_each_op, with_gradients
-from programs import AS_GRAPH, WITHOUT_GRAPH
+from programs import AS_GRAPH, WITH_XLAS_MATMULS, WITHOUT_GRAPH
 from transformed import stacked
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,9 @@ def assert_slices_work(function, arrays, options=None):
     def sliced(flat):
         return function({name: x[1:].reshape(arrays[name].shape) for name, x in flat.items()})
 
-    on_slices, on_whole = jax.jit(sliced, compiler_options=options), jax.jit(function)
+    options = WITH_XLAS_MATMULS | (options or {})  # cuBLAS can fail on such slices.
+    on_slices = jax.jit(sliced, compiler_options=options)
+    on_whole = jax.jit(function, compiler_options=WITH_XLAS_MATMULS)
     rolled = [{name: np.roll(x, i) for name, x in arrays.items()} for i in range(3)]
     flat = [{name: np.pad(x.ravel(), (1, 0)) for name, x in own.items()} for own in rolled]
     assert_same_bits(list(map(on_slices, flat * 2)), list(map(on_whole, rolled * 2)))

@@ -96,6 +96,7 @@ def test_export_is_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.each_value
 @for_each(OPS + SERVING)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
@@ -122,7 +123,7 @@ def test_vmap_and_shard_map(op):
     specs = dict.fromkeys(["in_specs", "out_specs"], jax.P())
     with jax_fused.use_launcher("jax-triton"):
         actual = jax.jit(jax.shard_map(function, mesh=mesh, **specs))(arrays)
-    assert_close(actual, jax.vmap(with_gradients(op.oracle))(arrays), 1e-2)
+    assert_close(actual, jax.jit(jax.vmap(with_gradients(op.oracle)))(arrays), 1e-2)
 
 
 @pytest.mark.gpu

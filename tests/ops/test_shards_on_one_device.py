@@ -11,6 +11,7 @@ import pytest
 
 import oracles
 from accuracy import assert_accurate, attention_inputs, document_ids
+from covers import large
 from hard_inputs import with_means
 from jax_fused import dot_product_attention
 from jax_fused._op import batching
@@ -91,8 +92,7 @@ def test_the_ring(kernel):
     assert_accurate(ring, oracles.attention, arrays, **options)
 
 
-@pytest.mark.parametrize(("count", "keys"), [(8, 2**16), (8, 2**20), (2, 2**19)])
-@pytest.mark.large
+@pytest.mark.parametrize(("count", "keys"), [(8, 2**16), large(8, 2**20), (2, 2**19)])
 def test_skewed_data_in_a_long_ring(gpu_kernel, count, keys):
     arrays = with_means(attention_inputs(1, 17 * count, keys, 1, 1, 32, "bfloat16"))
     attend = functools.partial(dot_product_attention, implementation=gpu_kernel)

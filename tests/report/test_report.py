@@ -32,6 +32,7 @@ def report_of(package, *arguments, **variables):
 
 
 @pytest.mark.gpu
+@pytest.mark.longest
 def test_on_a_gpu_every_kernel_is_checked_in_every_dtype(tmp_path):
     report = report_of(install(tmp_path))
     assert (report["faults"], report["abi"]["verdict"]) == ([], "ready")

@@ -10,6 +10,7 @@ import contract
 import oracles
 from contract import rounding
 from jax_fused import dot_product_attention, lora_matmul
+from programs import WITH_XLAS_MATMULS
 
 
 def normal(seed, shape, dtype="float32", scale=1.0):
@@ -179,18 +180,21 @@ def _shows_tf32(plain, exact):
     return np.linalg.norm((plain - exact).ravel()) > 2e-5 * np.linalg.norm(exact.ravel())
 
 
-def assert_accurate(function, oracle, arrays, *, forward_only=False, **options):
+def assert_accurate(function, oracle, arrays, *, forward_only=False, loss_scale=1, **options):
     """Each head of every output and gradient is within twice the oracle's own error, plus a few
     roundings of its own size."""
     function, oracle = (functools.partial(f, **options) for f in (function, oracle))
     types, structure = jax.tree.flatten(jax.eval_shape(oracle, **arrays))
-    cotangents = structure.unflatten(normal(100 + i, t.shape, t.dtype) for i, t in enumerate(types))
+    cotangents = structure.unflatten(
+        normal(100 + i, t.shape, t.dtype, loss_scale) for i, t in enumerate(types)
+    )
 
-    def run(function, arrays, cotangents):
+    def run(function, arrays, cotangents, compiler_options=None):
+        jit = functools.partial(jax.jit, compiler_options=compiler_options)
         if forward_only:
-            results = {"outputs": jax.jit(function)(**arrays), "gradients": {}}
+            results = {"outputs": jit(function)(**arrays), "gradients": {}}
         else:
-            results = jax.jit(outputs_and_gradients, static_argnums=0)(function, arrays, cotangents)
+            results = jit(outputs_and_gradients, static_argnums=0)(function, arrays, cotangents)
         outputs = enumerate(jax.tree.leaves(results["outputs"]))
         return jax.device_get({f"output {i}": x for i, x in outputs} | results["gradients"])
 
@@ -198,7 +202,7 @@ def assert_accurate(function, oracle, arrays, *, forward_only=False, **options):
     likes = {f"output {i}": x for i, x in enumerate(types)} | arrays
     for name, x in actual.items():
         assert (x.shape, x.dtype) == (likes[name].shape, likes[name].dtype), name
-    with jax.enable_x64():
+    with jax.enable_x64(), jax.default_device("cpu"):  # A test's share of a GPU is too small.
         wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (arrays, cotangents))
         exact = run(oracle, *wide)
     assert actual.keys() == exact.keys()
@@ -224,7 +228,9 @@ def assert_accurate(function, oracle, arrays, *, forward_only=False, **options):
 
     # Plain JAX's error only widens the bound, so a result that passes without it spares a program.
     if any(violations(exact)):
-        found = list(violations(run(oracle, arrays, cotangents)))
+        may_be_tf32 = types[0].dtype == np.float32  # cuBLAS does not always take TF32.
+        plain = run(oracle, arrays, cotangents, WITH_XLAS_MATMULS if may_be_tf32 else None)
+        found = list(violations(plain))
         assert not found, found[0]
 
 

@@ -17,6 +17,7 @@ _IMPLEMENTATIONS = {"implementation", "kernel", "gpu_kernel"}
 
 # A case whose sizes matter to a GPU's tiles, and take the interpreter long.
 gpu_sized = functools.partial(pytest.param, marks=pytest.mark.gpu_sized)
+large = functools.partial(pytest.param, marks=pytest.mark.large)
 
 
 def pytest_addoption(parser):

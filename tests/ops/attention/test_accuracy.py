@@ -15,7 +15,7 @@ from accuracy import (
     check_attention,
     shuffled_table,
 )
-from covers import gpu_sized
+from covers import gpu_sized, large
 from hard_inputs import with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, paged_attention
 
@@ -46,7 +46,6 @@ def test_skewed_data_in_every_tile_of_a_gpu(gpu_kernel, skewed, head_size, is_ca
 @pytest.mark.each_value
 @pytest.mark.parametrize(("head_size", "factor"), [(64, 1), (128, 1), (256, 1), (64, 4)])
 @pytest.mark.parametrize(("dtype", "keys"), MOST_KEYS_WITHOUT_MEASURING.items())
-@pytest.mark.large
 def test_skewed_data_over_many_keys(gpu_kernel, head_size, dtype, keys, factor):
     """The tensor cores truncate their sums, which the interpreter does not."""
     arrays = with_means(attention_inputs(1, 20, keys * factor, 2, 1, head_size, dtype))
@@ -54,7 +53,7 @@ def test_skewed_data_over_many_keys(gpu_kernel, head_size, dtype, keys, factor):
     assert_accurate(attend, oracles.attention, arrays)
 
 
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, large(256)])
 def test_rows_that_end_at_a_promotion(gpu_kernel, head_size):
     """Float16 promotes every 1024 of these keys. A program takes several tiles in turn."""
     lengths = [4096, 0, 1023, 1024, 1025, 2048, 2049]

@@ -8,6 +8,7 @@ import pytest
 
 from accuracy import assert_same_bits, attention_inputs, check_attention, document_ids, normal
 from catalog import with_gradients
+from covers import large
 from jax_fused import dot_product_attention
 
 
@@ -114,8 +115,7 @@ def test_work_follows_the_lengths(products):
     assert sorted(products.values()) == [2 * 1] * 2 + [2 * 4] * 8
 
 
-@pytest.mark.parametrize("sizes", [(32, 1, 8192, 32, 8, 128), (1, 4, 32768, 8, 2, 64)])
-@pytest.mark.large
+@pytest.mark.parametrize("sizes", [large((32, 1, 8192, 32, 8, 128)), (1, 4, 32768, 8, 2, 64)])
 def test_long_ragged_caches(gpu_kernel, sizes):
     lengths = np.random.default_rng(0).integers(0, sizes[2], sizes[0], np.int32)
     arrays = attention_inputs(*sizes, "bfloat16")

@@ -48,7 +48,6 @@ def test_grouped_heads(implementation, heads, key_heads):
 @pytest.mark.each_value
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("head_size", [64, 128, 256])
-@pytest.mark.large
 def test_more_blocks_than_sms(gpu_kernel, head_size, is_causal):
     arrays = attention_inputs(3, 1100, 1000, 15, 5, head_size, "bfloat16")
     check(gpu_kernel, arrays, is_causal=is_causal)

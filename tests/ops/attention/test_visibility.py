@@ -46,7 +46,6 @@ def test_each_rule(kernel, name):
 @pytest.mark.each_value
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.large
 def test_all_rules_over_more_blocks_than_sms(gpu_kernel, head_size, is_causal):
     ids = [document_ids(700, 1, 399), document_ids(-300, 520, -10, 270), document_ids(1100)]
     check_attention(

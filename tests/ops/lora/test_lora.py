@@ -83,7 +83,6 @@ def test_hopper_projects_inside_both_matmuls(sizes, calls_lowered):
 
 
 @pytest.mark.parametrize("sizes", PROJECTED, ids=str)
-@pytest.mark.large
 def test_a_projection_inside_the_matmul(gpu_kernel, sizes):
     arrays = lora_inputs(sizes[:1], *sizes[1:], "bfloat16", "float32")
     check(gpu_kernel, arrays, scale=0.5, activation="silu")

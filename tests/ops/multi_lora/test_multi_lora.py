@@ -18,7 +18,7 @@ from accuracy import (
     random_ids,
 )
 from catalog import with_gradients
-from covers import gpu_sized
+from covers import gpu_sized, large
 from jax_fused import QuantizedWeight, check_bounds, lora_matmul, multi_lora_matmul, quantize
 from jax_fused._gemm.routing import ROUTE
 from meshes import for_each_axis_type, make_mesh, placed
@@ -114,9 +114,8 @@ def test_1024_adapters(implementation, rows):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "adapters"), [(48, 32), (256, 32), (9000, 32), (300, 1024), (9000, 1024)]
+    ("tokens", "adapters"), [(48, 32), (256, 32), (9000, 32), (300, 1024), large(9000, 1024)]
 )
-@pytest.mark.large
 def test_serving_sizes(gpu_kernel, tokens, adapters):
     arrays = multi_lora_inputs((tokens,), 1032, 520, adapters, 16, "bfloat16", "float32")
     check(gpu_kernel, arrays, random_ids(tokens, adapters))

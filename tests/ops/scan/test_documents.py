@@ -194,12 +194,13 @@ def test_nan_stays_in_its_document(op, implementation, short_slices):
     assert_same_bits(results(lambda _: np.nan), results(lambda x: x))
 
 
-def check_outgrown_state(op, implementation, *lengths):
+def check_outgrown_state(op, implementation, *lengths, loss_scale=1):
     """The first document's state and its output before the gate pass 65504, and no result does."""
     arrays = op.inputs(1, sum(lengths), dtype="float16")
     values = {"x": 300, "B": 300, "C": 0.1, "dt": 3, "A": -0.01, "z": -14}
     arrays |= {name: np.full_like(arrays[name], x) for name, x in values.items()}
-    op.check(implementation, arrays, segment_ids=document_ids(*lengths), return_final_state=False)
+    options = {"segment_ids": document_ids(*lengths), "return_final_state": False}
+    op.check(implementation, arrays, loss_scale=loss_scale, **options)
 
 
 @for_each_scan
@@ -207,11 +208,14 @@ def test_a_state_may_outgrow_float16(op, implementation):
     check_outgrown_state(op, implementation, 100, 50)
 
 
-@pytest.mark.xfail(
-    reason="A's gradient misses the bound by 2.5x", raises=AssertionError, strict=True
+_UNDERFLOWS = pytest.mark.xfail(
+    reason="The gradient before the gate is subnormal", raises=AssertionError, strict=True
 )
-def test_a_state_may_outgrow_float16_in_short_documents():
-    check_outgrown_state(SSD, "interpret", 70, 10)
+
+
+@pytest.mark.parametrize("loss_scale", [16, pytest.param(1, marks=_UNDERFLOWS)])
+def test_a_state_may_outgrow_float16_in_short_documents(loss_scale):
+    check_outgrown_state(SSD, "interpret", 70, 10, loss_scale=loss_scale)
 
 
 def test_the_largest_float32_stays_in_its_document_in_tf32(gpu_kernel):

@@ -65,7 +65,6 @@ def test_extreme_decays(op, kernel, check_split):
     [(SELECTIVE, scan_inputs, (1, 9001, 200, 16)), (SSD, ssd_inputs, (1, 9001, 3, 64, 16))],
     ids=["selective_scan", "ssd_scan"],
 )
-@pytest.mark.large
 def test_many_long_slices(gpu_kernel, op, inputs, sizes):
     arrays = inputs(*sizes, dtype="bfloat16")
     op.check(gpu_kernel, arrays | {"A": arrays["A"] / 100}, segment_ids=document_ids(7000, 2001))
