@@ -119,3 +119,12 @@ def test_the_highest_precision_is_float32(implementation, setting, argument):
             x, one, -one[0, 0], one, one, precision=argument, implementation=implementation
         )
     np.testing.assert_array_equal(y, x)
+
+
+def test_without_a_gate_xla_gets_no_maximum_to_fold():
+    arrays, scan = (
+        ssd_inputs(1, 8, 2, 4, 4),
+        jax.jit(functools.partial(ssd_scan, implementation="xla")),
+    )
+    texts = [scan.lower(**arrays | {"z": z}).as_text() for z in (arrays["z"], None)]
+    assert ["applies stablehlo.maximum" in text for text in texts] == [True, False]

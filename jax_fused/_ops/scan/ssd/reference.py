@@ -56,7 +56,9 @@ def forward(
     gate = gated(jnp.ones_like(x_wide), z, marks)
     # A cotangent times a large gate may overflow, and a product would take that to other documents.
     # So the gate's size goes into the products' weights, which are selected.
-    gain = jax.lax.stop_gradient(jnp.abs(gate).max(-1, initial=1))
+    gain = jnp.ones_like(step)
+    if z is not None:  # XLA would take seconds to fold the maximum of a constant.
+        gain = jax.lax.stop_gradient(jnp.abs(gate).max(-1, initial=1))
     scan = functools.partial(
         scan_chunks,
         functools.partial(_advance, options),
