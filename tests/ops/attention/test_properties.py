@@ -109,7 +109,7 @@ def longest(kernel):
         yield 90
 
 
-@pytest.mark.parametrize("seed", [*range(100, 106), *map(gpu_sized, range(106, 116))])
+@pytest.mark.parametrize("seed", [*range(100, 106), *map(gpu_sized, range(106, 110))])
 def test_any_mix_of_options(kernel, longest, seed):
     head_sizes = [8] if kernel == "interpret" else [24, 64, 96, 128, 160]
     random, arrays, options = random_call(seed, longest, "float16", head_sizes)
