@@ -14,6 +14,7 @@ from models import elementwise, training
 from ops import (
     adapters,
     attention_accuracy,
+    attention_long_rows,
     attention_memory,
     launch_cost,
     lowering,
@@ -26,11 +27,13 @@ from ops import (
 
 ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results.json"
+# NVIDIA's profiler stays attached once used, so the suites that the host's clock times come first.
 SUITES = [
     module.SUITE
     for module in (
-        *(peers, serving, training, elementwise, attention_accuracy, attention_memory),
-        *(scan_scaling, scan_steps, launch_cost, adapters, sharded_time, lowering),
+        *(peers, attention_accuracy, attention_long_rows, attention_memory),
+        *(scan_scaling, scan_steps, launch_cost, training),
+        *(serving, elementwise, adapters, sharded_time, lowering),
     )
 ]
 
@@ -76,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"{suite.name}/{job}\n{suite.table(rows)}\n", flush=True)
     if path == RESULTS and not args.small:
         try:
-            publish.publish(results.read(path), SUITES, ROOT / "docs")
+            publish.publish(results.read(path), SUITES, ROOT)
         except ValueError as error:
             parser.exit(1, f"The results are saved, but the docs would mix two runs: {error}\n")
 

@@ -28,6 +28,14 @@ def normal(seed: int, *shape: int, scale: float = 1.0, dtype: str = "bfloat16") 
     return (jax.random.normal(jax.random.key(seed), shape) * scale).astype(dtype)
 
 
+def in_float16(case: Case) -> Case:
+    def make_inputs() -> Arrays:
+        arrays = case.make_inputs()
+        return {k: x.astype("float16") if x.dtype == "bfloat16" else x for k, x in arrays.items()}
+
+    return dataclasses.replace(case, name=f"{case.name} in float16", make_inputs=make_inputs)
+
+
 def packed_ids(length: int) -> np.ndarray:
     """[1, length]: documents of 100 to 2000 tokens."""
     sizes = np.random.default_rng(0).integers(100, 2001, length // 100 + 1)

@@ -1,5 +1,6 @@
 """Draws each case's speed-up over its best peer, won or lost."""
 
+import itertools
 import pathlib
 from collections.abc import Mapping
 
@@ -20,10 +21,14 @@ def _of_serving(rows: list[Row]) -> dict[str, float]:
     return {f"{x['case']} ({x['best']})": x["us"][x["best"]] / x["us"]["ours"] for x in rows}
 
 
+def best_peers(rows: list[Row]) -> list[Row]:
+    """Of each model, in order."""
+    by_model = itertools.groupby((x for x in rows if x["way"] != "ours"), lambda x: x["case"])
+    return [min(peers, key=lambda x: x["ms"]) for _, peers in by_model]
+
+
 def _of_models(rows: list[Row]) -> dict[str, float]:
-    peers = sorted((x for x in rows if x["way"] != "ours"), key=lambda x: -x["ms"])
-    best = {x["case"]: x for x in peers}
-    return {f"{name}, step ({x['way']})": x["speed_up"] for name, x in best.items()}
+    return {f"{x['case']}, step ({x['way']})": x["speed_up"] for x in best_peers(rows)}
 
 
 SUITES = {"peers": _of_ops, "serving": _of_serving, "models": _of_models}

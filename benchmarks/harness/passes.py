@@ -9,6 +9,9 @@ import jax.numpy as jnp
 
 from harness.case import Arrays, Case
 
+# XLA's options for a reference, which should compile quickly.
+UNTIMED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 def forward(function: Callable, arrays: Arrays) -> jax.Array:
     return function(**arrays)
@@ -20,7 +23,8 @@ def both(trained: Sequence[str], function: Callable, arrays: Arrays, d_out: jax.
 
 
 def widened(inputs: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, inputs)
+    narrow = jnp.bfloat16, jnp.float16
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype in narrow else x, inputs)
 
 
 def compiled_reference(case: Case, run: Callable, *inputs: Any) -> Callable:
@@ -28,4 +32,4 @@ def compiled_reference(case: Case, run: Callable, *inputs: Any) -> Callable:
     with jax.default_matmul_precision("highest"):
         wide = jax.eval_shape(widened, inputs)
         reference = jax.jit(functools.partial(run, case.reference)).lower(*wide)
-    return reference.compile({"xla_gpu_autotune_level": 0})  # It is not timed.
+    return reference.compile(UNTIMED)

@@ -1,10 +1,10 @@
-"""Writes the tables of docs/benchmarks.md, and the chart, from the results file."""
+"""Writes the docs' tables, the chart and the README's figures from the results file."""
 
 import pathlib
 import re
 from collections.abc import Iterable
 
-from harness import chart
+from harness import chart, headlines
 from harness.results import Results
 from harness.suite import Row, Suite
 
@@ -24,20 +24,30 @@ def complete_runs(results: Results, suites: Iterable[Suite]) -> dict[Suite, tupl
     return runs
 
 
+def _filled(page: str, marker: str, texts: list[str]) -> str:
+    """Replaces what lies between each `<!-- marker -->` and its `<!-- end -->`."""
+    before, *pieces = re.split(rf"(?s)<!-- {marker} -->.*?<!-- end -->", page)
+    blocks = (f"<!-- {marker} -->\n\n{text}\n\n<!-- end -->" for text in texts)
+    return before + "".join(map("".join, zip(blocks, pieces, strict=True)))
+
+
 def with_tables(page: str, runs: dict[Suite, tuple[str, list[Row]]]) -> str:
-    """Replaces what lies between `<!-- suite -->` and `<!-- end -->`, table by table."""
     for suite, (environment, rows) in runs.items():
-        tables = [table(rows) for table in suite.summaries or [suite.table]]
-        tables[0] = f"On {environment}.\n\n{tables[0]}"
-        between, *pieces = re.split(rf"(?s)<!-- {suite.name} -->.*?<!-- end -->", page)
-        blocks = (f"<!-- {suite.name} -->\n\n{text}\n\n<!-- end -->" for text in tables)
-        page = between + "".join(map("".join, zip(blocks, pieces, strict=True)))
+        first, *others = (table(rows) for table in suite.summaries or [suite.table])
+        page = _filled(page, suite.name, [f"On {environment}.\n\n{first}", *others])
     return page
 
 
-def publish(results: Results, suites: Iterable[Suite], docs: pathlib.Path) -> None:
-    runs, page = complete_runs(results, suites), docs / "benchmarks.md"
+def publish(results: Results, suites: Iterable[Suite], root: pathlib.Path) -> None:
+    runs, page, readme = (
+        complete_runs(results, suites),
+        root / "docs/benchmarks.md",
+        root / "README.md",
+    )
     page.write_text(with_tables(page.read_text("utf-8"), runs), "utf-8")
     by_name = {suite.name: run for suite, run in runs.items()}
     if by_name.keys() >= chart.SUITES.keys():
-        chart.draw(by_name, docs / "chart.svg")
+        chart.draw(by_name, root / "docs/chart.svg")
+    if by_name.keys() >= headlines.SUITES:
+        text = _filled(readme.read_text("utf-8"), "headlines", [headlines.text(by_name)])
+        readme.write_text(text, "utf-8")

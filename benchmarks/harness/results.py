@@ -1,5 +1,6 @@
 """The results file: for each suite and job, its rows and where they were measured."""
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -28,6 +29,7 @@ def update(path: pathlib.Path, suite: Suite, job: str, rows: list[Row]) -> None:
     draft.replace(path)
 
 
+@functools.cache
 def _environment(suite: Suite) -> str:
     versions: dict[str, str] = {}
     for package in importlib.metadata.distributions():  # The first on the path is the one in use.

@@ -1,7 +1,8 @@
 """Times a training step of whole models beside plain JAX, with its memory and its kernels."""
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 import optax
 
 from harness.measure import bytes_on_a_device, kernel_milliseconds, median_milliseconds
-from harness.passes import widened
-from harness.suite import Row, Suite, each, table
+from harness.passes import UNTIMED, widened
+from harness.suite import Row, Suite, each, markdown, table
 from models import cases
 
 HEADER = """\
 | Model | Shape | Way | Step, ms | Ours is faster by | Peak memory, MiB | Error of the gradient |
 |---|---|---|--:|--:|--:|--:|"""
+_KERNELS_SHOWN = 5
 _OPTIMIZER = optax.adam(1e-4)
 _MOST_ERROR = 0.25  # Rounding grows with depth, so the closer bound is the peers' own error.
 
@@ -42,7 +44,7 @@ def measure(model: cases.Model) -> Iterator[Row]:
     trained, rest = model.make_inputs()
     inputs = trained, rest, _OPTIMIZER.init(trained)
     with jax.default_matmul_precision("highest"):
-        reference = jax.jit(functools.partial(_step, model.reference))
+        reference = jax.jit(functools.partial(_step, model.reference), compiler_options=UNTIMED)
         _, exact = reference(*widened(inputs))
     steps = {
         way: jax.jit(functools.partial(_step, loss)).lower(*inputs).compile()
@@ -61,7 +63,7 @@ def measure(model: cases.Model) -> Iterator[Row]:
             "speed_up": times[way] / times["ours"],
             "peak_mib": bytes_on_a_device(step) / 2**20,
             "error": errors[way],
-            "kernels_ms": kernel_milliseconds(step, inputs),
+            "kernels_ms": kernel_milliseconds(step, inputs) if way == "ours" else {},
         }
 
 
@@ -70,8 +72,20 @@ def cells(row: Row) -> list[Any]:
     return [row["case"], row["shape"], row["way"], *figures, f"{row['error']:.1%}"]
 
 
+def _longest_kernels(rows: Sequence[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        times = row["kernels_ms"]
+        longest = itertools.islice(times.items(), _KERNELS_SHOWN)
+        shares = (f"`{name}` {ms / sum(times.values()):.0%}" for name, ms in longest)
+        return [row["case"], ", ".join(shares)]
+
+    header = "| Model | Our step's longest kernels, by their share of its kernel time |\n|---|---|"
+    return markdown(header, (line(row) for row in rows if row["way"] == "ours"))
+
+
 def _jobs(small: bool) -> dict[str, cases.Model]:
     return {model.name: model for model in (cases.llama_layers(small), cases.mamba(small))}
 
 
-SUITE = Suite("models", _jobs, each(measure), table(HEADER, cells))
+_TABLE = table(HEADER, cells)
+SUITE = Suite("models", _jobs, each(measure), _TABLE, (_TABLE, _longest_kernels))

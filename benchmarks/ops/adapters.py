@@ -1,9 +1,10 @@
 """Sweeps each kind of adapter over sizes: the default, the kernels, XLA and the bare matmul."""
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,8 @@ HEADER = """\
 |---|---|---|--:|--:|---|--:|--:|--:|"""
 TOKENS = (1, 16, 64, 128, 256, 300, 640, 1024, 1300, 8192, 32768)
 SHAPES = ((4096, 4096, 16), (4096, 14336, 64), (576, 1536, 8), (18944, 3584, 32))
-_POINTS_AT_ONCE = 22
+_POINTS_AT_ONCE = 44
+_TUNING = {"xla_gpu_autotune_level": 3}  # Level 4 also compares results, which `_check` does.
 _CHECKS_AT_ONCE = 6  # The largest take several GiB each.
 
 
@@ -76,28 +78,31 @@ def exported(target: str, point: Point) -> dict[str, bytearray]:
 
 def _compiled(point: Point, ways: dict[str, Callable]) -> dict[str, Callable]:
     types = jax.eval_shape(point.inputs)
-    programs = {way: jax.jit(function).lower(*types).compile() for way, function in ways.items()}
+    programs = {way: jax.jit(f).lower(*types).compile(_TUNING) for way, f in ways.items()}
     return programs | {"exact": compiled_reference(point.case, point.run, *types[:2])}
 
 
-def sweep(points: Sequence[Point]) -> Iterator[Row]:
-    """All is compiled before anything is timed, since XLA runs on the GPU to choose its kernels."""
-    if target := workers.local_architecture():
-        jax_fused.register()
-        with workers.processes() as pool:
-            stored = list(pool.map(functools.partial(exported, target), points))
-        ways = [{way: jax.export.deserialize(x).call for way, x in s.items()} for s in stored]
-    else:
-        ways = [point.ways(has_gpu=False) for point in points]
-    return _measured(points, ways)
+def _ways_of(points: Sequence[Point]) -> Generator[dict[str, Callable], None, None]:
+    """Other processes compile our kernels ahead. A busy host does not change a device's times."""
+    if not (target := workers.local_architecture()):
+        yield from (point.ways(has_gpu=False) for point in points)
+        return
+    jax_fused.register()
+    with workers.processes() as pool:
+        for stored in pool.map(functools.partial(exported, target), points):
+            yield {way: jax.export.deserialize(x).call for way, x in stored.items()}
 
 
-def _measured(points: Sequence[Point], ways: Sequence[dict[str, Callable]]) -> Iterator[Row]:
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        programs = list(threads.map(_compiled, points, ways))
-    with concurrent.futures.ThreadPoolExecutor(_CHECKS_AT_ONCE) as threads:
-        list(threads.map(_check, points, programs))
-    return map(_timed, points, programs)
+def _measure(points: Sequence[Point], small: bool) -> Iterator[list[Row]]:
+    """A batch is compiled before it is timed, since XLA runs on the GPU to choose its kernels."""
+    with contextlib.closing(_ways_of(points)) as ways:
+        for start in range(0, len(points), _POINTS_AT_ONCE):
+            batch = points[start : start + _POINTS_AT_ONCE]
+            with concurrent.futures.ThreadPoolExecutor() as threads:
+                programs = list(threads.map(_compiled, batch, ways))
+            with concurrent.futures.ThreadPoolExecutor(_CHECKS_AT_ONCE) as threads:
+                list(threads.map(_check, batch, programs))
+            yield from ([row] for row in map(_timed, batch, programs))
 
 
 def _check(point: Point, programs: dict[str, Callable]) -> None:
@@ -127,11 +132,6 @@ def _jobs(small: bool) -> dict[str, Point]:
     every = itertools.product(KINDS, shapes, tokens, (False, True))
     points = (Point(kind, (rows, *shape), trains) for kind, shape, rows, trains in every)
     return {str(point): point for point in points}
-
-
-def _measure(points: Sequence[Point], small: bool) -> Iterator[list[Row]]:
-    for start in range(0, len(points), _POINTS_AT_ONCE):
-        yield from ([row] for row in sweep(points[start : start + _POINTS_AT_ONCE]))
 
 
 def _speed_up(row: Row) -> float:

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 
 import jax_fused
 from harness.case import Arrays, Case, normal, packed_ids
+from harness.measure import checked_error
 from jax_fused._runtime.settings import override_settings
+
+_CHECKED_QUERIES = 16
 
 
 def _jax_attention(segment_ids: Any = None, **arguments: Any) -> jax.Array:
@@ -59,3 +62,30 @@ def attention_case(
         variants={"portable": functools.partial(_portable_attention, **options)},
         training_variants={"deterministic": functools.partial(ours, deterministic_backward=True)},
     )
+
+
+def check_last_queries(name: str, results: tuple, arrays: Arrays, d_out: jax.Array) -> None:
+    """Checks both passes of a causal sequence whose scores would be too many for plain JAX."""
+    out, (gradients,) = results
+    last = out[:, -_CHECKED_QUERIES:], gradients["query"][:, -_CHECKED_QUERIES:]
+    checked_error(name, last, _last_queries(arrays, d_out))
+
+
+@jax.jit
+def _last_queries(arrays: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+    query, key, value = (arrays[name].astype(jnp.float32) for name in ("query", "key", "value"))
+    ids, first = arrays.get("segment_ids"), query.shape[1] - _CHECKED_QUERIES
+
+    def attend(query: jax.Array) -> jax.Array:
+        return jax_fused.dot_product_attention(
+            query,
+            key,
+            value,
+            is_causal=True,
+            query_offset=first,
+            segment_ids=None if ids is None else (ids[:, first:], ids),
+            implementation="xla",
+        )
+
+    out, pull_back = jax.vjp(attend, query[:, first:])
+    return out, pull_back(d_out[:, first:].astype(jnp.float32))[0]

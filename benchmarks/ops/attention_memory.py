@@ -4,19 +4,15 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-import jax_fused
-from harness.case import Arrays
-from harness.measure import checked_error, median_milliseconds
+from harness.measure import median_milliseconds
 from harness.passes import both
 from harness.suite import Row, Suite, each, table
-from ops.attention_cases import attention_case
+from ops.attention_cases import attention_case, check_last_queries
 
 HEADER = """\
 | Case | Tokens | Inputs and results, MiB | Scratch, MiB | Time, ms |
 |---|--:|--:|--:|--:|"""
-_CHECKED_QUERIES = 16
 
 
 def measure(name: str, length: int, heads: tuple[int, int, int]) -> Row:
@@ -24,9 +20,7 @@ def measure(name: str, length: int, heads: tuple[int, int, int]) -> Row:
     arrays = case.make_inputs()
     d_out = jax.random.normal(jax.random.key(99), arrays["query"].shape, "bfloat16")
     run = jax.jit(functools.partial(both, case.trained, case.ours)).lower(arrays, d_out).compile()
-    out, (gradients,) = run(arrays, d_out)
-    last = out[:, -_CHECKED_QUERIES:], gradients["query"][:, -_CHECKED_QUERIES:]
-    checked_error(f"{name}, {length}", last, _last_queries(arrays, d_out))
+    check_last_queries(f"{name}, {length}", run(arrays, d_out), arrays, d_out)
     memory = run.memory_analysis()
     return {
         "case": name,
@@ -35,27 +29,6 @@ def measure(name: str, length: int, heads: tuple[int, int, int]) -> Row:
         "scratch_mib": memory.temp_size_in_bytes / 2**20,
         "ms": median_milliseconds({name: functools.partial(run, arrays, d_out)}, rounds=1)[name],
     }
-
-
-@jax.jit
-def _last_queries(arrays: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Their output and gradient by plain JAX, for which all the scores would be too many."""
-    query, key, value = (arrays[name].astype(jnp.float32) for name in ("query", "key", "value"))
-    ids, first = arrays.get("segment_ids"), query.shape[1] - _CHECKED_QUERIES
-
-    def attend(query: jax.Array) -> jax.Array:
-        return jax_fused.dot_product_attention(
-            query,
-            key,
-            value,
-            is_causal=True,
-            query_offset=first,
-            segment_ids=None if ids is None else (ids[:, first:], ids),
-            implementation="xla",
-        )
-
-    out, pull_back = jax.vjp(attend, query[:, first:])
-    return out, pull_back(d_out[:, first:].astype(jnp.float32))[0]
 
 
 def cells(row: Row) -> list[Any]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from harness.case import Case
+from harness.case import Case, in_float16
 from ops.adapter_cases import adapter_case
 from ops.attention_cases import attention_case
-from ops.scan_cases import convolution_case, scans, small_scans
+from ops.scan_cases import convolution_case, scans, small_scans, ssd_case
+from ops.serving_cases import prefill_case
 
 
 def full_size() -> Iterator[Case]:
@@ -20,15 +21,18 @@ def full_size() -> Iterator[Case]:
     yield attention_case("groups of 7", (4, 3001, 3001, 28, 4, 128), trains=False)
     yield attention_case("head size 96", (4, 4096, 4096, 32, 32, 96), trains=False)
     yield attention_case("head size 256", (2, 4096, 4096, 16, 8, 256))
+    yield prefill_case(4, 512, 4096)
     yield adapter_case("LoRA", 8192, 4096, 4096, 16)
     yield adapter_case("LoRA", 8192, 4096, 14336, 64)
     yield from scans()
+    yield in_float16(ssd_case(4, 4096, 64, 64, 128))
     yield convolution_case(8, 2048, 4096)
 
 
 def small() -> Iterator[Case]:
     yield attention_case("causal", (1, 64, 64, 2, 1, 32))
     yield attention_case("packed", (1, 256, 256, 2, 1, 32), is_packed=True)
+    yield prefill_case(2, 8, 32)
     yield adapter_case("LoRA", 128, 64, 64, 8)
     yield from small_scans()
     yield convolution_case(1, 32, 16)

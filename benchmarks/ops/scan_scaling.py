@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from harness.case import Case, packed_ids
 from harness.measure import checked_error, median_milliseconds
-from harness.passes import both, forward
+from harness.passes import UNTIMED, both, forward
 from harness.suite import Row, Suite, each, table
 from ops import scan_cases
 
@@ -24,9 +24,10 @@ def measure(case: Case) -> Iterator[Row]:
     ids = jnp.asarray(packed_ids(batch * length).reshape(batch, length))
     inputs = {"whole": arrays, "packed": arrays | {"segment_ids": ids}}
     d_out = jax.random.normal(jax.random.key(99), arrays["x"].shape, "bfloat16")
-    train, plain = functools.partial(both, case.trained), {"implementation": "xla"}
+    train = functools.partial(both, case.trained)
     with jax.default_matmul_precision("highest"):
-        reference = jax.jit(functools.partial(train, functools.partial(case.ours, **plain)))
+        plain = functools.partial(case.ours, implementation="xla")
+        reference = jax.jit(functools.partial(train, plain), compiler_options=UNTIMED)
         expected = {kind: reference(x, d_out) for kind, x in inputs.items()}
 
     def timed(name: str, run: Callable, *others: jax.Array) -> Row:

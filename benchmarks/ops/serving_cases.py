@@ -1,5 +1,6 @@
 """Decoding, dense and paged, and a different adapter for each token, with their peers."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,10 +23,14 @@ def _jax_dense(implementation: str, **arrays: jax.Array) -> jax.Array:
     return _dense(jax.nn.dot_product_attention, **arrays, implementation=implementation)
 
 
-def _jax_paged(implementation: str, page_table: jax.Array, **arrays: jax.Array) -> jax.Array:
+def _gather_pages(page_table: jax.Array, **arrays: jax.Array) -> Arrays:
     for name in ("key", "value"):
         arrays[name] = jax.lax.collapse(arrays.pop(f"{name}_pages")[page_table], 1, 3)
-    return _jax_dense(implementation, **arrays)
+    return arrays
+
+
+def _jax_paged(implementation: str, **arrays: jax.Array) -> jax.Array:
+    return _jax_dense(implementation, **_gather_pages(**arrays))
 
 
 def _ragged_lengths(batch: int, keys: int) -> np.ndarray:
@@ -62,6 +67,28 @@ def decode_case(
         peer_name=f"gather and {peer}" if page_size else peer,
         peer=functools.partial(plain, peer.lower()),
         trained=(),
+    )
+
+
+def prefill_case(batch: int, queries: int, keys: int) -> Case:
+    """The peer is our dense kernel, since `jax.nn` cannot align the causal mask with the end."""
+    decode = decode_case("", batch, keys, np.full(batch, keys, np.int32), page_size=16)
+
+    def gathered(implementation: str | None, **arrays: jax.Array) -> jax.Array:
+        options = {"is_causal": True, "query_offset": keys - queries}
+        attend = functools.partial(jax_fused.dot_product_attention, implementation=implementation)
+        return _dense(attend, **_gather_pages(**arrays), **options)
+
+    return dataclasses.replace(
+        decode,
+        name="attention, paged prefill",
+        shape=f"B {batch}, T {queries}, {decode.shape}",
+        make_inputs=lambda: (
+            decode.make_inputs() | {"query": normal(0, batch, queries, HEADS, HEAD_SIZE)}
+        ),
+        reference=functools.partial(gathered, "xla"),
+        peer_name="gather and our dense kernel",
+        peer=functools.partial(gathered, None),
     )
 
 

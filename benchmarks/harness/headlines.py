@@ -1,0 +1,37 @@
+"""The figures that the README repeats, wins and losses alike."""
+
+from collections.abc import Mapping
+
+from harness.chart import best_peers
+from harness.suite import Row
+
+SUITES = {"models", "accuracy", "long-rows", "adapters"}
+_TEXT = """\
+That is {environment}, in bfloat16. "Both" is forward plus backward, and the
+[benchmarks](docs/benchmarks.md) give the shapes and the method.
+
+- A training step of four Llama-8B layers with LoRA runs at {llama:.2f}x plain JAX with cuDNN,
+  in {memory:.0%} of its memory. Mamba-370M's runs at {mamba:.1f}x.
+- Where keys and values have a mean, attention's dq in bfloat16 is
+  [up to {ours:.0%} off, and cuDNN's {cudnn:.0%} or more](docs/benchmarks.md#attentions-accuracy).
+  Very long rows pay for that, and train at down to {long_rows:.2f}x cuDNN's speed.
+- Adapters [lose to XLA at some sizes](docs/benchmarks.md#adapters-over-sizes) that the chart does
+  not show, down to {adapters:.2f}x."""
+
+
+def text(runs: Mapping[str, tuple[str, list[Row]]]) -> str:
+    """`runs` has the environment and the rows of each of `SUITES`."""
+    environment, models = runs["models"]
+    llama, mamba = best_peers(models)
+    errors = [x["dq"] for x in runs["accuracy"][1]]
+    ours = next(x for x in models if (x["case"], x["way"]) == (llama["case"], "ours"))
+    return _TEXT.format(
+        environment=environment,
+        llama=llama["speed_up"],
+        memory=ours["peak_mib"] / llama["peak_mib"],
+        mamba=mamba["speed_up"],
+        ours=max(x["ours"] for x in errors),
+        cudnn=min(x["cuDNN"] for x in errors),
+        long_rows=min(x["ms"]["peer"] / x["ms"]["ours"] for x in runs["long-rows"][1]),
+        adapters=min(x["us"][x["best"]] / x["us"]["default"] for x in runs["adapters"][1]),
+    )
