@@ -7,7 +7,7 @@ from harness.suite import Row
 
 SUITES = {"models", "accuracy", "long-rows", "adapters"}
 _TEXT = """\
-That is {environment}, in bfloat16. "Both" is forward plus backward, and the
+Inputs are bfloat16, and "both" is forward plus backward. The
 [benchmarks](docs/benchmarks.md) give the shapes and the method.
 
 - A training step of four Llama-8B layers with LoRA runs at {llama:.2f}x plain JAX with cuDNN,
@@ -15,18 +15,18 @@ That is {environment}, in bfloat16. "Both" is forward plus backward, and the
 - Where keys and values have a mean, attention's dq in bfloat16 is
   [up to {ours:.0%} off, and cuDNN's {cudnn:.0%} or more](docs/benchmarks.md#attentions-accuracy).
   Very long rows pay for that, and train at down to {long_rows:.2f}x cuDNN's speed.
+- Attention trains more slowly than cuDNN at head size 256, and dense decoding only ties it.
 - Adapters [lose to XLA at some sizes](docs/benchmarks.md#adapters-over-sizes) that the chart does
   not show, down to {adapters:.2f}x."""
 
 
 def text(runs: Mapping[str, tuple[str, list[Row]]]) -> str:
     """`runs` has the environment and the rows of each of `SUITES`."""
-    environment, models = runs["models"]
+    models = runs["models"][1]
     llama, mamba = best_peers(models)
     errors = [x["dq"] for x in runs["accuracy"][1]]
     ours = next(x for x in models if (x["case"], x["way"]) == (llama["case"], "ours"))
     return _TEXT.format(
-        environment=environment,
         llama=llama["speed_up"],
         memory=ours["peak_mib"] / llama["peak_mib"],
         mamba=mamba["speed_up"],

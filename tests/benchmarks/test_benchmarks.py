@@ -27,6 +27,15 @@ def rows_of(tmp_path, capsys):
     return small_run
 
 
+def test_paged_prefill_is_timed_beside_a_gather(rows_of):
+    (row,) = rows_of("peers/attention, paged")
+    assert (row["pass"], row["peer"]["name"]) == ("forward", "gather and our dense kernel")
+
+
+def test_long_rows_are_timed_beside_their_peer(rows_of):
+    assert [list(row["ms"]) for row in rows_of("long-rows/")] == [["ours", "peer"]]
+
+
 @pytest.mark.parametrize("op", ["attention, packed", "lora", "scan, mamba-2", "scan's convolution"])
 def test_each_op_is_timed_beside_its_peer(op, rows_of):
     rows = rows_of(f"peers/{op}")

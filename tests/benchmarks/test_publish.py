@@ -1,11 +1,12 @@
 """The results file, and the tables and the chart that are made from it."""
 
 import dataclasses
+import re
 
 import pytest
 
 import run
-from harness import chart, publish, results
+from harness import chart, headlines, publish, results
 from harness.suite import Suite, table
 from ops import adapters
 from programs import ROOT
@@ -70,3 +71,19 @@ def test_the_chart_shows_losses(tmp_path):
     chart.draw({name: ("A card", own) for name, own in rows.items()}, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text()
     assert all(x in drawn for x in ["wide, both (cuDNN)", "0.75x", "1.50x", "(fast)", "2.00x"])
+
+
+def test_the_headlines_take_the_best_peer_and_our_worst_point():
+    def model(name, *times):
+        ways = zip(["ours", "slow", "fast"], times, [1, 2, 4], strict=True)
+        return [{"case": name, "way": k, "ms": x, "speed_up": x, "peak_mib": m} for k, x, m in ways]
+
+    rows = {
+        "models": model("Llama", 1, 3, 2) + model("Mamba", 1, 9, 7),
+        "accuracy": [{"dq": {"ours": x / 100, "cuDNN": x / 10}} for x in (3, 5)],
+        "long-rows": [{"ms": {"ours": x, "peer": 1}} for x in (1, 2)],
+        "adapters": [{"best": "XLA", "us": {"default": x, "XLA": 1}} for x in (4, 1)],
+    }
+    text = headlines.text({name: ("A card", own) for name, own in rows.items()})
+    figures = re.findall(r"[\d.]+[x%]", text)
+    assert figures == ["2.00x", "25%", "7.0x", "5%", "30%", "0.50x", "0.25x"]
