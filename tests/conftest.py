@@ -54,8 +54,6 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    # The scans have only portable kernels, so forcing those would repeat a case.
-    items[:] = [x for x in items if x.path.parent.name != "scan" or "-portable" not in x.name]
     items.sort(key=lambda item: not item.get_closest_marker("longest"))
 
 
