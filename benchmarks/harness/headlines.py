@@ -20,11 +20,11 @@ Inputs are bfloat16, and "both" is forward plus backward. The
   not show, down to {adapters:.2f}x."""
 
 
-def text(runs: Mapping[str, tuple[str, list[Row]]]) -> str:
-    """`runs` has the environment and the rows of each of `SUITES`."""
-    models = runs["models"][1]
+def text(rows: Mapping[str, list[Row]]) -> str:
+    """From the rows of each of `SUITES`."""
+    models = rows["models"]
     llama, mamba = best_peers(models)
-    errors = [x["dq"] for x in runs["accuracy"][1]]
+    errors = [x["dq"] for x in rows["accuracy"]]
     ours = next(x for x in models if (x["case"], x["way"]) == (llama["case"], "ours"))
     return _TEXT.format(
         llama=llama["speed_up"],
@@ -32,6 +32,6 @@ def text(runs: Mapping[str, tuple[str, list[Row]]]) -> str:
         mamba=mamba["speed_up"],
         ours=max(x["ours"] for x in errors),
         cudnn=min(x["cuDNN"] for x in errors),
-        long_rows=min(x["ms"]["peer"] / x["ms"]["ours"] for x in runs["long-rows"][1]),
-        adapters=min(x["us"][x["best"]] / x["us"]["default"] for x in runs["adapters"][1]),
+        long_rows=min(x["ms"]["peer"] / x["ms"]["ours"] for x in rows["long-rows"]),
+        adapters=min(x["us"][x["best"]] / x["us"]["default"] for x in rows["adapters"]),
     )

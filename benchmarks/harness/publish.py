@@ -39,15 +39,12 @@ def with_tables(page: str, runs: dict[Suite, tuple[str, list[Row]]]) -> str:
 
 
 def publish(results: Results, suites: Iterable[Suite], root: pathlib.Path) -> None:
-    runs, page, readme = (
-        complete_runs(results, suites),
-        root / "docs/benchmarks.md",
-        root / "README.md",
-    )
+    runs, page = complete_runs(results, suites), root / "docs/benchmarks.md"
     page.write_text(with_tables(page.read_text("utf-8"), runs), "utf-8")
     by_name = {suite.name: run for suite, run in runs.items()}
     if by_name.keys() >= chart.SUITES.keys():
         chart.draw(by_name, root / "docs/chart.svg")
     if by_name.keys() >= headlines.SUITES:
-        text = _filled(readme.read_text("utf-8"), "headlines", [headlines.text(by_name)])
-        readme.write_text(text, "utf-8")
+        text = headlines.text({name: rows for name, (_, rows) in by_name.items()})
+        readme = root / "README.md"
+        readme.write_text(_filled(readme.read_text("utf-8"), "headlines", [text]), "utf-8")

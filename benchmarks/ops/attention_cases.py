@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import jax_fused
 from harness.case import Arrays, Case, normal, packed_ids
 from harness.measure import checked_error
+from harness.passes import widened
 from jax_fused._runtime.settings import override_settings
 
 _CHECKED_QUERIES = 16
@@ -73,7 +74,7 @@ def check_last_queries(name: str, results: tuple, arrays: Arrays, d_out: jax.Arr
 
 @jax.jit
 def _last_queries(arrays: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
-    query, key, value = (arrays[name].astype(jnp.float32) for name in ("query", "key", "value"))
+    query, key, value = widened([arrays[name] for name in ("query", "key", "value")])
     ids, first = arrays.get("segment_ids"), query.shape[1] - _CHECKED_QUERIES
 
     def attend(query: jax.Array) -> jax.Array:
@@ -88,4 +89,4 @@ def _last_queries(arrays: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Arra
         )
 
     out, pull_back = jax.vjp(attend, query[:, first:])
-    return out, pull_back(d_out[:, first:].astype(jnp.float32))[0]
+    return out, pull_back(widened(d_out[:, first:]))[0]

@@ -40,10 +40,15 @@ def _ragged_lengths(batch: int, keys: int) -> np.ndarray:
 
 
 def decode_case(
-    kind: str, batch: int, keys: int, lengths: np.ndarray | None = None, page_size: int = 0
+    kind: str,
+    batch: int,
+    keys: int,
+    lengths: np.ndarray | None = None,
+    page_size: int = 0,
+    queries: int = 1,
 ) -> Case:
     def make_inputs() -> Arrays:
-        arrays = {"query": normal(0, batch, 1, HEADS, HEAD_SIZE)}
+        arrays = {"query": normal(0, batch, queries, HEADS, HEAD_SIZE)}
         suffix, outer = "", (batch, keys)
         if lengths is not None:
             arrays["lengths"] = jnp.asarray(lengths)
@@ -72,7 +77,8 @@ def decode_case(
 
 def prefill_case(batch: int, queries: int, keys: int) -> Case:
     """The peer is our dense kernel, since `jax.nn` cannot align the causal mask with the end."""
-    decode = decode_case("", batch, keys, np.full(batch, keys, np.int32), page_size=16)
+    full = np.full(batch, keys, np.int32)
+    decode = decode_case("", batch, keys, full, page_size=16, queries=queries)
 
     def gathered(implementation: str | None, **arrays: jax.Array) -> jax.Array:
         options = {"is_causal": True, "query_offset": keys - queries}
@@ -83,9 +89,6 @@ def prefill_case(batch: int, queries: int, keys: int) -> Case:
         decode,
         name="attention, paged prefill",
         shape=f"B {batch}, T {queries}, {decode.shape}",
-        make_inputs=lambda: (
-            decode.make_inputs() | {"query": normal(0, batch, queries, HEADS, HEAD_SIZE)}
-        ),
         reference=functools.partial(gathered, "xla"),
         peer_name="gather and our dense kernel",
         peer=functools.partial(gathered, None),

@@ -84,6 +84,6 @@ def test_the_headlines_take_the_best_peer_and_our_worst_point():
         "long-rows": [{"ms": {"ours": x, "peer": 1}} for x in (1, 2)],
         "adapters": [{"best": "XLA", "us": {"default": x, "XLA": 1}} for x in (4, 1)],
     }
-    text = headlines.text({name: ("A card", own) for name, own in rows.items()})
+    text = headlines.text(rows)
     figures = re.findall(r"[\d.]+[x%]", text)
     assert figures == ["2.00x", "25%", "7.0x", "5%", "30%", "0.50x", "0.25x"]

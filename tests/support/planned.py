@@ -26,15 +26,8 @@ HARDWARE = {
 # Cases that between them launch nearly every kernel.
 _FOR_THE_OLDEST_TRITON = {
     *("attention", "attention-ragged", "lora", "scan-slices", "ssd-slices", "conv", "conv-step"),
-    *(
-        "ssd-step",
-        "dora-ragged",
-        "dropout-ragged",
-        "decoding-int8",
-        "paged",
-        "multi-ragged",
-        "few-ragged",
-    ),
+    *("ssd-step", "dora-ragged", "dropout-ragged", "decoding-int8"),
+    *("paged", "multi-ragged", "few-ragged"),
 }
 
 

@@ -24,7 +24,7 @@ AS_GRAPH = {
     "xla_gpu_graph_min_graph_size": 1,
 }
 WITHOUT_GRAPH = {"xla_gpu_enable_command_buffer": ""}
-WITH_XLAS_MATMULS = {"xla_gpu_enable_triton_gemm": True}  # As users have it. conftest.py does not.
+WITH_XLAS_MATMULS = {"xla_gpu_enable_triton_gemm": True}  # XLA's default. Tests turn it off.
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute)(?:-start)?\("
 )

@@ -122,9 +122,7 @@ def test_the_highest_precision_is_float32(implementation, setting, argument):
 
 
 def test_without_a_gate_xla_gets_no_maximum_to_fold():
-    arrays, scan = (
-        ssd_inputs(1, 8, 2, 4, 4),
-        jax.jit(functools.partial(ssd_scan, implementation="xla")),
-    )
+    arrays = ssd_inputs(1, 8, 2, 4, 4)
+    scan = jax.jit(functools.partial(ssd_scan, implementation="xla"))
     texts = [scan.lower(**arrays | {"z": z}).as_text() for z in (arrays["z"], None)]
     assert ["applies stablehlo.maximum" in text for text in texts] == [True, False]

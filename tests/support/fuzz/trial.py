@@ -11,6 +11,7 @@ import contract
 from fuzz import adapters, attention, scans
 from fuzz.case import Case, Draw
 from jax_fused._runtime.settings import override_settings
+from programs import WITH_XLAS_MATMULS
 
 # Each with its share of the cases.
 OPS = {
@@ -136,7 +137,7 @@ class Trial:
         donated = (0,) if self.transformation == "donate" else ()
 
         # With only cuBLAS, XLA fails on such slices in its own products too.
-        options = {"xla_gpu_enable_triton_gemm": True} if slices else None
+        options = WITH_XLAS_MATMULS if slices else None
 
         @functools.partial(jax.jit, donate_argnums=donated, compiler_options=options)
         def program(*inputs):
