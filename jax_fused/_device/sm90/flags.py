@@ -8,6 +8,7 @@ whenever they are, and no wait can deadlock.
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from jax_fused._device.addressing import address
 from jax_fused._device.view import View
@@ -21,7 +22,11 @@ def _execute(assembly: gl.constexpr) -> None:
 @gluon.jit
 def arrival_order(flags: View) -> gl.tensor:
     """How many CTAs started before this one. The first vmap element's last flag counts them."""
-    return gl.atomic_add(flags.data + (flags.layout.size - 1), 1, sem="relaxed")
+    order = gl.atomic_add(flags.data + (flags.layout.size - 1), 1, sem="relaxed")
+    # The result reaches other warps through shared memory that TMA later writes. Without one
+    # fence here, Triton 3.9 puts one before each TMA load in the producer's loop.
+    fence_async_shared()
+    return order
 
 
 @gluon.jit
