@@ -194,28 +194,17 @@ def test_nan_stays_in_its_document(op, implementation, short_slices):
     assert_same_bits(results(lambda _: np.nan), results(lambda x: x))
 
 
-def check_outgrown_state(op, implementation, *lengths, loss_scale=1):
+@pytest.mark.parametrize(
+    ("op", "lengths"),
+    [(SELECTIVE, (100, 50)), (SSD, (100, 50)), (SSD, (70, 10))],
+    ids=["selective_scan", "ssd_scan", "ssd_scan-short"],
+)
+def test_a_state_may_outgrow_float16(op, lengths, implementation):
     """The first document's state and its output before the gate pass 65504, and no result does."""
     arrays = op.inputs(1, sum(lengths), dtype="float16")
     values = {"x": 300, "B": 300, "C": 0.1, "dt": 3, "A": -0.01, "z": -14}
     arrays |= {name: np.full_like(arrays[name], x) for name, x in values.items()}
-    options = {"segment_ids": document_ids(*lengths), "return_final_state": False}
-    op.check(implementation, arrays, loss_scale=loss_scale, **options)
-
-
-@for_each_scan
-def test_a_state_may_outgrow_float16(op, implementation):
-    check_outgrown_state(op, implementation, 100, 50)
-
-
-_UNDERFLOWS = pytest.mark.xfail(
-    reason="The gradient before the gate is subnormal", raises=AssertionError, strict=True
-)
-
-
-@pytest.mark.parametrize("loss_scale", [16, pytest.param(1, marks=_UNDERFLOWS)])
-def test_a_state_may_outgrow_float16_in_short_documents(loss_scale):
-    check_outgrown_state(SSD, "interpret", 70, 10, loss_scale=loss_scale)
+    op.check(implementation, arrays, segment_ids=document_ids(*lengths), return_final_state=False)
 
 
 def test_the_largest_float32_stays_in_its_document_in_tf32(gpu_kernel):

@@ -34,23 +34,34 @@ def test_mixed_dtypes(implementation):
     check(implementation, arrays | wide | {"A": arrays["A"].astype(np.float16)})
 
 
+@pytest.mark.parametrize(
+    ("scales", "loss_scale"),
+    [
+        pytest.param({"x": 1e-3, "B": 1e-3, "C": 3e3, "D": 1e-3}, 100, id="tiny state"),
+        pytest.param({"x": 1e3, "z": 1e-4, "C": 1e3}, 1e-3, id="tiny gradient"),
+        pytest.param({"x": 1e-3, "z": 1e3, "C": 1e-4, "D": 1e-4}, 300, id="huge gradient"),
+    ],
+)
+def test_an_intermediate_may_leave_float16s_range(kernel, scales, loss_scale, short_slices):
+    arrays = ssd_inputs(1, 150, 4, 16, 16, dtype="float16")
+    del arrays["initial_state"]
+    arrays |= {name: (arrays[name] * x).astype(arrays[name].dtype) for name, x in scales.items()}
+    check(kernel, arrays, loss_scale=loss_scale, return_final_state=False)
+
+
 @pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(
     ("length", "heads", "head_size", "state"),
     [(1, 1, 1, 1), (64, 3, 16, 16), (65, 1, 80, 3), (127, 2, 7, 72), gpu_sized(35, 1, 40, 256)],
 )
-def test_ragged_sizes(request, kernel, length, heads, head_size, state, dtype):
-    if (length, dtype) == (65, "float16"):
-        reason = "A's gradient cancels to a seventh of its usual size, and misses the bound by 1.7x"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_ragged_sizes(kernel, length, heads, head_size, state, dtype):
     check(kernel, ssd_inputs(1, length, heads, head_size, state, dtype=dtype))
 
 
 def test_one_heads_rate_is_precise_beside_its_usual_gradient(kernel):
     arrays = ssd_inputs(1, 65, 1, 80, 3, dtype="float16")
     rate = arrays.pop("A")
-    check(kernel, arrays, A=rate)
 
     def gradients(scan):
         _, pull_back = jax.vjp(jax.jit(lambda A: scan(A=A, **arrays, dt_softplus=True)), rate)

@@ -20,23 +20,24 @@ _COARSE_UNIT = 2.0**-9
 _FINE_UNIT = 2.0**-28  # A chunk's sum of fine parts is within 2^-4.
 
 
+def by_chunk(array: jax.Array, chunk: int) -> jax.Array:
+    """From [b, t, g, e] to [b, g, e, chunks, chunk], with zeros past the end."""
+    chunks = cdiv(array.shape[1], chunk)
+    array = with_length(jnp.moveaxis(array, 1, -1), chunks * chunk, -1)
+    return array.reshape(*array.shape[:-1], chunks, chunk)
+
+
 def running_sums(step: jax.Array, exponent: jax.Array, chunk: int) -> jax.Array:
     """From [b, t, g, e] to [b, g, e, chunks, 4, chunk]. Past the end, nothing decays.
 
     The four fields are the step, the two sums, and the decay from the step to the chunk's end.
     """
-    chunks = cdiv(step.shape[1], chunk)
-
-    def by_chunk(array: jax.Array) -> jax.Array:
-        array = with_length(jnp.moveaxis(array, 1, -1), chunks * chunk, -1)
-        return array.reshape(*array.shape[:-1], chunks, chunk)
-
-    exponent = jnp.maximum(by_chunk(exponent) * math.log2(math.e), _LOWEST)
+    exponent = jnp.maximum(by_chunk(exponent, chunk) * math.log2(math.e), _LOWEST)
     coarse = jnp.round(exponent / _COARSE_UNIT) * _COARSE_UNIT
     fine = jnp.round((exponent - coarse) / _FINE_UNIT) * _FINE_UNIT
     coarse, fine = coarse.cumsum(-1), fine.cumsum(-1)
     until_end = jnp.exp2((coarse[..., -1:] - coarse) + (fine[..., -1:] - fine))
-    return jnp.stack([by_chunk(step), coarse, fine, until_end], -2)
+    return jnp.stack([by_chunk(step, chunk), coarse, fine, until_end], -2)
 
 
 def step_gradients(decays: jax.Array, parts: Arrays, length: int) -> tuple[jax.Array, ...]:

@@ -22,7 +22,7 @@ from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import gated, inner_dtype
 from jax_fused._ops.scan.common.time_slices import entering_states
 from jax_fused._ops.scan.ssd import configs
-from jax_fused._ops.scan.ssd.decays import running_sums, step_gradients
+from jax_fused._ops.scan.ssd.decays import by_chunk, running_sums, step_gradients
 from jax_fused._ops.scan.ssd.reference import steps_and_exponents
 from jax_fused._runtime.settings import Backend
 
@@ -90,7 +90,7 @@ def backward(
     call = _Call(backend, options, _prepared(arrays, marks, *steps) | of_gate)
     scanned = _scan(call, saves=True, reverse=True)
     gradients = {"d_x": scanned["y"], "d_initial_state": scanned["final_state"]}
-    gradients |= of_gate | _sum_over_heads(call, scanned["checkpoints"])
+    gradients |= _sum_over_heads(call, scanned["checkpoints"]) | of_gate
     d_steps = step_gradients(call.arrays["decays"], gradients, arrays["x"].shape[1])
     gradients |= {f"d_{name}": x for name, x in pull_back(d_steps)[0].items()}
     # Programs wrote their parts of a sum side by side. Atomics would vary the bits between runs.
@@ -109,10 +109,24 @@ def _through_gate(arrays: Arrays, marks: jax.Array | None) -> Arrays:
     d_ungated, d_z = jax.vjp(gate, arrays["ungated"].astype(wide), arrays["z"])[1](d_y.astype(wide))
     if marks is not None:
         # In a matrix product an overflow would reach other documents, so only d_z shows it.
-        largest = float(jnp.finfo(d_y.dtype).max)
+        largest = float(jnp.finfo(inner_dtype(d_y)).max)
         d_z = jnp.where(jnp.abs(d_ungated) > largest, jnp.nan, d_z)
         d_ungated = jnp.clip(d_ungated, -largest, largest)
+    if d_y.dtype == jnp.float16:
+        return _scaled_into_float16(arrays, marks, d_ungated) | {"d_z": d_z}
     return {"d_ungated": d_ungated.astype(d_y.dtype), "d_z": d_z}
+
+
+def _scaled_into_float16(arrays: Arrays, marks: jax.Array | None, d_ungated: jax.Array) -> Arrays:
+    """A gate may take the gradient out of range, so each step of each head gets its own scale."""
+    x = without_padding(arrays["x"], marks)
+    gains = jnp.abs(d_ungated).max(-1, initial=2.0**-100)
+    scaled = {
+        "d_ungated": (d_ungated / gains[..., None]).astype(x.dtype),
+        "gains": by_chunk(gains, configs.chunk_size(x.dtype, arrays["B"].shape[-1])),
+    }
+    # The kernel's sum for D is one matrix product over time, which has no place for the gains.
+    return scaled | ({"d_D": (d_ungated * x).sum(1)} if "D" in arrays else {})
 
 
 def _prepared(
@@ -130,7 +144,11 @@ def _scan(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
     config = call.config(configs.SCAN)
     slices = cdiv(call.chunks, config.slice_chunks)
     others = (groups, heads, cdiv(head_size, config.block_p))
-    written = {"x": arrays["d_ungated" if reverse else "x"], "B": arrays["C" if reverse else "B"]}
+    written = {
+        "x": arrays["d_ungated" if reverse else "x"],
+        "B": arrays["C" if reverse else "B"],
+        "gains": arrays.get("gains"),
+    }
     first = arrays.get("d_final_state" if reverse else "initial_state")
 
     def summarise(count: int) -> Arrays:
@@ -163,15 +181,16 @@ def _sum_over_heads(call: _Call, d_checkpoints: jax.Array) -> Arrays:
     x = arrays["x"]
     chunks = (len(x), call.chunks, groups)
     parts = configs.head_splits(call.backend, heads, math.prod(chunks))
-    inputs = call.pick("x", "B", "C", "d_ungated")
+    inputs = call.pick("x", "B", "C", "d_ungated", "gains")
 
     config = call.config(configs.BACKWARD_PAIRS)
     by_step = call.parts_by_step(cdiv(head_size, config.block_p))
+    sums_d_D = "D" in arrays and "d_D" not in arrays
     outputs = {
         "d_overlaps": jax.ShapeDtypeStruct(
             (parts, *chunks, config.chunk, config.chunk), inner_dtype(x)
         ),
-        "d_D": float32(len(x) * call.chunks, *arrays["D"].shape) if "D" in arrays else None,
+        "d_D": float32(len(x) * call.chunks, *arrays["D"].shape) if sums_d_D else None,
         **dict.fromkeys(["d_step", "d_exponent"], by_step),
     }
     of_pairs = call.launch(configs.BACKWARD_PAIRS, (*chunks, parts), inputs, outputs)

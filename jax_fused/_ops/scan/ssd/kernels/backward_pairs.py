@@ -11,7 +11,13 @@ from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks
-from jax_fused._ops.scan.ssd.kernels.chunk import between, narrowed, steps_as_columns, steps_as_rows
+from jax_fused._ops.scan.ssd.kernels.chunk import (
+    between,
+    narrowed,
+    steps_as_columns,
+    steps_as_rows,
+    with_gains,
+)
 
 
 @triton.jit
@@ -46,6 +52,7 @@ def ssd_scan_backward_pairs(
     C: View,
     marks: View,
     d_ungated: View,
+    gains: View,
     d_overlaps: View,
     d_step: View,
     d_exponent: View,
@@ -70,7 +77,7 @@ def ssd_scan_backward_pairs(
         by_column, at = (batch, time, group, head, column[None, :]), (batch, group, head, chunk)
         x_tile, d_out = load(x, by_column, when=is_real), load(d_ungated, by_column, when=is_real)
         rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
-        shares = between(rows, columns, True)
+        shares = with_gains(between(rows, columns, True), gains, at, 1)
         pairs = decayed(dot(x_tile, tl.trans(d_out), None, tf32), shares, is_packed)
         acc += pairs * rows.size
         is_apart = shares == 0 if is_packed else False  # Products between documents may overflow.

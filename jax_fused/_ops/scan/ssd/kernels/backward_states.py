@@ -17,6 +17,7 @@ from jax_fused._ops.scan.ssd.kernels.chunk import (
     narrowed,
     since_start,
     steps_as_rows,
+    with_gains,
 )
 
 
@@ -35,6 +36,7 @@ def ssd_scan_backward_states(
     marks: View,
     checkpoints: View,
     d_ungated: View,
+    gains: View,
     d_checkpoints: View,
     d_overlaps: View,
     d_B: View,
@@ -74,12 +76,13 @@ def ssd_scan_backward_states(
         store(to_end, by_step, decayed(_sum_over_n(d_written, B_tile), rows.until_end, is_packed))
         narrow, factor = narrowed(state, B_tile.dtype)
         d_read = dot(load(d_ungated, by_column, when=is_real), narrow, None, tf32) * factor
-        dC_acc += decayed(d_read, since_start(rows), is_packed)
+        shares = with_gains(since_start(rows), gains, at, 0)
+        dC_acc += decayed(d_read, shares, is_packed)
         # A path through the whole chunk passes the same steps as one to its last output.
         through = tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
         through = decayed(through, across(decays, at), is_packed)
         at_last = tl.where(steps[:, None] == config.chunk - 1, through, 0.0)
-        to_outputs = decayed(_sum_over_n(d_read, C_tile), since_start(rows), is_packed)
+        to_outputs = decayed(_sum_over_n(d_read, C_tile), shares, is_packed)
         store(from_start, by_step, to_outputs + at_last)
 
     store(d_B, (part,) + by_n, dB_acc)

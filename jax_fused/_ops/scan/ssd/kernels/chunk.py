@@ -4,6 +4,9 @@ The state's gradient obeys the scan's own recurrence, backwards in time and with
 So in either direction, the array called B writes to the state, and the one called C reads it.
 
 `decays` is from `running_sums`, and `at` is (batch, group, head, chunk).
+
+Float16 has little range, so whatever is rounded to it is first scaled into it. XLA does
+that for the ungated output's gradient, and `gains` then has the factor of each step.
 """
 
 from typing import NamedTuple
@@ -77,17 +80,27 @@ def between(rows: Steps, columns: Steps, reverse: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _excess(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """The divisor that brings x within float16's range. It is 1 for all but huge values."""
-    return tl.maximum(tl.max(tl.abs(x), axis, keep_dims=True) * 2.0**-15, 1.0)
+def with_gains(value: tl.tensor, gains: View, at: tl.tuple, axis: tl.constexpr) -> tl.tensor:
+    """`value` times the gain of each step, where steps run along `axis`."""
+    if gains is not None:
+        value *= load(gains, at + (tl.expand_dims(tl.arange(0, value.shape[axis]), 1 - axis),))
+    return value
+
+
+@triton.jit
+def _scale(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The power of two that, as a divisor, brings x's largest number just under 2^15."""
+    # The floor keeps an accumulator that is scaled with a row of zeros within float32.
+    largest = tl.maximum(tl.max(tl.abs(x), axis, keep_dims=True), 2.0**-34)
+    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
 
 
 @triton.jit
 def dot_of_wide_left(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
-    """`dot`, where the float32 `a` may pass the range of b's dtype. Each row has its own scale."""
+    """`dot`, where the float32 `a` may leave the range of b's dtype. Each row has its own scale."""
     if b.dtype == tl.float16:
-        excess = _excess(a, 1)
-        return dot(a * (1 / excess), b, acc * (1 / excess), tf32) * excess
+        scale = _scale(a, 1)
+        return dot(a * (1 / scale), b, acc * (1 / scale), tf32) * scale
     else:
         return dot(a, b, acc, tf32)
 
@@ -96,8 +109,8 @@ def dot_of_wide_left(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.conste
 def narrowed(b: tl.tensor, dtype: tl.constexpr, axis: tl.constexpr = None) -> tl.tuple:
     """A right operand in `dtype`, and the factor for its product. `axis` may be the summed one."""
     if dtype == tl.float16:
-        excess = _excess(b, axis)
-        return (b * (1 / excess)).to(dtype), excess
+        scale = _scale(b, axis)
+        return (b * (1 / scale)).to(dtype), scale
     else:
         return b.to(dtype), 1.0
 
@@ -108,9 +121,11 @@ def update_state(
     x: tl.tensor,
     B: tl.tensor,
     columns: Steps,
+    gains: View,
+    at: tl.tuple,
     reverse: tl.constexpr,
     tf32: tl.constexpr,
 ) -> tl.tensor:
     """The state after the chunk: what is `kept` of it, and shares of `x` [columns, steps]."""
     shares = since_start(columns) if reverse else columns.until_end * columns.size
-    return dot_of_wide_left(x.to(tl.float32) * shares, B, kept, tf32)
+    return dot_of_wide_left(x.to(tl.float32) * with_gains(shares, gains, at, 1), B, kept, tf32)

@@ -21,6 +21,7 @@ from jax_fused._ops.scan.ssd.kernels.chunk import (
     steps_as_columns,
     steps_as_rows,
     update_state,
+    with_gains,
 )
 
 
@@ -29,6 +30,7 @@ def ssd_scan_chunks(
     grid: tl.constexpr,
     x: View,
     decays: View,
+    gains: View,
     B: View,
     C: View,
     D: View,
@@ -70,15 +72,16 @@ def ssd_scan_chunks(
         out = dot(C_tile, tl.trans(narrow), None, tf32) * factor
         out = decayed(out, rows.until_end * rows.size if reverse else since_start(rows), is_packed)
         shares = between(rows, columns, reverse) * (rows.size if reverse else columns.size)
+        shares = with_gains(shares, gains, at, 1)
         weights = decayed(dot(C_tile, tl.trans(B_tile), None, tf32), shares, is_packed)
         out = dot_of_wide_left(weights, x_tile, out, tf32)
         # A second load, since Triton does not prefetch a tile that is also used transposed.
         by_time = (batch, time[None, :], group, head, column[:, None])
         transposed = load(x, by_time, when=tl.trans(is_real))
         kept = decayed(state, across(decays, at), is_packed)
-        state = update_state(kept, transposed, B_tile, columns, reverse, tf32)
+        state = update_state(kept, transposed, B_tile, columns, gains, at, reverse, tf32)
 
         if D is not None:
-            out += skip * x_tile.to(tl.float32)
+            out += skip * with_gains(x_tile.to(tl.float32), gains, at, 0)
         store(y, by_column, out)
     store(final_state, (batch,) + in_state, state, when=first == 0 if reverse else end == chunks)

@@ -15,6 +15,7 @@ def ssd_scan_summary(
     grid: tl.constexpr,
     x: View,
     decays: View,
+    gains: View,
     B: View,
     marks: View,
     sums: View,
@@ -38,7 +39,8 @@ def ssd_scan_summary(
         x_tile = load(x, (batch, time[None, :], group, head, column[:, None]), when=is_real)
         B_tile, decay = load(B, (batch, time[:, None], group, n)), across(decays, at)
         acc = decayed(acc, decay, marks is not None)
-        acc = update_state(acc, x_tile, B_tile, steps_as_columns(decays, at), reverse, tf32)
+        columns = steps_as_columns(decays, at)
+        acc = update_state(acc, x_tile, B_tile, columns, gains, at, reverse, tf32)
         kept *= decay
 
     store(sums, (batch, index, group, head, column[:, None], n), acc)
