@@ -44,8 +44,9 @@ test-gpu: $(VENV)/has-test$(SUFFIX)
 	$(MAKE) --jobs 2 --keep-going test-gpu-small test-gpu-large
 	$(PYTEST) -m memcheck
 
+# The large tests run in turn, so these leave them a whole core.
 test-gpu-small: $(VENV)/has-test$(SUFFIX)
-	$(WITH_SHARE)0.026 $(PYTEST) -n auto --maxprocesses 15 \
+	$(WITH_SHARE)0.026 nice $(PYTEST) -n auto --maxprocesses 15 \
 		-m "gpu and not (large or memcheck or checkpoint)"
 
 test-gpu-large: $(VENV)/has-test$(SUFFIX)

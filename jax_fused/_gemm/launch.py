@@ -133,7 +133,8 @@ def _sm90(
         inputs["a"] = _pad_rank(arrays["a"].astype(dtype), 0 if options.transposed else 1)
         rank = cdiv(size.rank, TMA_MULTIPLE) * TMA_MULTIPLE
         outputs["hidden"] = jax.ShapeDtypeStruct((size.rows, rank), dtype)
-        outputs["ready"] = jax.ShapeDtypeStruct((cdiv(size.rows, config.block_m) + 1,), jnp.int32)
+        flags = cdiv(size.rows, config.block_m) + 1 + config.projector_ctas
+        outputs["ready"] = jax.ShapeDtypeStruct((flags,), jnp.int32)
     else:
         config = dataclasses.replace(config, projector_ctas=0)
     results = launch(

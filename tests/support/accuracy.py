@@ -10,7 +10,7 @@ import contract
 import oracles
 from contract import rounding
 from jax_fused import dot_product_attention, lora_matmul
-from programs import WITH_XLAS_MATMULS
+from programs import UNOPTIMISED, WITH_XLAS_MATMULS
 
 
 def normal(seed, shape, dtype="float32", scale=1.0):
@@ -204,7 +204,8 @@ def assert_accurate(function, oracle, arrays, *, forward_only=False, loss_scale=
         assert (x.shape, x.dtype) == (likes[name].shape, likes[name].dtype), name
     with jax.enable_x64(), jax.default_device("cpu"):  # A test's share of a GPU is too small.
         wide = jax.tree.map(lambda x: np.asarray(x, np.float64), (arrays, cotangents))
-        exact = run(oracle, *wide)
+        is_small = sum(x.size for x in jax.tree.leaves(wide)) < 2**19
+        exact = run(oracle, *wide, UNOPTIMISED if is_small else None)
     assert actual.keys() == exact.keys()
 
     def violations(plain):

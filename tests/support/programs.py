@@ -25,6 +25,8 @@ AS_GRAPH = {
 }
 WITHOUT_GRAPH = {"xla_gpu_enable_command_buffer": ""}
 WITH_XLAS_MATMULS = {"xla_gpu_enable_triton_gemm": True}  # XLA's default. Tests turn it off.
+# A small program spends longer in LLVM than it runs.
+UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute)(?:-start)?\("
 )

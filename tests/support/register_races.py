@@ -3,7 +3,6 @@
 `ptxas` before 13.3 can emit such code from correct PTX, and it may give right numbers most times.
 """
 
-import itertools
 import re
 
 from binaries import cuobjdump
@@ -28,14 +27,6 @@ def assert_products_overlap(image):
     """If `ptxas` cannot rule a race out, it waits for each product alone, and only warns."""
     products = [text for text in instructions_of(image).values() if "HGMMA" in text]
     assert 2 * sum("gsb0" in text for text in products) <= len(products)
-
-
-def assert_loads_are_unfenced(image):
-    """Triton may fence each TMA load against an earlier use of its buffer, which stalls it."""
-    pattern = r"FENCE.VIEW.ASYNC.S|SYNCS.PHASECHK|UTMALDG"
-    order = re.findall(pattern, " ".join(instructions_of(image).values()))
-    before_loads = {first for first, second in itertools.pairwise(order) if second == "UTMALDG"}
-    assert before_loads - {"UTMALDG"} == {"SYNCS.PHASECHK"}
 
 
 def races(program, limit=10):

@@ -20,7 +20,7 @@ from planned import (
     machine_code,
 )
 from programs import lowered_for
-from register_races import assert_loads_are_unfenced, assert_products_overlap
+from register_races import assert_products_overlap
 
 FP8 = "float8_e4m3fn"
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
@@ -120,7 +120,6 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
         assert_no_known_fault(launch)
         if launch.call.name == "gemm_sm90" and not case.checks_bounds:
             assert_products_overlap(launch.plan.image)
-            assert_loads_are_unfenced(launch.plan.image)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """Flags in global memory, by which a CTA tells others that its TMA stores are done.
 
-Flags are zeroed int32. CUDA starts CTAs in no promised order, so roles go by `arrival_order`. A CTA
-that sets flags must wait for none, and must arrive before those that do. Then it is running
-whenever they are, and no wait can deadlock.
+Flags are zeroed int32. CUDA starts CTAs in no promised order, so `take_role` gives the setting of
+flags to the first CTAs to start, which must wait for none. They are then running whenever another
+CTA waits, and no wait can deadlock.
 """
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from jax_fused._device.addressing import address
 from jax_fused._device.view import View
@@ -20,13 +19,23 @@ def _execute(assembly: gl.constexpr) -> None:
 
 
 @gluon.jit
-def arrival_order(flags: View) -> gl.tensor:
-    """How many CTAs started before this one. The first vmap element's last flag counts them."""
-    order = gl.atomic_add(flags.data + (flags.layout.size - 1), 1, sem="relaxed")
-    # The result reaches other warps through shared memory that TMA later writes. Without one
-    # fence here, Triton 3.9 puts one before each TMA load in the producer's loop.
-    fence_async_shared()
-    return order
+def take_role(flags: View, first: gl.constexpr, setters: gl.tensor) -> gl.tensor:
+    """This CTA's index, in a permutation where the earliest to start have those below `setters`.
+
+    It uses 1 + `setters` flags of the first vmap element, from `first` on. A later CTA keeps its
+    program id unless a setter took it. Numbering all CTAs by arrival would move tiles to other SMs
+    than the launch order does, which makes some GEMMs 1.6 times slower.
+    """
+    count, program_ids = flags.data + first, flags.data + first + 1
+    role, order = gl.program_id(0), gl.atomic_add(count, 1, sem="relaxed")
+    if order < setters:
+        gl.atomic_xchg(program_ids + order, role + 1, sem="relaxed")
+        role = order
+    while order >= setters and role < setters:
+        # Inherit the id of the setter that took this one. It is running, so it will publish it.
+        taker = gl.atomic_add(program_ids + role, 0, sem="relaxed")
+        role = gl.where(taker > 0, taker - 1, role)
+    return role
 
 
 @gluon.jit

@@ -29,7 +29,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from jax_fused._device.sm90.flags import arrival_order, set_flag, wait_flag
+from jax_fused._device.sm90.flags import set_flag, take_role, wait_flag
 from jax_fused._device.sm90.pipeline import (
     allocate_pipeline,
     allocate_tiles,
@@ -127,10 +127,17 @@ def _projectors(config: gl.constexpr) -> gl.tensor:
     return gl.minimum(config.projector_ctas, gl.num_programs(0) // 2)
 
 
+@gluon.constexpr_function
+def _row_tiles(ready: Layout, config: Any) -> int:
+    return ready.size - 1 - config.projector_ctas
+
+
 @gluon.jit
-def _projection_tile(grid: gl.constexpr, item: gl.tensor, ready: View) -> gl.tuple:
+def _projection_tile(
+    grid: gl.constexpr, item: gl.tensor, ready: View, config: gl.constexpr
+) -> gl.tuple:
     """A work item of its vmap element, and its tile of rows."""
-    row_tiles: gl.constexpr = ready.layout.size - 1
+    row_tiles: gl.constexpr = _row_tiles(ready.layout, config)
     return item // row_tiles * grid.shape[0], item % row_tiles
 
 
@@ -148,7 +155,7 @@ def _projection_producer(
 ) -> None:
     state = 0
     for item in range(cta, count, _projectors(config)):
-        work, tile = _projection_tile(grid, item, ready)
+        work, tile = _projection_tile(grid, item, ready, config)
         state = _load_product(
             (x, a), pipelines, state, work, tile * config.block_m, 0, problem, config
         )
@@ -170,7 +177,7 @@ def _projection_consumer(
     staging = allocate_tiles(hidden, 1).index(0)
     state = 0
     for item in range(cta, count, _projectors(config)):
-        work, tile = _projection_tile(grid, item, ready)
+        work, tile = _projection_tile(grid, item, ready, config)
         acc = gl.zeros([config.block_m, config.block_k], gl.float32, layout)
         running = _start_step(acc, pipelines, state, problem, False)
         acc, state = _finish(running, pipelines, state, steps - 1, problem)
@@ -190,7 +197,7 @@ def _project(
     config: gl.constexpr,
 ) -> None:
     """The rank is at most `block_k`."""
-    count: gl.constexpr = grid.total // grid.shape[0] * (ready.layout.size - 1)
+    count: gl.constexpr = grid.total // grid.shape[0] * _row_tiles(ready.layout, config)
     steps: gl.constexpr = _k_steps(x.layout, config.block_k)
     pipelines = (
         allocate_pipeline(x, _PROJECTION_STAGES, 1),
@@ -384,8 +391,10 @@ def gemm_sm90(
     problem: gl.constexpr,
     config: gl.constexpr,
 ) -> None:
-    """With `a`, `hidden` is an output, and `ready` has a flag for each tile of it, and one more."""
-    cta = gl.program_id(0) if a is None else arrival_order(ready)
+    """With `a`, `hidden` is an output, and `ready` has a flag for each row tile, then the roles."""
+    cta = gl.program_id(0)
+    if a is not None:
+        cta = take_role(ready, _row_tiles(ready.layout, config), _projectors(config))
     if a is not None and cta < _projectors(config):
         _project(grid, cta, x, a, hidden, ready, problem, config)
     else:

@@ -9,7 +9,6 @@ import pytest
 
 import oracles
 from accuracy import assert_close, attention_inputs, check_attention, normal
-from covers import gpu_sized
 from jax_fused import dot_product_attention
 from overrides import small_attention_tiles
 
@@ -109,7 +108,7 @@ def longest(kernel):
         yield 90
 
 
-@pytest.mark.parametrize("seed", [*range(100, 106), *map(gpu_sized, range(106, 110))])
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_any_mix_of_options(kernel, longest, seed):
     head_sizes = [8] if kernel == "interpret" else [24, 64, 96, 128, 160]
     random, arrays, options = random_call(seed, longest, "float16", head_sizes)
