@@ -20,6 +20,25 @@ inline constexpr int kCaptureModeRelaxed = 2;
 inline constexpr int kCaptureStatusActive = 1;
 inline constexpr unsigned kNoDestructorSync = 1;
 inline constexpr unsigned kMoveReference = 1;
+inline constexpr int kCooperative = 2;
+inline constexpr int kClusterDimension = 4;
+inline constexpr int kClusterSchedulingPolicy = 5;
+inline constexpr int kProgrammaticSerialization = 6;
+inline constexpr unsigned kSpread = 1;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 #define JAX_FUSED_CUDA_FUNCTIONS(X)                                                            \
   X(cuGetErrorName, int(int, const char**))                                                    \
@@ -40,6 +59,7 @@ inline constexpr unsigned kMoveReference = 1;
   X(cuGraphRetainUserObject, int(void*, void*, unsigned, unsigned))                            \
   X(cuTensorMapEncodeTiled, int(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, \
                                 const uint32_t*, const uint32_t*, int, int, int, int))         \
+  X(cuLaunchKernelEx, int(const cuda::LaunchConfig*, void*, void**, void**))                   \
   X(cuLaunchKernel, int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,     \
                         unsigned, void*, void**, void**))
 

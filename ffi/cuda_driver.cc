@@ -38,8 +38,9 @@ class Cuda final : public Driver {
   }
 
   void Launch(void* function, LaunchShape shape, void* stream, void** parameters) override {
-    Call(cuLaunchKernel, function, shape.programs, 1u, 1u, shape.threads, 1u, 1u,
-         shape.shared_bytes, stream, parameters, nullptr);
+    if (shape.attributes.any()) return LaunchWithAttributes(function, shape, stream, parameters);
+    Call(cuLaunchKernel, function, shape.ctas[0], shape.ctas[1], shape.ctas[2], shape.threads, 1u,
+         1u, shape.shared_bytes, stream, parameters, nullptr);
   }
 
   // A thread that is capturing may allocate only in the relaxed mode.
@@ -112,6 +113,24 @@ class Cuda final : public Driver {
   }
 
  private:
+  void LaunchWithAttributes(void* function, LaunchShape shape, void* stream, void** parameters) {
+    cuda::LaunchAttribute list[4];
+    unsigned count = 0;
+    if (shape.attributes.cluster != 1) {
+      list[count++] = {cuda::kClusterDimension, {shape.attributes.cluster, 1, 1}};
+      list[count++] = {cuda::kClusterSchedulingPolicy, {cuda::kSpread}};
+    }
+    if (shape.attributes.is_cooperative) list[count++] = {cuda::kCooperative, {1}};
+    if (shape.attributes.overlaps_previous) list[count++] = {cuda::kProgrammaticSerialization, {1}};
+    const cuda::LaunchConfig config{{shape.ctas[0], shape.ctas[1], shape.ctas[2]},
+                                    {shape.threads, 1, 1},
+                                    shape.shared_bytes,
+                                    stream,
+                                    list,
+                                    count};
+    Call(cuLaunchKernelEx, &config, function, parameters, nullptr);
+  }
+
   template <typename Signature, typename... Arguments>
   void Call(const Function<Signature>& function, Arguments... arguments) const {
     Check(function.name, function.call(arguments...));

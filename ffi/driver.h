@@ -16,9 +16,10 @@ struct alignas(64) EncodedTensorMap {
 };
 
 struct LaunchShape {
-  uint32_t programs;
+  uint32_t ctas[3];
   uint32_t threads;
   uint32_t shared_bytes;
+  LaunchAttributes attributes;
 };
 
 // Methods that take a stream run inside a call from XLA. All throw Error.

@@ -33,8 +33,8 @@ class Hip final : public Driver {
 
   void Launch(void* function, LaunchShape shape, void* stream, void** parameters) override {
     const OnDevice scope(*this, DeviceOf(stream));
-    Call(hipModuleLaunchKernel, function, shape.programs, 1u, 1u, shape.threads, 1u, 1u,
-         shape.shared_bytes, stream, parameters, nullptr);
+    Call(hipModuleLaunchKernel, function, shape.ctas[0], shape.ctas[1], shape.ctas[2],
+         shape.threads, 1u, 1u, shape.shared_bytes, stream, parameters, nullptr);
   }
 
   // A thread that is capturing may allocate only in the relaxed mode.

@@ -30,11 +30,16 @@ void CheckBuffers(const Plan& plan, const std::vector<Buffer>& buffers) {
 }
 
 LaunchShape ShapeOn(const DeviceInfo& device, const Plan& plan) {
-  uint64_t programs = plan.programs;
+  const uint32_t cluster = plan.attributes.cluster;
+  uint64_t programs = plan.programs[0];
   if (plan.programs_per_sm != 0) {
-    programs = std::min(programs, uint64_t{plan.programs_per_sm} * device.sms);
+    const uint64_t filling = uint64_t{plan.programs_per_sm} * device.sms / cluster;
+    programs = std::clamp(filling, uint64_t{1}, programs);
   }
-  return {static_cast<uint32_t>(programs), plan.threads, plan.stamp.shared_bytes};
+  return {{static_cast<uint32_t>(programs) * cluster, plan.programs[1], plan.programs[2]},
+          plan.threads,
+          plan.stamp.shared_bytes,
+          plan.attributes};
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ namespace {
 constexpr std::string_view kMagic = "jaxfused";
 constexpr uint32_t kMax32 = std::numeric_limits<uint32_t>::max();
 constexpr uint32_t kMaxPrograms = std::numeric_limits<int32_t>::max();
+constexpr uint32_t kMaxProgramsYZ = 65535;
+constexpr uint32_t kMaxCluster = 8;  // The most that is portable.
 constexpr uint32_t kMaxThreads = 1024;
 constexpr uint32_t kMaxBox = 256;
 enum ParameterKind : uint32_t { kPointer, kScalar, kTensorMap };
@@ -76,14 +78,17 @@ class Reader {
   std::string_view rest_;
 };
 
-void ReadHeader(Reader& reader) {
+// Returns the version.
+uint64_t ReadHeader(Reader& reader) {
   if (reader.Take(kMagic.size()) != kMagic) throw Corrupt("its plan is not one of jax_fused's");
-  if (uint64_t version = reader.Word(); version != kPlanVersion) {
+  const uint64_t version = reader.Word();
+  if (version < 1 || version > kPlanVersion) {
     throw Error(Error::kIncompatible, "the call has format version ", version,
-                ", but this release reads version ", kPlanVersion, ". Upgrade jax_fused.");
+                ", but this release reads up to version ", kPlanVersion, ". Upgrade jax_fused.");
   }
   uint64_t checksum = reader.Word();
   if (checksum != Crc32(reader.rest())) throw Corrupt("its plan fails its checksum");
+  return version;
 }
 
 Stamp ReadStamp(Reader& reader) {
@@ -95,6 +100,25 @@ Stamp ReadStamp(Reader& reader) {
   stamp.warp_size = reader.Between("the warp size", 1, kMaxThreads);
   stamp.shared_bytes = reader.Between("the shared memory size");
   return stamp;
+}
+
+void ReadGrid(Reader& reader, uint64_t version, Plan& plan) {
+  plan.programs[0] = reader.Between("the number of programs", 1, kMaxPrograms);
+  plan.programs_per_sm = reader.Between("the programs per processor");
+  plan.threads = reader.Between("the number of threads", 1, kMaxThreads);
+  if (version >= 2) {
+    plan.programs[1] = reader.Between("the grid's height", 1, kMaxProgramsYZ);
+    plan.programs[2] = reader.Between("the grid's depth", 1, kMaxProgramsYZ);
+    const uint32_t most = std::min(kMaxCluster, kMaxPrograms / plan.programs[0]);
+    plan.attributes.cluster = reader.Between("the cluster's size", 1, most);
+    plan.attributes.is_cooperative = reader.Between("the cooperative flag", 0, 1);
+    plan.attributes.overlaps_previous = reader.Between("the overlap flag", 0, 1);
+  }
+  if (plan.stamp.platform != "rocm") return;
+  if (uint64_t{plan.programs[0]} * plan.threads > kMax32) {
+    throw Corrupt("its grid has more threads than HIP can count");
+  }
+  if (plan.attributes.any()) throw Corrupt("it has launch attributes that only CUDA has");
 }
 
 uint32_t ReadBufferIndex(Reader& reader, const Plan& plan) {
@@ -148,19 +172,14 @@ uint32_t StatedChecksum(std::string_view plan) {
 
 Plan DecodePlan(std::string_view bytes) {
   Reader reader(bytes);
-  ReadHeader(reader);
+  const uint64_t version = ReadHeader(reader);
   Plan plan;
   plan.stamp = ReadStamp(reader);
   plan.kernel_name = reader.Name("the kernel");
   plan.image_digest = reader.Bytes();
   plan.image_bytes = reader.Word();
   plan.image_checksum = reader.Between("the binary's checksum");
-  plan.programs = reader.Between("the number of programs", 1, kMaxPrograms);
-  plan.programs_per_sm = reader.Between("the programs per processor");
-  plan.threads = reader.Between("the number of threads", 1, kMaxThreads);
-  if (plan.stamp.platform == "rocm" && uint64_t{plan.programs} * plan.threads > kMax32) {
-    throw Corrupt("its grid has more threads than HIP can count");
-  }
+  ReadGrid(reader, version, plan);
   plan.buffer_bytes.resize(reader.Between("the number of buffers", 1, kMaxParameters));
   for (uint64_t& size : plan.buffer_bytes) size = reader.Word();
   plan.parameters.resize(reader.Between("the number of parameters", 0, kMaxParameters));

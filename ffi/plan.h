@@ -14,7 +14,7 @@
 
 namespace jax_fused {
 
-inline constexpr uint32_t kPlanVersion = 1;
+inline constexpr uint32_t kPlanVersion = 2;  // The newest. Every earlier one is read too.
 inline constexpr size_t kMaxParameters = 256;
 inline constexpr size_t kMaxTensorMaps = 16;
 inline constexpr uint32_t kMaxTensorRank = 5;
@@ -42,16 +42,26 @@ struct TensorMap {
 
 using Parameter = std::variant<Pointer, Scalar, TensorMap>;
 
+// Only CUDA has these.
+struct LaunchAttributes {
+  uint32_t cluster = 1;  // CTAs in each program.
+  bool is_cooperative = false;
+  bool overlaps_previous = false;  // Programmatic dependent launch.
+
+  bool any() const { return cluster != 1 || is_cooperative || overlaps_previous; }
+};
+
 struct Plan {
   Stamp stamp;
   std::string kernel_name;
   std::string image_digest;
   uint64_t image_bytes = 0;
   uint32_t image_checksum = 0;
-  uint32_t programs = 0;
-  // If not 0, the kernel loops over its work, and the grid is capped at this many per SM.
+  uint32_t programs[3] = {1, 1, 1};
+  // If not 0, the kernel loops over its work, and x is capped at this many CTAs per SM.
   uint32_t programs_per_sm = 0;
   uint32_t threads = 0;
+  LaunchAttributes attributes;
   std::vector<uint64_t> buffer_bytes;  // Operands, then results.
   std::vector<Parameter> parameters;
 };

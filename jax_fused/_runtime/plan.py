@@ -10,7 +10,7 @@ import struct
 import zlib
 
 CALL_TARGET = "jax_fused_launch"
-VERSION = 1
+VERSION = 2
 _MAGIC = b"jaxfused"
 
 
@@ -55,11 +55,16 @@ class Plan:
     stamp: Stamp
     kernel_name: str
     image: bytes = dataclasses.field(repr=False)
-    programs: int
+    programs: int  # Along x.
     programs_per_sm: int  # If not 0, the handler caps the grid and the kernel loops.
     threads: int
     buffer_bytes: tuple[int, ...]  # Operands, then results.
     parameters: tuple[Parameter, ...]
+    programs_yz: tuple[int, int] = (1, 1)
+    # CUDA only.
+    cluster: int = 1  # CTAs in each program.
+    is_cooperative: bool = False
+    overlaps_previous: bool = False  # Programmatic dependent launch.
 
 
 def call_attributes(plan: Plan) -> dict[str, bytes]:
@@ -70,6 +75,7 @@ def call_attributes(plan: Plan) -> dict[str, bytes]:
             _pack(stamp.warp_size, stamp.shared_bytes, plan.kernel_name.encode()),
             _pack(hashlib.sha256(plan.image).digest(), len(plan.image), zlib.crc32(plan.image)),
             _pack(plan.programs, plan.programs_per_sm, plan.threads),
+            _pack(*plan.programs_yz, plan.cluster, plan.is_cooperative, plan.overlaps_previous),
             _pack(len(plan.buffer_bytes), *plan.buffer_bytes, len(plan.parameters)),
             *map(_pack_parameter, plan.parameters),
         ]

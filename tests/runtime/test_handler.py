@@ -94,6 +94,31 @@ def test_a_persistent_grid_is_capped_by_each_devices_sms(host):
 
 
 @on_each_host
+def test_a_grid_has_three_axes(host):
+    (launch,) = host.run(call_for(host, programs=3, programs_yz=(5, 65535))).of("launch")
+    assert launch.grid == [3, 5, 65535]
+
+
+@pytest.mark.parametrize(
+    ("changes", "width", "attributes"),
+    [
+        ({"cluster": 4}, 28, [(4, 4, 1, 1), (5, 1, 0, 0)]),
+        ({"cluster": 4, "programs_per_sm": 1}, 8, [(4, 4, 1, 1), (5, 1, 0, 0)]),
+        ({"is_cooperative": True}, 7, [(2, 1, 0, 0)]),
+        ({"overlaps_previous": True}, 7, [(6, 1, 0, 0)]),
+    ],
+)
+def test_launch_attributes_reach_cuda_and_are_refused_for_hip(changes, width, attributes):
+    changes = changes | {"programs": 7, "programs_yz": (2, 3)}
+    record = CUDA.run(call_for(CUDA, **changes), parameter_bytes=[8])
+    assert record.of("attribute") == attributes
+    first = [struct.pack("Q", 3200)]
+    assert record.of("launch") == [Launch(0, "kernel", [width, 2, 3], [128, 1, 1], 60000, first)]
+    (error,) = ROCM.run(call_for(ROCM, **changes)).of("error")
+    assert "launch attributes that only CUDA has" in error.message
+
+
+@on_each_host
 def test_concurrent_first_calls_load_once_on_each_device(host):
     calls = [call_for(host, device=i % 3, programs=1 + i % 5) for i in range(300)]
     record = host.run(*calls, threads=16)
@@ -306,9 +331,9 @@ def test_every_truncation_and_changed_byte_is_an_error(host):
         good._replace(**{name: damaged})
         for name, data in {"plan": good.plan, "image": good.image}.items()
         for i in range(len(data))
-        for damaged in (data[:i], data[:i] + bytes([data[i] ^ 2]) + data[i + 1 :])
+        for damaged in (data[:i], data[:i] + bytes([data[i] ^ 4]) + data[i + 1 :])
     ]
     record = host.run(*calls)
     assert record.kinds == ["error"] * len(calls)
     newer = record.of("error")[2 * 8 + 1].message
-    assert "format version 3, but this release reads version 1. Upgrade" in newer
+    assert "format version 6, but this release reads up to version 2. Upgrade" in newer

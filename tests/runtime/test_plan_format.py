@@ -1,4 +1,4 @@
-"""The stored format: calls of version 1 always run, and no plan can crash the decoder."""
+"""The stored format: calls of each version always run, and no plan can crash the decoder."""
 
 import collections
 import os
@@ -35,8 +35,10 @@ GOLDEN_BYTES = (768, 1024, 384, 512, 64, 1536)
 ADDRESSES = [4096 * (i + 1) for i in range(6)]
 
 
-def golden(target):
-    return {name: (GOLDEN / f"v1-{target}.{name}").read_bytes() for name in ("plan", "image")}
+def golden(target, version=1):
+    return {
+        name: (GOLDEN / f"v{version}-{target}.{name}").read_bytes() for name in ("plan", "image")
+    }
 
 
 def run_golden(host, target):
@@ -70,6 +72,17 @@ def test_the_golden_cuda_call_is_launched():
             maps.append((6, 3, [columns, rows, 1], strides, [64, 64, 1], [1, 1, 1]))
     assert b"".join(launch.bytes) == expected + bytes(16)
     assert record.of("tensor_map") == maps
+
+
+def test_the_golden_call_of_version_2_is_launched():
+    """It has every field that is new, a descriptor of bytes, and no real binary."""
+    call = Call(**golden("stand-in", 2), buffers=(4096, 64, 8192, 256))
+    record = CUDA.run(call, parameter_bytes=(8, 4, 8))
+    (launch,) = record.of("launch")
+    assert launch[1:5] == ("kernel", [14, 2, 3], [128, 1, 1], 500)
+    assert b"".join(launch.bytes) == struct.pack("=QiQ", 4096, 5, 8192)
+    assert [x[:2] for x in record.of("attribute")] == [(4, 2), (5, 1), (2, 1), (6, 1)]
+    assert record.of("tensor_map") == [(0, 3, [16, 4], [16], [128, 32], [1, 1])]
 
 
 @pytest.mark.gpu

@@ -6,7 +6,8 @@
 #include "driver.h"
 #include "same_abi.h"
 
-using namespace jax_fused::cuda;
+namespace cuda = jax_fused::cuda;
+using namespace cuda;
 
 JAX_FUSED_CUDA_FUNCTIONS(CHECK_FUNCTION)
 
@@ -25,3 +26,9 @@ static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kCaptureStatusActive == CU_STREAM_CAPTURE_STATUS_ACTIVE);
 static_assert(kNoDestructorSync == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
 static_assert(kMoveReference == CU_GRAPH_USER_OBJECT_MOVE);
+static_assert(kCooperative == CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+static_assert(kClusterDimension == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+static_assert(kClusterSchedulingPolicy == CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE);
+static_assert(kProgrammaticSerialization == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+static_assert(kSpread == CU_CLUSTER_SCHEDULING_POLICY_SPREAD);
+static_assert(sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute));

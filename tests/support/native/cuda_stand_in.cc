@@ -139,3 +139,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
   bool ok = Launch(module, {gx, gy, gz, bx, by, bz}, shared, stream, parameters, extra);
   return ok ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** extra) {
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    const auto [x, y, z] = config->attrs[i].value.clusterDim;  // Any other value is in x.
+    Record("attribute", config->attrs[i].id, x, y, z);
+  }
+  return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ,
+                        config->blockDimX, config->blockDimY, config->blockDimZ,
+                        config->sharedMemBytes, config->hStream, parameters, extra);
+}

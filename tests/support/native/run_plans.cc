@@ -40,7 +40,8 @@ class ReadingDriver final : public Driver {
   }
 
   void Launch(void*, LaunchShape shape, void*, void** parameters) override {
-    if (shape.programs == 0 || shape.threads == 0) std::abort();
+    if (shape.ctas[0] == 0 || shape.ctas[1] == 0 || shape.ctas[2] == 0 || shape.threads == 0)
+      std::abort();
     for (size_t i = 0; i < plan->parameters.size(); ++i) {
       bool is_map = std::holds_alternative<TensorMap>(plan->parameters[i]);
       sum_ += static_cast<volatile char*>(parameters[i])[is_map ? 127 : 7];
