@@ -1,6 +1,6 @@
 """Fused attention, matmuls with adapters and Mamba's scans for JAX, as Triton kernels."""
 
-from jax_fused import flax, peft
+from jax_fused import extend, flax, peft
 from jax_fused._gemm.quantized import QuantizedWeight, quantize
 from jax_fused._ops.attention.api import dot_product_attention
 from jax_fused._ops.attention.balanced_order import from_balanced_order, to_balanced_order
@@ -27,6 +27,7 @@ __all__ = [
     "dora_norm",
     "dot_product_attention",
     "export",
+    "extend",
     "flax",
     "from_balanced_order",
     "loha_matmul",

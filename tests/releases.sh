@@ -39,12 +39,13 @@ wait $installing
 # `make test` has the oldest JAX or the newest, and the newest Triton. So the oldest Triton must
 # compile the kernels, and the newest JAX must transform, shard and export them.
 (
-  check oldest -m "oldest_triton and not gpu" tests/targets tests/gemm tests/ops/test_every_op.py
+  check oldest -m "oldest_triton and not gpu" tests/targets tests/gemm tests/extend \
+    tests/ops/test_every_op.py
   "$work/oldest/bin/python" tests/support/stored_programs.py write "$work"
 ) >"$work/oldest.log" 2>&1 &
 checking=$!
 trap 'wait; cat "$work/oldest.log"; rm -rf "$work"' EXIT
 check newest -m "not (gpu or targets or integration)" tests/op tests/runtime/test_export.py \
-  tests/runtime/test_launchers.py tests/kernel tests/ops/test_special_layouts.py
+  tests/runtime/test_launchers.py tests/kernel tests/extend tests/ops/test_special_layouts.py
 wait $checking
 "$work/newest/bin/python" tests/support/stored_programs.py lower "$work"

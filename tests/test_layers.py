@@ -8,7 +8,7 @@ import pytest
 from declared import PACKAGE, module_name
 
 # A module may import from its own layer and from those after it.
-LAYERS = ["_report", "_ops", "_gemm", "_op", "_kernel", "_device", "_runtime"]
+LAYERS = ["_report", "_extend", "_ops", "_gemm", "_op", "_kernel", "_device", "_runtime"]
 INTEGRATIONS = ["flax", "peft"]
 # What is private to Triton: one module for the compiler and the interpreter, one for device code.
 COMPAT = {"jax_fused._kernel.compat", "jax_fused._device.compat"}
@@ -32,7 +32,7 @@ def complaint(module, name):
         return "is private to JAX"
     if other[0] == "triton" and module not in COMPAT and len(other) > 1:
         return "is private to Triton" if is_private or not name.startswith(PUBLIC_TRITON) else None
-    if other[0] != "jax_fused" or own[1] in ("__init__", "__main__"):
+    if other[0] != "jax_fused" or own[1] in ("__init__", "__main__", "extend"):
         return None
     if own[1] in INTEGRATIONS:
         return "is not public" if is_private and other[1] != own[1] else None

@@ -18,18 +18,14 @@ from jax_fused._kernel.arguments import Buffer, KernelCall
 from jax_fused._runtime.settings import Backend
 
 
-def steady(call: KernelCall, inputs: Sequence[jax.Array], backend: Backend) -> list[jax.Array]:
+def steadied(array: jax.Array) -> jax.Array:
     """Has XLA copy an input that may be a window whose alignment changes from step to step.
 
     The handler would copy it in some steps only, and XLA cannot update a graph to other nodes.
     """
-
-    def may_shift(own: Buffer, x: jax.Array) -> bool:
-        inner = [size for size in x.shape if size != 1][1:]
-        return own.name not in backend.weights and math.prod(inner) * x.dtype.itemsize % 16 != 0
-
-    pairs = zip(call.inputs, inputs, strict=True)
-    return [jax.lax.optimization_barrier(x) if may_shift(own, x) else x for own, x in pairs]
+    inner = [size for size in array.shape if size != 1][1:]
+    may_shift = math.prod(inner) * array.dtype.itemsize % 16 != 0
+    return jax.lax.optimization_barrier(array) if may_shift else array
 
 
 def first_contents(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import pkgutil
 import sys
@@ -14,13 +15,15 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language as tl
+from triton.backends.amd.compiler import HIPOptions
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import code_generator
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra import cuda, hip
-from triton.runtime import interpreter
+from triton.language.semantic import TritonSemantic
+from triton.runtime import Autotuner, Heuristics, interpreter
 
 from jax_fused._kernel.arguments import DeviceFunction
 from jax_fused._kernel.checked_cache import with_checked_cache
@@ -53,6 +56,12 @@ CLOCK_AND_UNIT = {
 }
 
 
+OPTION_NAMES = {
+    platform: {field.name for field in dataclasses.fields(options)} - {"arch", "backend_name"}
+    for platform, options in [("cuda", nvidia.CUDAOptions), ("rocm", HIPOptions)]
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Binary:
     name: str
@@ -61,6 +70,10 @@ class Binary:
     warps: int
     warp_size: int
     shared_bytes: int
+    scratch_bytes: int  # Of global memory, for each CTA.
+    cluster: int
+    is_cooperative: bool
+    overlaps_previous: bool
     descriptors: tuple[tuple[int, tuple[int, ...]], ...]  # The swizzle and box of each.
     stages: Any = dataclasses.field(repr=False, compare=False)  # Triton's IR, by name.
 
@@ -102,6 +115,76 @@ def kernel_named(name: str) -> Any:
         return pkgutil.resolve_name(name)
 
 
+def undecorated(kernel: Any) -> tuple[Any, list[Any]]:
+    """A user's jitted function, and the autotuners and heuristics around it, outermost first."""
+    decorators: list[Any] = []
+    while isinstance(kernel, Autotuner | Heuristics):
+        kernel, decorators = kernel.fn, [*decorators, kernel]
+    if not isinstance(kernel, triton.JITFunction):
+        raise TypeError(
+            f"kernel={kernel!r} must be a triton.jit or gluon.jit function. In place of "
+            'TRITON_INTERPRET, use implementation="interpret".'
+        )
+    return kernel, decorators
+
+
+def names_set_by(decorator: Any) -> set[str]:
+    if isinstance(decorator, Heuristics):
+        return set(decorator.values)
+    return {name for config in decorator.configs for name in config.kwargs}
+
+
+def values_set_by(decorator: Any, defaults: dict, given: dict) -> dict[str, Any]:
+    """Arguments and options. An autotuner's come from the one config that fits `given`."""
+    if isinstance(decorator, Heuristics):
+        found: dict[str, Any] = {}
+        for name, heuristic in decorator.values.items():
+            found[name] = heuristic(defaults | given | found)
+        return found
+    fitting = [
+        config
+        for config in decorator.configs
+        if all(given.get(name, x) == x for name, x in config.all_kwargs().items())
+    ]
+    if len(fitting) != 1:
+        raise NotImplementedError(
+            f"triton.autotune is not supported with {len(fitting)} fitting configs, since nothing "
+            "is timed while a program runs. Pass the values of one of them."
+        )
+    if fitting[0].pre_hook:
+        raise NotImplementedError("A config's pre_hook is not supported. Use zeroed_outputs.")
+    return fitting[0].all_kwargs()
+
+
+@contextlib.contextmanager
+def fourth_axis(folded: tuple[int, int] | None) -> Iterator[None]:
+    """Splits an axis of the grid, for the kernels that are compiled or interpreted inside.
+
+    `folded` is that axis and the size that it seems to have. `program_id(3)` gives the rest.
+    """
+    if folded is None:
+        yield
+        return
+    split, size = folded
+
+    def program_id(semantic: Any, axis: int) -> Any:
+        if axis == 3:
+            return semantic.floordiv(usual[0](semantic, split), size)
+        found = usual[0](semantic, axis)
+        return semantic.mod(found, size) if axis == split else found
+
+    def num_programs(semantic: Any, axis: int) -> Any:
+        return semantic.to_tensor(size) if axis == split else usual[1](semantic, axis)
+
+    with _language_lock:
+        usual = TritonSemantic.program_id, TritonSemantic.num_programs
+        TritonSemantic.program_id, TritonSemantic.num_programs = program_id, num_programs
+        try:
+            yield
+        finally:
+            TritonSemantic.program_id, TritonSemantic.num_programs = usual
+
+
 def descriptor_layout(element: str, block: tuple[int, ...]) -> Any:
     return gl.NVMMASharedLayout.get_default_for(list(block), tl.str_to_ty(element, None))
 
@@ -132,6 +215,10 @@ def compile_kernel(
         warps=metadata.num_warps,  # Warp specialisation adds to the number that was asked for.
         warp_size=metadata.warp_size,
         shared_bytes=metadata.shared,
+        scratch_bytes=getattr(metadata, "global_scratch_size", 0),
+        cluster=metadata.num_ctas,
+        is_cooperative=metadata.launch_cooperative_grid,
+        overlaps_previous=getattr(metadata, "launch_pdl", False),
         descriptors=tuple((d["swizzle"], tuple(d["block_size"])) for d in descriptors),
         stages=compiled.asm,
     )
@@ -211,13 +298,9 @@ def _forget_assembler() -> None:
 
 
 def _refuse_unsupported_launch(metadata: Any) -> None:
-    extras = "global_scratch_size", "profile_scratch_size", "launch_pdl", "launch_cooperative_grid"
-    needs = [name for name in extras if getattr(metadata, name, False)]
-    if metadata.num_ctas != 1:
-        needs.append("num_ctas")
-    if needs:
+    if getattr(metadata, "profile_scratch_size", 0):
         raise NotImplementedError(
-            f"{metadata.name} was compiled with {', '.join(needs)}, which our launcher lacks. "
+            f"{metadata.name} was compiled with scratch for a profiler, which our launcher lacks. "
             "Turn off Triton's instrumentation."
         )
     if (getattr(metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
@@ -227,26 +310,39 @@ def _refuse_unsupported_launch(metadata: Any) -> None:
         )
 
 
-def interpreted_pointer(array: np.ndarray) -> Any:
-    pointer = tl.pointer_type(getattr(tl, array.dtype.name))
-    address = np.array([array.ctypes.data], np.uint64)
-    return tl.tensor(interpreter.TensorHandle(address, pointer), pointer)
+def interpreted_pointer(address: int, element_type: str) -> Any:
+    return interpreted_scalar(np.array([address], np.uint64), f"*{element_type}")
+
+
+def interpreted_scalar(number: np.ndarray, triton_type: str) -> Any:
+    dtype = tl.str_to_ty(triton_type, None)
+    return tl.tensor(interpreter.TensorHandle(number, dtype), dtype)
 
 
 @contextlib.contextmanager
-def interpreting(kernel: Any, programs: int) -> Iterator[Callable[..., None]]:
+def interpreting(
+    kernel: Any, grid: tuple[int, ...], is_ours: bool = True
+) -> Iterator[Callable[..., None]]:
     """Yields a function that runs one program of `kernel` with NumPy."""
     builder = interpreter.interpreter_builder
+    # A rewritten function has a copy of its globals, which a user may change before the next call.
+    rewritten = _rewritten_once if is_ours else functools.cache(_rewritten)
 
-    def run_program(index: int, /, **arguments: Any) -> None:
-        builder.set_grid_idx(index, 0, 0)
-        _rewritten(kernel.fn)(**arguments)
+    def call_helper(helper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return rewritten(helper.fn)(*args, **kwargs)
+
+    def run_program(index: tuple[int, ...], /, **arguments: Any) -> None:
+        builder.set_grid_idx(*index)
+        call_helper(kernel, **arguments)
 
     with _language_lock:
         # Triton patches the language modules that it finds among a function's globals.
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={0: tl, 1: tl.core}))
         try:
-            scope.set_attr(triton.JITFunction, "__call__", _call_helper)
+            scope.set_attr(triton.JITFunction, "__call__", call_helper)
+            for name, member in list(vars(tl.tensor).items()):
+                if isinstance(member, triton.JITFunction):  # Or `x.sum()` would not get `x`.
+                    scope.set_attr(tl.tensor, name, functools.partialmethod(member))
             scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
             scope.set_attr(builder, "create_dot", _dot_rounded_once)
             # Triton would compute on the raw bits of bfloat16, and truncate to it.
@@ -260,7 +356,7 @@ def interpreting(kernel: Any, programs: int) -> Iterator[Callable[..., None]]:
                 "options",
                 interpreter.InterpreterOptions(debug=True, sanitize_overflow=False),
             )
-            builder.set_grid_dim(programs, 1, 1)
+            builder.set_grid_dim(*grid)
             yield run_program
         finally:
             scope.restore()
@@ -297,12 +393,11 @@ def _dot_rounded_once(a: Any, b: Any, total: Any, *options: Any) -> Any:
     return interpreter.TensorHandle(wide.data.astype(total.data.dtype), total.dtype.scalar)
 
 
-def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
-    return _rewritten(helper.fn)(*args, **kwargs)
-
-
-@functools.cache
 def _rewritten(function: Any) -> Callable:
-    # Rewriting adds names to the function's globals. Give it a copy, not the real module's.
-    copy = types.FunctionType(function.__code__, dict(function.__globals__), function.__name__)
+    # Rewriting adds names to the function's globals, and loses its closure. So it gets a copy.
+    scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    copy = types.FunctionType(function.__code__, scope, closure=function.__closure__)
     return interpreter.FunctionRewriter(copy).rewrite_ast()
+
+
+_rewritten_once = functools.cache(_rewritten)

@@ -1,8 +1,9 @@
 """Turns a kernel call into a binary for an explicit target, and a plan to launch it."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jax_fused._kernel import compat
 from jax_fused._kernel.arguments import Buffer, KernelCall
@@ -11,7 +12,6 @@ from jax_fused._runtime.plan import Parameter, Plan, Pointer, Scalar, Stamp, Ten
 from jax_fused._runtime.targets import Target
 
 _TENSOR_MAP_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
-_SCRATCH_POINTERS = (Scalar(0), Scalar(0))  # Triton appends two; our kernels use neither.
 
 
 def plan_launch(call: KernelCall, target: Target, *, prefilled: tuple[Buffer, ...] = ()) -> Plan:
@@ -20,6 +20,20 @@ def plan_launch(call: KernelCall, target: Target, *, prefilled: tuple[Buffer, ..
     buffers = call.inputs + prefilled + call.results
     index_of = {buffer.name: index for index, buffer in enumerate(buffers)}
     parameters = _parameters(entry_for(call, target.platform).buffers, index_of, binary)
+    sizes = [buffer.nbytes for buffer in buffers]
+    plan = bare_plan(binary, target, (call.grid.total, 1, 1), sizes, list(parameters))
+    return dataclasses.replace(plan, programs_per_sm=int(call.persistent))
+
+
+def bare_plan(
+    binary: compat.Binary,
+    target: Target,
+    grid: Sequence[int],
+    buffer_bytes: Sequence[int],
+    parameters: Sequence[Parameter],
+) -> Plan:
+    """One program for each point of `grid`. Any scratch is the last buffer."""
+    scratch = Pointer(len(buffer_bytes) - 1) if binary.scratch_bytes else Scalar(0)
     return Plan(
         stamp=Stamp(
             target.platform,
@@ -30,12 +44,24 @@ def plan_launch(call: KernelCall, target: Target, *, prefilled: tuple[Buffer, ..
         ),
         kernel_name=binary.name,
         image=binary.image,
-        programs=call.grid.total,
-        programs_per_sm=int(call.persistent),
+        programs=grid[0],
+        programs_per_sm=0,
         threads=binary.warps * binary.warp_size,
-        buffer_bytes=tuple(buffer.nbytes for buffer in buffers),
-        parameters=(*parameters, *_SCRATCH_POINTERS),
+        buffer_bytes=tuple(buffer_bytes),
+        parameters=(*parameters, scratch, Scalar(0)),  # Triton appends the profiler's too.
+        programs_yz=(grid[1], grid[2]),
+        cluster=binary.cluster,
+        is_cooperative=binary.is_cooperative,
+        overlaps_previous=binary.overlaps_previous,
     )
+
+
+def check_shared_memory(binary: compat.Binary, target: Target, advice: str) -> None:
+    if binary.shared_bytes > target.shared_memory:
+        raise ValueError(
+            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, but "
+            f"{target.architecture} has {target.shared_memory}. {advice}"
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,12 +81,10 @@ def compile_call(call: KernelCall, target: Target) -> compat.Binary:
     binary = compat.compile_kernel(
         entry.function, signature, entry.constants, promises, target, options
     )
-    if binary.shared_bytes > target.shared_memory:
-        shapes = ", ".join(f"{buffer.name} {buffer.layout.shape}" for buffer in call.inputs)
-        raise ValueError(
-            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory for {shapes}, but "
-            f'{target.architecture} has {target.shared_memory}. Use implementation="xla".'
-        )
+    shapes = ", ".join(f"{buffer.name} {buffer.layout.shape}" for buffer in call.inputs)
+    check_shared_memory(binary, target, f'Use implementation="xla" for {shapes}.')
+    if binary.scratch_bytes:
+        raise NotImplementedError(f"{binary.name} got scratch. Turn off Triton's instrumentation.")
     return binary
 
 

@@ -66,11 +66,17 @@ def entry_for(call: KernelCall, platform: str) -> Entry:
 def _define(source: str, kernel_name: str, platform: str, bundles: tuple) -> Any:
     kernel = compat.kernel_named(kernel_name)
     clock, unit = compat.CLOCK_AND_UNIT[platform]
-    scope = {"__name__": __name__, "tl": tl, "View": View, "kernel": kernel}
+    scope = {"tl": tl, "View": View, "kernel": kernel}
     scope |= {"clock": clock, "unit": unit, "record": _record}
     scope |= {f"{name}_type": bundle for name, bundle in bundles}
+    return define(source, kernel_name.partition(":")[2], scope, kernel.is_gluon())
+
+
+def define(source: str, name: str, scope: dict[str, Any], is_gluon: bool) -> Any:
+    """The Triton function of that name in `source`, whose globals are `scope`."""
     # Triton reads a function's source through `inspect`.
     file = f"<entry {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    exec(compile(source, file, "exec"), scope)
-    return (gluon.jit if kernel.is_gluon() else triton.jit)(scope[kernel_name.partition(":")[2]])
+    defined: dict[str, Any] = {}
+    exec(compile(source, file, "exec"), {"__name__": __name__, **scope}, defined)
+    return (gluon.jit if is_gluon else triton.jit)(defined[name])

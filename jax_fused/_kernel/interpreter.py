@@ -10,10 +10,9 @@ import numpy as np
 from jax_fused._device.view import View
 from jax_fused._kernel import compat
 from jax_fused._kernel.arguments import Buffer, KernelCall
+from jax_fused._kernel.guards import Guarded
 from jax_fused._kernel.signature import signature_of
 from jax_fused._runtime.tracing import ROW
-
-_GUARD = 1 << 14  # Elements on each side of a buffer.
 
 
 def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
@@ -21,28 +20,25 @@ def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
     arrays = call.inputs + call.outputs
     memory = {buffer.name: _guarded(buffer) for buffer in arrays}
     memory |= {x.name: memory[x.overwrites] for x in call.outputs if x.overwrites}
-    contents = {name: array[_GUARD:-_GUARD] for name, array in memory.items()}
+    contents = {name: own.contents for name, own in memory.items()}
     for buffer, array in zip(call.inputs, inputs, strict=True):
         contents[buffer.name][:] = np.asarray(array).ravel()
     kernel, names, bundles = signature_of(call)
     arguments = dict.fromkeys(names) | {k: _resolved(x) for k, x in call.other_arguments().items()}
-    arguments |= {
-        buffer.name: View(compat.interpreted_pointer(contents[buffer.name]), buffer.layout)
-        for buffer in arrays
-    }
+    for buffer in arrays:
+        pointer = compat.interpreted_pointer(memory[buffer.name].address, buffer.element_type)
+        arguments[buffer.name] = View(pointer, buffer.layout)
     for name, bundle in bundles.items():
         arguments[name] = bundle(*map(arguments.pop, bundle._fields))
     timeline = np.zeros((call.grid.total, 1), ROW)
     # A GPU does not warn about infinities either.
-    with compat.interpreting(kernel, call.grid.total) as run, np.errstate(all="ignore"):
+    with compat.interpreting(kernel, (call.grid.total, 1, 1)) as run, np.errstate(all="ignore"):
         for program in range(call.grid.total):
             start = time.perf_counter_ns()
-            run(program, **arguments)
+            run((program, 0, 0), **arguments)
             timeline[program] = (start, time.perf_counter_ns(), 0, call.grid.total)
-    for name, array in memory.items():
-        guards = np.concatenate([array[:_GUARD], array[-_GUARD:]])
-        if guards.tobytes() != _poison(2 * _GUARD, array.dtype).tobytes():
-            raise RuntimeError(f"{call.name} wrote outside {name}.")
+    for name, own in memory.items():
+        own.check(f"{call.name} wrote outside {name}.")
     outputs = [contents[x.name].reshape(x.array_type.shape) for x in call.outputs]
     return [*outputs, timeline.view(np.int32)] if call.traced else outputs
 
@@ -68,13 +64,8 @@ def _resolved(constant: Any) -> Any:
     return constant
 
 
-def _guarded(buffer: Buffer) -> np.ndarray:
-    dtype = "uint8" if buffer.dtype == bool else buffer.dtype
-    array = _poison(buffer.copies * buffer.layout.size + 2 * _GUARD, np.dtype(dtype))
+def _guarded(buffer: Buffer) -> Guarded:
+    memory = Guarded(buffer.copies * buffer.layout.size, buffer.dtype)
     if buffer.is_zeroed:
-        array[_GUARD:-_GUARD] = 0
-    return array
-
-
-def _poison(size: int, dtype: np.dtype) -> np.ndarray:
-    return np.full(size, np.iinfo(dtype).max if dtype.kind in "iu" else np.nan, dtype)
+        memory.contents[:] = 0
+    return memory

@@ -173,7 +173,8 @@ def _custom_call(
     aliases = {len(arrays) + i: call.outputs.index(x) for i, x in enumerate(prefilled)}
     # ffi_call declares row-major layouts for every operand and result.
     custom_call = jax.ffi.ffi_call(CALL_TARGET, types, input_output_aliases=call.aliases | aliases)
-    arrays = barriers.steady(call, arrays, backend)
+    pairs = zip(call.inputs, arrays, strict=True)
+    arrays = [x if own.name in backend.weights else barriers.steadied(x) for own, x in pairs]
     return custom_call(*arrays, *barriers.apart(fills.values()), **attributes)
 
 

@@ -58,8 +58,10 @@ def jvp(
     }
     arrays = inputs | results | perturbed
     linear = _linear_op(op, prefix, arrays)
-    d_results = tangent_p.bind(*ordered(linear.rule.operands, arrays), op=linear)
-    return ordered(op.rule.results, results), tuple(d_results)
+    d_results = linear.bind(tangent_p, arrays)
+    zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
+    tangents = [d_results.get(prefix + x.name, zeros[x.name]) for x in op.rule.results]
+    return ordered(op.rule.results, results), tuple(tangents)
 
 
 def transpose(cotangents: Sequence[Any], *operands: Any, op: Op) -> list[jax.Array | None]:
@@ -104,7 +106,8 @@ def _linear_op(op: Op, prefix: str, arrays: Arrays) -> Op:
     rule = op.element_rule
     saved = (Operand(x.name, x.factors) for x in rule.results if x.is_saved)
     tangents = (dataclasses.replace(x, name=prefix + x.name) for x in rule.operands)
-    results = (dataclasses.replace(x, name=prefix + x.name) for x in rule.results)
+    floats = (x for x in rule.results if jnp.issubdtype(x.dtype, jnp.floating))
+    results = (dataclasses.replace(x, name=prefix + x.name) for x in floats)
     rule = dataclasses.replace(
         rule, operands=(*rule.operands, *saved, *tangents), results=tuple(results)
     )

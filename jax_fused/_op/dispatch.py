@@ -55,7 +55,7 @@ def choose(
         log_choice(name, "xla", "not lowering for a GPU")
         return None
     try:
-        backend = _backend(request, platform)
+        backend = backend_for(request, platform)
     except KernelsUnavailableError as error:
         if request.implementation or request.settings.launcher:
             raise KernelsUnavailableError(f"{name} cannot run its kernel: {error}") from error
@@ -75,7 +75,7 @@ def choose(
     return dataclasses.replace(backend, may_use_xla=request.implementation is None)
 
 
-def _backend(request: Request, platform: str | None) -> Backend:
+def backend_for(request: Request, platform: str | None) -> Backend:
     settings = request.settings
     if request.implementation == "interpret":
         require_triton(load=True)
@@ -84,7 +84,7 @@ def _backend(request: Request, platform: str | None) -> Backend:
     if platform is None or platform not in PLATFORMS:
         raise KernelsUnavailableError(
             f"it is lowered for {platform or 'another platform'}, not for a GPU. Install a GPU "
-            'extra such as jax_fused[cuda13], or use implementation=None or "interpret".'
+            'extra such as jax_fused[cuda13], or use implementation="interpret".'
         )
     require_triton(load=not cache.is_warm())
     target = settings.target or current_settings().target

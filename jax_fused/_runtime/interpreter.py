@@ -7,6 +7,8 @@ import atexit
 import ctypes
 import functools
 import pkgutil
+import uuid
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,11 +28,38 @@ _TEXT = (ctypes.c_void_p, ctypes.c_size_t)
 _Callback = ctypes.CFUNCTYPE(None, *_TEXT, ctypes.POINTER(_Buffer), ctypes.c_size_t, *_TEXT)
 
 
+_PYTHON_CALLS: dict[str, Callable[[Sequence[np.ndarray]], None]] = {}
+
+
+def python_call(function: Callable, operands: Sequence, results: Sequence) -> str:
+    """Names a call that JSON cannot carry. Only this process can run it."""
+
+    def in_place(memory: Sequence[np.ndarray]) -> None:
+        pairs = zip(memory, (*operands, *results), strict=True)
+        arrays = [raw.view(x.dtype).reshape(x.shape) for raw, x in pairs]
+        found = function(*arrays[: len(operands)])
+        for array, result in zip(arrays[len(operands) :], found, strict=True):
+            array[...] = result
+
+    name = uuid.uuid4().hex
+    _PYTHON_CALLS[name] = in_place
+    return name
+
+
+def _as_array(buffer: _Buffer) -> np.ndarray:
+    if buffer.bytes == 0:  # Its address may be null.
+        return np.empty(0, np.uint8)
+    return np.ctypeslib.as_array(buffer.data, (buffer.bytes,))
+
+
 @_Callback
 def _serve(call: int, size: int, buffers: Any, count: int, message: int, room: int) -> None:
     try:
-        memory = [np.ctypeslib.as_array(x.data, (x.bytes,)) for x in buffers[:count]]
-        pkgutil.resolve_name(_INTERPRET)(ctypes.string_at(call, size), memory)
+        memory, text = list(map(_as_array, buffers[:count])), ctypes.string_at(call, size)
+        if text.startswith(b"{"):
+            pkgutil.resolve_name(_INTERPRET)(text, memory)
+        else:
+            _PYTHON_CALLS[text.decode()](memory)
     except BaseException as error:  # ctypes would print it, and report success.
         text = f"{type(error).__name__}: {error}".encode(errors="replace")[:room]
         ctypes.memmove(message, text, len(text))

@@ -25,6 +25,7 @@ class Settings:
     poison_outputs: bool = False
     # From `Kernel.override`: a kernel's name, a field of its config, and that field's value.
     config_overrides: tuple[tuple[str, str, Any], ...] = ()
+    backend: "Backend | None" = None  # Inside the kernel of a user's op, what that op chose.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,7 +36,8 @@ def test_every_link_has_its_page_and_heading():
 
 
 def test_the_api_page_lists_every_public_name():
-    names = {name for name in jax_fused.__all__ if name not in ("flax", "peft")}
-    names |= {f"{x}.{name}" for x in ("flax", "peft") for name in getattr(jax_fused, x).__all__}
+    modules = ("extend", "flax", "peft")
+    names = {name for name in jax_fused.__all__ if name not in modules}
+    names |= {f"{x}.{name}" for x in modules for name in getattr(jax_fused, x).__all__}
     table = text_of("docs/api.md").partition("\n## ")[0].partition("|")[2]
     assert set(re.findall(r"`([\w.]+)`", table)) == names

@@ -225,7 +225,7 @@ def test_hopper_compiles_a_single_tile_whose_second_group_is_idle(launches_for):
 
 def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):
     monkeypatch.setitem(TARGETS, "sm_86", dataclasses.replace(TARGETS["sm_86"], shared_memory=999))
-    message = r"gemm needs \d+ bytes of shared memory for x \(264, 16\).* sm_86 has 999"
+    message = r"gemm needs \d+ bytes of shared memory, but sm_86 has 999.* for x \(264, 16\)"
     with pytest.raises(ValueError, match=message):
         launches_for("sm_86", LORA.using("triton"), LORA.inputs("float16"))
 

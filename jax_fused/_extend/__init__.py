@@ -1,0 +1,1 @@
+"""Users' own kernels. `jax_fused.extend` has the public names."""
