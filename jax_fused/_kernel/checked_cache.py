@@ -1,6 +1,7 @@
 """Adds checksums to Triton's own cache, which would serve a truncated cubin as it finds it."""
 
 import hashlib
+import itertools
 import pathlib
 import tempfile
 from collections.abc import Callable, Mapping
@@ -9,19 +10,27 @@ from typing import TypeVar
 import triton
 from triton.runtime.cache import FileCacheManager
 
-from jax_fused._runtime import cache
+from jax_fused._runtime import cache, eviction
 
 Compiled = TypeVar("Compiled")
 Group = Mapping[str, str]  # The path of each file of one kernel, by name.
+
+_KERNELS_BETWEEN_TRIMS = 32  # A trim visits every file.
+_kernels = itertools.count()
 
 
 class _CheckedCache(FileCacheManager):
     """A group that differs from its checksum is a miss, so Triton compiles and stores it again."""
 
+    def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
+        own = f"{cache.own_folder().name}/triton/{key}"  # Where trimming reaches it.
+        super().__init__(key if override or dump else own, override, dump)
+
     def get_group(self, filename: str) -> Group | None:
         try:
             group = super().get_group(filename)
             stored = pathlib.Path(self.cache_dir, f"{filename}.sha256").read_text()
+            eviction.mark_used(self.cache_dir)
             return group if group and stored == _checksum(group) else None
         except (OSError, ValueError):
             return None
@@ -38,6 +47,8 @@ def _checksum(group: Group) -> str:
 
 def with_checked_cache(compile_now: Callable[[], Compiled]) -> Compiled:
     """Triton cannot compile without a folder, so one that it cannot write gives way to another."""
+    if next(_kernels) % _KERNELS_BETWEEN_TRIMS == 0:
+        eviction.trim(cache.own_folder())
     knobs = triton.knobs.cache
     with knobs.scope():
         knobs.manager_class = knobs.manager_class or _CheckedCache

@@ -27,6 +27,7 @@ from triton.runtime import Autotuner, Heuristics, interpreter
 
 from jax_fused._kernel.arguments import DeviceFunction
 from jax_fused._kernel.checked_cache import with_checked_cache
+from jax_fused._kernel.progress import Progress
 from jax_fused._runtime import assemblers
 from jax_fused._runtime.releases import Release, major_minor
 from jax_fused._runtime.targets import Target
@@ -39,9 +40,12 @@ gl.BlockedLayout._modules = [
 
 # The interpreter patches `triton.language` for the whole process, so it excludes compiling.
 _language_lock = threading.RLock()
+_progress = Progress()
 
 
-_TENSOR_MEMORY_COLUMNS = 512  # On sm_100. Past it, Triton compiles a kernel that only traps.
+_TENSOR_MEMORY_COLUMNS = (
+    512  # On sm_100 to sm_110. Past it, Triton compiles a kernel that only traps.
+)
 
 
 @triton.jit
@@ -198,7 +202,7 @@ def compile_kernel(
         gpu = GPUTarget("cuda", target.capability, target.warp_size)
     else:
         gpu = GPUTarget("hip", target.architecture, target.warp_size)
-    with compiling(target):
+    with compiling(target), _progress.compiling(kernel.__name__, target.architecture):
         source = source_type(kernel, signature, constants, promises)
         options = {"enable_fp_fusion": True, **options}
         compiled = with_checked_cache(lambda: triton.compile(source, target=gpu, options=options))

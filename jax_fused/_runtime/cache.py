@@ -9,7 +9,7 @@ import pathlib
 import tempfile
 from collections.abc import Callable
 
-from jax_fused._runtime import releases, sources
+from jax_fused._runtime import eviction, releases, sources
 
 Attributes = dict[str, bytes]
 
@@ -32,7 +32,14 @@ def read_or_make(key: str, make: Callable[[], Attributes]) -> Attributes:
         # Kernels are imported late, so an upgrade may have replaced them under this process.
         if sources.is_as_imported():
             _write(path, attributes)
+    else:
+        eviction.mark_used(path)
     return attributes
+
+
+def own_folder() -> pathlib.Path:
+    """All that we cache is in here, so that trimming it deletes nothing of another library's."""
+    return pathlib.Path(_root(), "jax_fused")
 
 
 def warn_of_unwritable(error: OSError) -> None:
@@ -50,7 +57,7 @@ def _root() -> str:
 def _folder() -> pathlib.Path | None:
     if releases.compiler_variables():  # They may ask for a dump or an override: leave it to Triton.
         return None
-    return pathlib.Path(_root(), "jax_fused", sources.compiler_digest())
+    return own_folder() / sources.compiler_digest()
 
 
 def _read(path: pathlib.Path) -> Attributes | None:

@@ -1,6 +1,7 @@
 """JAX's persistent cache, reproducible lowering, and our own cache of custom calls."""
 
 import json
+import os
 import re
 import shutil
 
@@ -8,7 +9,7 @@ import jax
 import pytest
 
 from catalog import OPS, for_each, total
-from jax_fused._runtime import cache, releases, sources
+from jax_fused._runtime import cache, eviction, releases, sources
 from programs import exported_text, install, outputs_of, python, start_python
 
 PRELUDE = """
@@ -175,6 +176,24 @@ def test_nothing_is_stored_when(make, monkeypatch, tmp_path, hinder):
     assert make.count == 2
 
 
+def test_the_entries_that_were_used_longest_ago_are_deleted(make, tmp_path, monkeypatch):
+    def age_all():
+        for path in tmp_path.rglob("*"):
+            os.utime(path, (path.stat().st_mtime - 10,) * 2)
+
+    files = [tmp_path / "cache" / x for x in ("another/library/x", "jax_fused/triton/hash/x")]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.write_bytes(bytes(300))
+    for key in "abca":
+        age_all()
+        cache.read_or_make(key, make)
+    monkeypatch.setattr(eviction, "LIMIT", 700)  # Two entries.
+    eviction.trim(cache.own_folder())
+    assert [file.parent.exists() for file in files] == [True, False]
+    assert [cache.read_or_make(key, make) and make.count for key in "acb"] == [3, 3, 4]
+
+
 _LOWER = """
     import cached_steps, catalog, warnings
     warnings.simplefilter("always", RuntimeWarning)
@@ -192,7 +211,7 @@ def filled_cache(tmp_path_factory):
 @pytest.mark.integration
 def test_a_truncated_cubin_in_tritons_cache_is_compiled_again(filled_cache):
     folder, digest = filled_cache
-    shutil.rmtree(folder / "jax_fused", ignore_errors=True)
+    shutil.rmtree(folder / "jax_fused" / sources.compiler_digest(), ignore_errors=True)
     cubins = {path: path.read_bytes() for path in folder.rglob("*.cubin")}
     assert cubins
     for path, whole in cubins.items():
@@ -217,3 +236,19 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(filled_cache, tmp_path
     warning, digest = output.splitlines()
     assert warning.startswith(f"jax_fused cannot write to the kernel cache in {folder}")
     assert digest == filled_cache[1]
+
+
+@pytest.mark.integration
+def test_compiling_trims_all_that_we_have_cached(filled_cache, tmp_path):
+    folder = shutil.copytree(filled_cache[0], tmp_path / "cache")
+    before = {path for path in folder.rglob("*") if path.is_file()}
+    assert {path.suffix for path in before} >= {".cubin", ".ptx"}
+    script = _LOWER.replace("CONV", "CONV_STEP")
+    python(script, TRITON_CACHE_DIR=folder, JAX_PLATFORMS="cpu", JAX_FUSED_CACHE_MIB=0)
+    assert [path for path in before if path.exists()] == []
+
+
+def test_a_limit_that_is_no_number_is_named(monkeypatch):
+    monkeypatch.setenv("JAX_FUSED_CACHE_MIB", "2G")
+    with pytest.raises(ValueError, match="JAX_FUSED_CACHE_MIB='2G' must be a whole number"):
+        eviction._limit()
