@@ -15,6 +15,9 @@ from jax_fused._report.text import as_text
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m jax_fused", description=__doc__)
+    parser.add_argument(
+        "--all", action="store_true", help="check every variant and dtype, on every GPU"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--timeout",
@@ -26,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if not 0 < args.timeout < math.inf:
         parser.error(f"--timeout must be a positive number of seconds, but is {args.timeout}.")
-    report = make_report(args.timeout, shows_progress=sys.stderr.isatty())
+    report = make_report(args.timeout, is_all=args.all)
     print(json.dumps(report, indent=1) if args.json else as_text(report))
     return 0 if report["ok"] else 1
 

@@ -26,8 +26,8 @@ class Case:
     kernels: list[str] = dataclasses.field(default_factory=list)  # Known once it is lowered.
 
 
-def cases(implementation: str) -> Iterator[Case]:
-    """A GPU gets every dtype and several tiles along each axis. The interpreter is too slow."""
+def cases(implementation: str, is_all: bool) -> Iterator[Case]:
+    """Each op once, or every variant. The interpreter is too slow for many tiles or dtypes."""
     is_full = implementation == "triton"
     length, width = (200, 136) if is_full else (19, 8)
     generator = np.random.default_rng(0)
@@ -68,8 +68,9 @@ def cases(implementation: str) -> Iterator[Case]:
     ]
     variants = [(None, *op) for op in ops] + _adapter_variants(lora, normal(264))
     variants += _serving_variants(lora, normal)
-    for dtype in LIMITS if is_full else ["float32"]:
-        for variant, op, options, arrays in variants:
+    dtypes = list(LIMITS) if is_full else ["float32"]
+    for dtype in dtypes if is_all else dtypes[:1]:
+        for variant, op, options, arrays in (x for x in variants if is_all or x[0] is None):
             rounded = {name: x.astype(jnp.dtype(dtype)) for name, x in arrays.items()}
             function = functools.partial(op, **options)
             yield Case(op.__name__, variant, dtype, implementation, function, rounded)

@@ -1,5 +1,7 @@
 """Asks the shim what it would do on this host. A finding is a key of the report, and its value."""
 
+import concurrent.futures
+import dataclasses
 import importlib.metadata
 import os
 import platform as host
@@ -24,7 +26,10 @@ from jax_fused._runtime.targets import (
 
 Finding = tuple[str, Any]
 
-_DRIVER_FILES = {"/dev/nvidiactl": "jax_fused[cuda13] or [cuda12]", "/dev/kfd": "jax_fused[rocm]"}
+_DRIVER_FILES = {
+    "/dev/nvidiactl": "jax_fused[cuda13] or [cuda12]",
+    "/dev/kfd": "jax_fused[rocm], [rocm7] or [rocm10]",
+}
 _READY = "ready"
 
 
@@ -39,17 +44,17 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-def findings() -> Iterator[Finding]:
+def findings(is_all: bool) -> Iterator[Finding]:
     with warnings.catch_warnings(record=True) as warned:
         try:
-            yield from _examine_host()
+            yield from _examine_host(is_all)
         except Exception as error:
             yield "faults", f"{type(error).__name__}: {error}"
     for message in dict.fromkeys(str(warning.message) for warning in warned):
         yield "notes", message
 
 
-def _examine_host() -> Iterator[Finding]:
+def _examine_host(is_all: bool) -> Iterator[Finding]:
     yield "step", "starting JAX's backends"
     if chosen := jax.config.values["jax_platforms"]:  # The references are computed on the CPU.
         jax.config.update("jax_platforms", ",".join(dict.fromkeys([*chosen.split(","), "cpu"])))
@@ -62,17 +67,23 @@ def _examine_host() -> Iterator[Finding]:
 
     if platform == "cpu":
         implementation = yield from _without_a_gpu(hides_gpus=bool(chosen))
-        devices = devices[:1]
     else:
         implementation = yield from _with_a_gpu(platform)
-    for case in cases.cases(implementation):
-        for device in devices:
-            title = check_title(case.op, case.variant, case.dtype, str(device))
-            yield "step", f"checking {title}"
-            result = self_check.run(case, device)
-            yield "checks", result
-            if result["fault"]:
-                yield "faults", f"{title}: {result['fault']}"
+    chosen_devices = devices if is_all and platform != "cpu" else devices[:1]
+    yield from _check(list(cases.cases(implementation, is_all)), chosen_devices)
+
+
+def _check(chosen: list[cases.Case], devices: list[jax.Device]) -> Iterator[Finding]:
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:  # Beside the kernels' compilation.
+        references = [threads.submit(self_check.exact_results, case) for case in chosen]
+        for i, (case, reference) in enumerate(zip(chosen, references, strict=True), 1):
+            for device in devices:
+                title = check_title(case.op, case.variant, case.dtype, str(device))
+                yield "step", f"checking {title} ({i} of {len(chosen)})"
+                result = self_check.run(case, device, reference.result)
+                yield "checks", result
+                if result["fault"]:
+                    yield "faults", f"{title}: {result['fault']}"
 
 
 def _describe(device: jax.Device, platform: str) -> dict[str, Any]:
@@ -118,10 +129,12 @@ def _with_a_gpu(platform: str) -> Generator[Finding, None, str]:
         yield "notes", "jax_fused has not been tested on AMD hardware. Trust only the checks above."
     try:
         releases.require_triton(load=True)
-        yield "launcher", launchers.gpu_backend(current_settings(), platform, None).launcher
+        backend = launchers.gpu_backend(current_settings(), platform, None)
     except KernelsUnavailableError as error:
         yield "faults", f"No kernel can run on this GPU: {error}"
         return "xla"
+    yield "launcher", backend.launcher
+    yield "target", dataclasses.asdict(backend.target)
     return "triton"
 
 

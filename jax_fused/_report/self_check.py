@@ -3,6 +3,7 @@
 import logging
 import logging.handlers
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,11 +13,13 @@ import numpy as np
 from jax_fused._report.cases import LIMITS, Case
 from jax_fused._runtime.settings import override_settings
 
+Results = dict[str, np.ndarray]
 
-def run(case: Case, device: jax.Device) -> dict[str, Any]:
+
+def run(case: Case, device: jax.Device, exact: Callable[[], Results]) -> dict[str, Any]:
     limit, error, fault = LIMITS[case.dtype], None, None
     try:
-        errors = _errors(case, device)
+        errors = _errors(_results(case, device), exact())
     except Exception as failure:
         fault = f"{type(failure).__name__}: {failure}"
     else:
@@ -30,28 +33,38 @@ def run(case: Case, device: jax.Device) -> dict[str, Any]:
     }
 
 
-def _errors(case: Case, device: jax.Device) -> dict[str, float]:
+def exact_results(case: Case) -> Results:
+    with jax.enable_x64():
+        wide = {name: x.astype(np.float64) for name, x in case.arrays.items()}
+        on_host = jax.device_put(wide, jax.local_devices(backend="cpu")[0])
+        return jax.device_get(_with_gradients(case, "xla")(on_host))
+
+
+def traced(case: Case, device: jax.Device | None = None) -> Any:
+    with override_settings(poison_outputs=True), jax.default_matmul_precision("highest"):
+        return _with_gradients(case, case.implementation).trace(jax.device_put(case.arrays, device))
+
+
+def _results(case: Case, device: jax.Device) -> Results:
     log, logger = logging.handlers.BufferingHandler(10_000), logging.getLogger("jax_fused")
     logger.setLevel(logging.DEBUG)
     logger.propagate, logger.handlers = False, [log]
     try:
-        with override_settings(poison_outputs=True):
-            actual = _with_gradients(case, case.implementation, case.arrays, device)
+        program = traced(case, device).lower().compile()
+        return jax.device_get(program(jax.device_put(case.arrays, device)))
     finally:
         launched = [record.kernel for record in log.buffer if hasattr(record, "kernel")]
         case.kernels = list(dict.fromkeys(case.kernels + launched))
-    with jax.enable_x64():
-        wide = {name: x.astype(np.float64) for name, x in case.arrays.items()}
-        exact = _with_gradients(case, "xla", wide, jax.local_devices(backend="cpu")[0])
+
+
+def _errors(actual: Results, exact: Results) -> dict[str, float]:
     return {
         name: float(np.linalg.norm(actual[name].astype(np.float64) - x) / np.linalg.norm(x))
         for name, x in exact.items()
     }
 
 
-def _with_gradients(
-    case: Case, implementation: str, arrays: dict[str, np.ndarray], device: jax.Device
-) -> dict[str, np.ndarray]:
+def _with_gradients(case: Case, implementation: str) -> Any:
     def both(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
         outputs, pull_back = jax.vjp(
             lambda x: jax.tree.leaves(case.function(**x, implementation=implementation)), arrays
@@ -61,5 +74,4 @@ def _with_gradients(
         named = dict(zip(("the output", "the state"), outputs, strict=False))
         return named | {f"the gradient of {name}": x for name, x in gradients.items()}
 
-    with jax.default_matmul_precision("highest"):
-        return jax.device_get(jax.jit(both)(jax.device_put(arrays, device)))
+    return jax.jit(both)

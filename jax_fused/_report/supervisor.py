@@ -8,20 +8,23 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from jax_fused._report import findings
+from jax_fused._report.compile_ahead import compile_share
 
 Report = dict[str, Any]
 
+_MOST_HELPERS = 10  # Each takes most of a GiB.
 
-def make_report(timeout: float, *, shows_progress: bool) -> Report:
+
+def make_report(timeout: float, *, is_all: bool) -> Report:
     report: Report = {"ok": False, "versions": findings.versions()}
     report |= {"abi": None, "launchers": {}, "launcher": None}
     report |= {name: [] for name in ("devices", "checks", "notes", "faults")}
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(sender,), daemon=True)
+    worker = context.Process(target=_work, args=(sender, is_all), daemon=True)
     worker.start()
     sender.close()
-    step = "starting Python"
+    step, helpers = "starting Python", []
     try:
         while receiver.poll(timeout):
             key, value = receiver.recv()
@@ -29,8 +32,9 @@ def make_report(timeout: float, *, shows_progress: bool) -> Report:
                 break
             if key == "step":
                 step = value
-                if shows_progress:
-                    print(f"{step} ...", file=sys.stderr)
+                print(f"{step} ...", file=sys.stderr)
+            elif key == "target":
+                helpers = _start_helpers(context, value, is_all)
             elif isinstance(report[key], list):
                 report[key].append(value)
             else:
@@ -43,13 +47,25 @@ def make_report(timeout: float, *, shows_progress: bool) -> Report:
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         report["faults"].append(f"The process died ({cause}) while {step}.")
     finally:
-        worker.kill()
+        for process in (worker, *helpers):
+            process.kill()
     return report | {"ok": not report["faults"]}
 
 
-def _work(sender: Connection) -> None:
+def _start_helpers(context: Any, target: dict[str, Any], is_all: bool) -> list[Any]:
+    count = min(len(os.sched_getaffinity(0)) - 1, _MOST_HELPERS)
+    helpers = [
+        context.Process(target=compile_share, args=(target, is_all, i, count), daemon=True)
+        for i in range(count)
+    ]
+    for helper in helpers:
+        helper.start()
+    return helpers
+
+
+def _work(sender: Connection, is_all: bool) -> None:
     os.dup2(2, 1)  # A driver may print, and the JSON must stand alone.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The GPU may be in use.
-    for finding in findings.findings():
+    for finding in findings.findings(is_all):
         sender.send(finding)
     sender.send(("done", None))

@@ -10,11 +10,12 @@ import jax
 import pytest
 
 from catalog import OPS
-from jax_fused._report import findings
+from jax_fused._report import cases, findings
 from jax_fused._report.text import as_text
+from jax_fused._runtime.releases import compiler_variables
 from pretended_gpus import variables_for
 from programs import install, python
-from stand_ins import ROCM
+from stand_ins import CUDA, ROCM
 
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 CHECKED = [op.public.__name__ for op in OPS] + ["dora_matmul"] + 3 * ["lora_matmul"]
@@ -33,12 +34,12 @@ def report_of(package, *arguments, **variables):
 
 @pytest.mark.gpu
 @pytest.mark.longest
-def test_on_a_gpu_every_kernel_is_checked_in_every_dtype(tmp_path):
+def test_on_a_gpu_each_op_is_checked_once(tmp_path):
     report = report_of(install(tmp_path))
     assert (report["faults"], report["abi"]["verdict"]) == ([], "ready")
     assert report["launcher"] == os.environ.get("JAX_FUSED_LAUNCHER", "native")
     assert report["devices"][0]["processors"] == jax.devices()[0].core_count
-    assert len(report["checks"]) == 3 * len(CHECKED) * jax.local_device_count()
+    assert [x["op"] for x in report["checks"]] == list(dict.fromkeys(CHECKED))
     assert all(x["kernels"] and 0 < x["error"] < x["limit"] for x in report["checks"])
 
 
@@ -49,7 +50,7 @@ def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
         "p, p_kept, values",
         "p, 2 * p_kept, values",
     )
-    report = report_of(install(tmp_path, mistake), **ON_THE_CPU)
+    report = report_of(install(tmp_path, mistake), "--all", **ON_THE_CPU)
     assert (report["versions"]["jax"], report["abi"]["verdict"]) == (jax.__version__, "ready")
     assert [x["op"] for x in report["checks"]] == CHECKED
     assert [bool(x["fault"]) for x in report["checks"]] == [True] + [False] * (len(CHECKED) - 1)
@@ -97,14 +98,40 @@ def test_what_the_owner_of_an_amd_card_sees(warp_size, launcher):
         from jax_fused._report import cases, findings
         pretended_gpus.pretend()
         sys.modules["jax_triton"] = None
-        cases.cases = lambda implementation: []  # The stand-in computes nothing.
-        print(json.dumps(dict(findings.findings())))"""
+        cases.cases = lambda *_: []  # The stand-in computes nothing.
+        print(json.dumps(dict(findings.findings(False))))"""
     found = json.loads(python(script, **variables_for(replace(ROCM, warp_size=warp_size))))
     expected = {"architecture": "gfx942", "driver": "7.1", "processors": 12}
     assert found["devices"].items() >= expected.items()
     assert "not been tested on AMD hardware" in found["notes"]
     assert found.get("launcher") == launcher
     assert ("warps of 64 threads" in found.get("faults", "")) == (launcher is None)
+
+
+def test_all_adds_every_variant_and_dtype_to_each_op_once():
+    default, every = ([(x.op, x.dtype) for x in cases.cases("triton", a)] for a in (False, True))
+    assert default == [(op, "bfloat16") for op in dict.fromkeys(CHECKED)]
+    assert every == [(op, x) for x in ("bfloat16", "float16", "float32") for op in CHECKED]
+
+
+@pytest.mark.integration
+def test_helpers_compile_the_kernels_that_the_check_will_look_for(tmp_path):
+    compile_ahead = """
+        import dataclasses
+        from jax_fused._report import compile_ahead
+        from jax_fused._runtime.targets import TARGETS
+        target = dataclasses.replace(TARGETS["sm_90"], sms=10, cuda_driver=12)
+        compile_ahead.compile_share(dataclasses.asdict(target), False, 3, 99)"""
+    check = """
+        import pretended_gpus
+        from jax_fused._report import cases, self_check
+        pretended_gpus.pretend()
+        for case in list(cases.cases("triton", False))[4:6]:
+            self_check.traced(case).lower(lowering_platforms=("cuda",))
+            print("jax_fused._kernel.compiler" in sys.modules)"""
+    python(compile_ahead, TRITON_CACHE_DIR=tmp_path)
+    compiled = python(check, TRITON_CACHE_DIR=tmp_path, **variables_for(CUDA)).split()
+    assert compiled == [str(bool(compiler_variables())), "True"]
 
 
 def test_a_gpu_that_jax_does_not_see_is_a_fault(monkeypatch, tmp_path):
