@@ -46,7 +46,7 @@ void CheckCompatible(const Stamp& stamp, const DeviceInfo& device) {
     throw Error(Error::kIncompatible, "it was compiled for ", stamp.platform, " ",
                 stamp.architecture, ", but this device is ", device.platform, " ",
                 device.architecture, ". Compile it on this device, or export it with target=\"",
-                device.architecture, "\".");
+                device.architecture, "\". If there is no such target, use implementation=\"xla\".");
   }
   (device.platform == "cuda" ? CheckCubin : CheckCodeObject)(stamp, device);
   if (stamp.warp_size != device.warp_size) {

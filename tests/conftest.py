@@ -70,6 +70,8 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if "sm_110" in item.name and releases.major_minor(releases.triton_version()) < (3, 7):
+        pytest.skip("this Triton has no ptxas for sm_110")
 
 
 def pytest_runtest_teardown():

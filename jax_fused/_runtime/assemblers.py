@@ -17,8 +17,14 @@ from typing import NamedTuple
 from jax_fused._runtime.releases import Release, dotted, major_minor, triton_folder
 from jax_fused._runtime.targets import KernelsUnavailableError, Target
 
-_OLDEST = (12, 8)  # The first that knows all our targets, and the oldest that Triton ships.
-_OLDEST_FOR_WGMMA = (12, 9)  # 12.8 may build a matrix descriptor from a register that it never set.
+_OLDEST = (12, 8)  # The oldest that Triton ships.
+_OLDEST_FOR = {
+    "sm_90": (12, 9),  # 12.8 may build a matrix descriptor from a register that it never set.
+    # The first releases that know these.
+    "sm_103": (12, 9),
+    "sm_110": (13, 0),
+    "sm_121": (12, 9),
+}
 _OLDEST_DRIVER = 12
 
 
@@ -49,7 +55,7 @@ def for_driver(target: Target) -> Assembler:
     raise KernelsUnavailableError(
         f"this driver is for CUDA {target.cuda_driver}, but no ptxas from "
         f"{dotted(_oldest_for(target))} to {target.cuda_driver}.x was found. Update the driver, or "
-        "run: pip install --upgrade nvidia-cuda-nvcc-cu12"
+        f"run: pip install --upgrade nvidia-cuda-nvcc{'-cu12' * (target.cuda_driver == 12)}"
     )
 
 
@@ -58,13 +64,13 @@ def require_sound(assembler: Assembler, target: Target) -> Assembler:
         raise KernelsUnavailableError(
             f"{assembler.path} is ptxas {dotted(assembler.release)}, but right code for "
             f"{target.architecture} needs {dotted(_oldest_for(target))} or later. Name a later one "
-            "in TRITON_PTXAS_PATH, or unset that."
+            "in TRITON_PTXAS_PATH and TRITON_PTXAS_BLACKWELL_PATH, or unset those."
         )
     return assembler
 
 
 def _oldest_for(target: Target) -> Release:
-    return _OLDEST_FOR_WGMMA if target.architecture == "sm_90" else _OLDEST
+    return _OLDEST_FOR.get(target.architecture, _OLDEST)
 
 
 def _fits(assembler: Assembler, target: Target) -> bool:

@@ -43,10 +43,14 @@ TARGETS = {
     for target in (
         Target("sm_80", "cuda", 32, 163 * KIB, 108),  # A100
         Target("sm_86", "cuda", 32, 99 * KIB, 84),  # A40
+        Target("sm_87", "cuda", 32, 163 * KIB, 16),  # Jetson AGX Orin
         Target("sm_89", "cuda", 32, 99 * KIB, 142),  # L40S
         Target("sm_90", "cuda", 32, 227 * KIB, 132),  # H100 SXM, H200
         Target("sm_100", "cuda", 32, 227 * KIB, 148),  # B200
+        Target("sm_103", "cuda", 32, 227 * KIB, 148),  # B300
+        Target("sm_110", "cuda", 32, 227 * KIB, 20),  # Jetson AGX Thor
         Target("sm_120", "cuda", 32, 99 * KIB, 170),  # RTX 5090
+        Target("sm_121", "cuda", 32, 99 * KIB, 48),  # DGX Spark
         Target("gfx90a", "rocm", 64, 64 * KIB, 110, clock_tick_ns=40),  # Half an MI250X
         Target("gfx942", "rocm", 64, 64 * KIB, 304, clock_tick_ns=10),  # MI300X
         Target("gfx950", "rocm", 64, 160 * KIB, 256, clock_tick_ns=10),  # MI355X

@@ -264,7 +264,8 @@ def test_another_architecture_is_refused(host, binary, device):
         FAILED_PRECONDITION,
         f"jax_fused: cannot run kernel: it was compiled for {host.platform} {binary}, but this "
         f"device is {host.platform} {device}. Compile it on this device, or export it with "
-        f'target="{device}".',
+        f'target="{device}". '
+        'If there is no such target, use implementation="xla".',
     )
 
 
