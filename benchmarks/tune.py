@@ -16,10 +16,11 @@ import jax
 import jax_fused
 from harness import workers
 from harness.case import normal
-from harness.measure import checked_error, device_milliseconds
+from harness.measure import checked_error
 from harness.passes import both, forward
 from harness.suite import Row, markdown
 from jax_fused._kernel.kernel import Overrides
+from jax_fused._tune.timing import device_milliseconds
 from studies import Study, all_studies
 
 HEADER = "| Study | Changes | Time, ms |\n|---|---|--:|"

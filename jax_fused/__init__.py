@@ -15,6 +15,7 @@ from jax_fused._runtime.export import export
 from jax_fused._runtime.handler import register
 from jax_fused._runtime.settings import check_bounds, compile_for, use_launcher
 from jax_fused._runtime.tracing import trace_programs
+from jax_fused._tune.api import tune
 
 __all__ = [
     "QuantizedWeight",
@@ -44,5 +45,6 @@ __all__ = [
     "ssd_step",
     "to_balanced_order",
     "trace_programs",
+    "tune",
     "use_launcher",
 ]

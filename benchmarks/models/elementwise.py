@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from harness.case import normal
-from harness.measure import copy_bytes_per_microsecond, device_milliseconds
+from harness.measure import copy_bytes_per_microsecond
 from harness.suite import Row, Suite, each, table
+from jax_fused._tune.timing import device_milliseconds
 from models.cases import llama_architecture
 
 HEADER = """\

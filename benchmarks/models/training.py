@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from harness.measure import bytes_on_a_device, kernel_milliseconds, median_milliseconds
+from harness.measure import bytes_on_a_device, kernel_milliseconds
 from harness.passes import UNTIMED, widened
 from harness.suite import Row, Suite, each, markdown, table
+from jax_fused._tune.timing import median_milliseconds
 from models import cases
 
 HEADER = """\

@@ -12,9 +12,10 @@ import jax
 import jax_fused
 from harness import workers
 from harness.case import Arrays, Case, normal
-from harness.measure import checked_error, device_milliseconds
+from harness.measure import checked_error
 from harness.passes import both, compiled_reference, forward, widened
 from harness.suite import Row, Suite, markdown, table
+from jax_fused._tune.timing import device_milliseconds
 from ops.adapter_cases import KINDS, adapter_case
 
 HEADER = """\

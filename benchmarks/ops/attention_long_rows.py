@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from harness.case import in_float16, normal
-from harness.measure import median_milliseconds
 from harness.passes import both
 from harness.suite import Row, Suite, each, table
+from jax_fused._tune.timing import median_milliseconds
 from ops.attention_cases import attention_case, check_last_queries
 
 HEADER = """\

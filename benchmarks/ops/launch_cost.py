@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 import jax_fused
-from harness.measure import checked_error, median_milliseconds
+from harness.measure import checked_error
 from harness.suite import Row, Suite, each, table
 from jax_fused._device.addressing import load, store
 from jax_fused._device.view import View
@@ -19,6 +19,7 @@ from jax_fused._kernel.launch import launch, like
 from jax_fused._runtime.launchers import gpu_backend
 from jax_fused._runtime.settings import current_settings
 from jax_fused._runtime.targets import PLATFORMS, local_gpus
+from jax_fused._tune.timing import median_milliseconds
 
 CHAIN = 200
 LAUNCHERS = ("native", "jax-triton")

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from harness.case import Case
-from harness.measure import checked_error, median_milliseconds
+from harness.measure import checked_error
 from harness.passes import both, compiled_reference, forward, widened
 from harness.suite import Row, Suite, each, table
+from jax_fused._tune.timing import median_milliseconds
 from ops import cases
 
 

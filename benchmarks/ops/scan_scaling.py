@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from harness.case import Case, packed_ids
-from harness.measure import checked_error, median_milliseconds
+from harness.measure import checked_error
 from harness.passes import UNTIMED, both, forward
 from harness.suite import Row, Suite, each, table
+from jax_fused._tune.timing import median_milliseconds
 from ops import scan_cases
 
 HEADER = """\

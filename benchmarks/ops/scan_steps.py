@@ -7,8 +7,9 @@ from typing import Any
 import jax
 
 from harness.case import Arrays, Case
-from harness.measure import checked_error, median_milliseconds
+from harness.measure import checked_error
 from harness.suite import Row, Suite, each, table
+from jax_fused._tune.timing import median_milliseconds
 from ops import scan_cases
 
 HEADER = """\

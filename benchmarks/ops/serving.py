@@ -6,9 +6,10 @@ from typing import Any
 import jax
 
 from harness.case import Case
-from harness.measure import checked_error, copy_bytes_per_microsecond, device_milliseconds
+from harness.measure import checked_error, copy_bytes_per_microsecond
 from harness.passes import compiled_reference, forward, widened
 from harness.suite import Row, Suite, each, table
+from jax_fused._tune.timing import device_milliseconds
 from ops import serving_cases
 
 HEADER = """\

@@ -1,6 +1,7 @@
 """Which parts of a shard's matmul are kernels. All are, if a kernel was asked for.
 
-The times are an H200's, in microseconds. The adapters' benchmark checks the choices.
+The times are an H200's, in microseconds. The adapters' benchmark checks the choices, and `tune`
+replaces them with measurements.
 """
 
 import dataclasses
@@ -79,7 +80,11 @@ def widens_base(backend: Backend, arrays: Arrays) -> bool:
 
 
 def runs_despite(backend: Backend, part: str, reason: str | None) -> bool:
-    if reason and backend.may_use_xla:
+    if not backend.may_use_xla:
+        return True
+    if tuned := backend.changes_to(f"{part} by a kernel", [{"runs": bool(reason)}]):
+        reason = None if tuned["runs"] else "it was faster when tuned"
+    if reason:
         log_choice(f"an adapter's {part}", "xla", reason)
         return False
     return True

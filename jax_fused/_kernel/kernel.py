@@ -59,9 +59,8 @@ class Kernel(Generic[ConfigType]):
         return self.source.partition(":")[2]
 
     def config(self, backend: Backend, *problem: Any) -> ConfigType:
-        """The heuristic's choice, with any fields that `override` has set."""
-        overrides = backend.settings.config_overrides
-        fields = {field: value for name, field, value in overrides if name == self.name}
+        """The heuristic's choice, with any fields that `override` or `tune` has set."""
+        fields = backend.changes_to(self.name, self.candidates)
         return dataclasses.replace(self.heuristic(backend, *problem), **fields)
 
     def override(self, **fields: Any) -> contextlib.AbstractContextManager[None]:

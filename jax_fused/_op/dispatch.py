@@ -18,7 +18,9 @@ Implementation = Literal["triton", "xla", "interpret"]
 
 _logger = logging.getLogger("jax_fused")
 # The interpreter runs sm_80's portable tiles, and splits work as for a Hopper GPU.
-_INTERPRETED_TARGET = dataclasses.replace(TARGETS["sm_80"], sms=TARGETS["sm_90"].sms)
+_INTERPRETED_TARGET = dataclasses.replace(
+    TARGETS["sm_80"], sms=TARGETS["sm_90"].sms, device_kind="interpreter"
+)
 
 
 @dataclasses.dataclass(frozen=True)

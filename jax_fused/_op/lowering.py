@@ -21,10 +21,11 @@ def lower(primitive: Primitive, platform: str | None, context: Any, *values: Any
     context, types = context.replace(avals_in=plain), named(rule.operands, plain)
     backend = choose(op.definition.name, op.request, platform, types)
     has_auto_axes = auto.has_auto_axes(context, explicit.mesh_of(types))
-    if backend and has_auto_axes and backend.settings.traces:
+    if backend and has_auto_axes and (backend.settings.traces or backend.settings.recorder):
         raise NotImplementedError(
-            f"trace_programs cannot follow {op.definition.name} under Auto mesh axes. Use Explicit "
-            "axes, as jax.make_mesh does by default, or shard_map."
+            f"{'trace_programs' if backend.settings.traces else 'tune'} cannot follow "
+            f"{op.definition.name} under Auto mesh axes. Use Explicit axes, as jax.make_mesh does "
+            "by default, or shard_map."
         )
 
     function: Callable[[Arrays], Arrays]

@@ -73,6 +73,29 @@ class Op:
 
     def function(self, backend: Backend | None) -> Callable[[Arrays], Arrays]:
         """The op by its kernel, for one shard, or with None by its reference."""
+        if backend is None or not (backend.settings.tuning_file or backend.settings.recorder):
+            return self.untuned(backend)
+
+        def tuned(arrays: Arrays) -> Arrays:
+            call, settings = self._described(backend, arrays), backend.settings
+            if settings.recorder:
+                settings.recorder(call, self, backend, arrays)
+            file = settings.tuning_file
+            changes = file.changes(backend.target, call) if file else {}
+            return self.untuned(backend.with_changes(changes))(arrays)
+
+        return tuned
+
+    def _described(self, backend: Backend, arrays: Arrays) -> str:
+        """All that decides a call's kernels, in the same words in every process."""
+        given = (f"{x.name}: {_type(arrays[x.name])}" for x in self.rule.operands)
+        results = ", ".join(result.name for result in self.rule.results)
+        vmaps = "".join(f", under a vmap that shares {sorted(x)}" for x in self.vmaps)
+        way = "by default" if backend.may_use_xla else "by kernels"
+        return f"{self.definition.name}({', '.join(given)}) -> {results}{vmaps}, {way}, {self!r}"
+
+    def untuned(self, backend: Backend | None) -> Callable[[Arrays], Arrays]:
+        """As `function`, with only the changes that `backend` has already."""
         wanted = [result.name for result in self.rule.results]
         if backend is not None:
             weights = frozenset(x.name for x in self.rule.operands if x.is_weight)
@@ -123,3 +146,7 @@ class Op:
         for level, shared in enumerate(self.vmaps):
             rules.append(rules[-1].widened(string.ascii_uppercase[level], shared))
         return rules
+
+
+def _type(array: jax.Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import jax
 
 from jax_fused._runtime.releases import jax_triton_takes_gluon
 from jax_fused._runtime.targets import TMA_MULTIPLE, Target, named_target
+from jax_fused._runtime.tuning import Changes, TuningFile
 
 Launcher = Literal["native", "jax-triton"]
 
@@ -26,6 +27,8 @@ class Settings:
     # From `Kernel.override`: a kernel's name, a field of its config, and that field's value.
     config_overrides: tuple[tuple[str, str, Any], ...] = ()
     backend: "Backend | None" = None  # Inside the kernel of a user's op, what that op chose.
+    tuning_file: TuningFile | None = None
+    recorder: Callable[..., None] | None = None  # Inside `tune`, it is shown each call of an op.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,22 @@ class Backend:
     launcher: Launcher | Literal["interpreter", "callback"] = "native"
     may_use_xla: bool = False  # No kernel was asked for, so an op's table decides for each shard.
     weights: frozenset[str] = frozenset()  # The op's operands that a scan over layers would stack.
+    tuned: tuple[tuple[str, str, Any], ...] = ()  # For this call, in the form of the overrides.
+    offers: dict | None = dataclasses.field(default=None, compare=False, repr=False)  # For `tune`.
+
+    def with_changes(self, changes: Changes) -> "Backend":
+        fields = ((name, *field) for name, own in changes.items() for field in own.items())
+        return dataclasses.replace(self, tuned=tuple(fields))
+
+    def changes_to(self, name: str, candidates: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """To a heuristic's choice: the explicit ones, or else the tuned ones."""
+        explicit, tuned = (
+            {field: value for own, field, value in source if own == name}
+            for source in (self.settings.config_overrides, self.tuned)
+        )
+        if self.offers is not None and not explicit:
+            self.offers.setdefault(name, candidates)
+        return explicit or tuned
 
     @property
     def is_nvidia(self) -> bool:
@@ -70,6 +89,7 @@ _context = jax.make_user_context(
     Settings(
         launcher=_variable("JAX_FUSED_LAUNCHER", *get_args(Launcher)),
         checks_bounds=_variable("JAX_FUSED_CHECK_BOUNDS", "0", "1") == "1",
+        tuning_file=TuningFile.read(),
     )
 )
 
@@ -82,6 +102,11 @@ def current_settings() -> Settings:
 def override_settings(**changes: Any) -> Iterator[None]:
     with _context(dataclasses.replace(current_settings(), **changes)):
         yield
+
+
+def use_tuning_file(file: TuningFile | None) -> None:
+    """For the whole process, from now on."""
+    _context.set_global(dataclasses.replace(_context.get_global(), tuning_file=file))
 
 
 def compile_for(target: str) -> contextlib.AbstractContextManager[None]:

@@ -36,7 +36,11 @@ def is_as_imported() -> bool:
 
 def package_digest() -> str:
     """Covers all of the package, heuristics included, and the toolchain."""
-    return _digest([toolchain(), _modules_digest(("jax_fused.",))])
+    return _digest([toolchain(), source_digest()])
+
+
+def source_digest() -> str:
+    return _modules_digest(("jax_fused.",))
 
 
 def compiler_digest() -> str:

@@ -22,6 +22,7 @@ class Target:
     sms: int  # SMs, or AMD's compute units. They guide heuristics, but any count is safe.
     clock_tick_ns: int = 1  # Of the clock that tracing reads.
     cuda_driver: int | None = None  # Its major release, if the target is this host's GPU.
+    device_kind: str | None = None  # Likewise. Only a target that has one is tuned.
 
     @property
     def capability(self) -> int:
@@ -89,7 +90,8 @@ def local_target(platform: str) -> Target:
             f"there are no kernels for {names[0]}. Use one of {', '.join(TARGETS)}, "
             'or implementation="xla".'
         )
-    return dataclasses.replace(TARGETS[names[0]], sms=min(x.core_count for x in devices))
+    sms, kind = min((x.core_count, x.device_kind) for x in devices)
+    return dataclasses.replace(TARGETS[names[0]], sms=sms, device_kind=kind)
 
 
 def architecture_of(device: jax.Device, platform: str) -> str:

@@ -51,11 +51,11 @@ def trace_programs(path: str | os.PathLike[str]) -> Iterator[None]:
     if not _one_trace.acquire(blocking=False):
         raise RuntimeError("trace_programs is already open in this process. Close that one first.")
     try:
-        _wait_for_devices()  # A block that raised may have left launches behind.
+        wait_for_devices()  # A block that raised may have left launches behind.
         launches = _launches = collections.defaultdict(list)
         with override_settings(traces=True):
             yield
-        _wait_for_devices()
+        wait_for_devices()
     finally:
         _launches = None
         _one_trace.release()
@@ -65,7 +65,7 @@ def trace_programs(path: str | os.PathLike[str]) -> Iterator[None]:
         warnings.warn(f"{path} is empty: no kernel was traced in the block.", stacklevel=3)
 
 
-def _wait_for_devices() -> None:
+def wait_for_devices() -> None:
     """A GPU runs its work in order. A CPU does not, so only its results can be waited for."""
     with jax.set_mesh(None):
         jax.block_until_ready([jax.device_put(0, device) + 0 for device in jax.local_devices()])

@@ -121,6 +121,7 @@ def test_helpers_compile_the_kernels_that_the_check_will_look_for(tmp_path):
         from jax_fused._report import compile_ahead
         from jax_fused._runtime.targets import TARGETS
         target = dataclasses.replace(TARGETS["sm_90"], sms=10, cuda_driver=12)
+        target = dataclasses.replace(target, device_kind="stand-in")
         compile_ahead.compile_share(dataclasses.asdict(target), False, 3, 99)"""
     check = """
         import pretended_gpus
