@@ -82,7 +82,7 @@ def test_each_kernel_of_a_training_step_is_tuned_once_for_all_layers(clock):
     def model(x, **weights):
         return conv(x=conv(x=x, **weights), **weights)
 
-    reports = jax_fused.tune(jax.jit(with_gradients(model)), accuracy.conv_inputs(1, 4, 2, 2))
+    reports = jax_fused.tune(jax.jit(with_gradients(model)), accuracy.conv_inputs(1, 9, 2, 2))
     changed = [configs.FORWARD, configs.BACKWARD_WEIGHTS, configs.BACKWARD_INPUTS]
     assert sorted(x for report in reports for x in report["changes"]) == sorted(
         kernel.name for kernel in changed
