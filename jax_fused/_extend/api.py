@@ -1,5 +1,6 @@
 """`triton_call`: matches its arguments to a kernel's parameters, as jax-triton does."""
 
+import collections
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -36,11 +37,11 @@ def triton_call(
     *args: Any,
     kernel: Any,
     out_shape: Any = None,
-    grid: Grid | Callable[[dict[str, Any]], Grid],
+    grid: Grid | Callable[[Mapping[str, Any]], Grid],
     out_type: Any = None,
     name: str = "",
     input_output_aliases: Mapping[int, int] | None = None,
-    zeroed_outputs: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]] = (),
+    zeroed_outputs: Sequence[int] | Callable[[Mapping[str, Any]], Sequence[int]] = (),
     backend_options: Mapping[str, Any] | None = None,
     implementation: Literal["triton", "interpret"] | None = None,
     **kwargs: Any,
@@ -83,8 +84,6 @@ def triton_call(
     name, parameters = name or function.__name__, {x.name: x for x in function.params}
     given = function.signature.bind_partial(*args, **_taken(kwargs, parameters)).arguments
     options = _options(kwargs, backend_options or {}, compat.OPTION_NAMES)
-    if kwargs and not callable(grid) and not callable(zeroed_outputs):
-        raise TypeError(f"{', '.join(kwargs)}: neither a parameter of {name} nor a Triton option.")
     outputs, structure = jax.tree.flatten(out_type if out_shape is None else out_shape)
     results = [type_of(f"output {i}", x) for i, x in enumerate(outputs)]
 
@@ -104,8 +103,11 @@ def triton_call(
         given |= _taken(added, parameters)
         options |= added
     given = defaults | given
-    named = kwargs | options | buffers.as_types(given)
+    named = _Watched(kwargs | options | buffers.as_types(given))
+    sizes = _sizes(grid(named) if callable(grid) else grid)
     buffers.zero(zeroed_outputs(named) if callable(zeroed_outputs) else zeroed_outputs)
+    if unused := ", ".join(x for x in kwargs if x not in named.read):
+        raise TypeError(f"{unused}: no parameter of {name}, no Triton option, and unread by grid.")
 
     arguments = {k: as_argument(x, given[k], buffers.pointer) for k, x in parameters.items()}
     call = Call(
@@ -116,13 +118,25 @@ def triton_call(
         tuple(type_of("an input", x) for x in buffers.operands),
         tuple(buffers.results),
         tuple(buffers.aliases.items()),
-        _sizes(grid(named) if callable(grid) else grid),
+        sizes,
         tuple(sorted(options.items())),
     )
     found = primitive.bind(call, make_request(name, implementation, None), buffers.operands)
     for ref, result in buffers.refs:
         ref[...] = found[result]
     return jax.tree.unflatten(structure, found[: len(outputs)])
+
+
+class _Watched(collections.UserDict):
+    """Notes what is read, so that a keyword for the grid alone can be told from a misspelt one."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        super().__init__(entries)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
 
 
 def _taken(values: dict[str, Any], names: Any) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def _lower(platform: str | None, context: Any, *values: Any, call: Call, request
 
 
 def _backend(call: Call, request: Request, platform: str | None) -> Backend:
-    if request.settings.backend is not None:
+    if request.settings.backend is not None and request.implementation is None:
         backend = request.settings.backend
     else:
         try:

@@ -268,8 +268,9 @@ class TensorDescriptor:
     [
         ({"kernel": print}, TypeError, "must be a triton.jit or gluon.jit function"),
         ({"kernel": kernels.gluon_axpy}, NotImplementedError, "Gluon kernel, which Triton cannot"),
-        ({"kernel": kernels.combine}, TypeError, "x, y, n, a: neither a parameter"),
-        ({"BLOK": 8}, TypeError, "BLOK: neither a parameter of axpy nor a Triton option"),
+        ({"kernel": kernels.combine}, TypeError, "combine needs a value for activation, dtype"),
+        ({"BLOK": 8}, TypeError, "BLOK: no parameter of axpy, no Triton option"),
+        ({"BLOK": 8, "rows": 3, "grid": lambda x: x["rows"]}, TypeError, "^BLOK: no parameter"),
         ({"BLOCK": X}, TypeError, "BLOCK is a constexpr, but got an array"),
         ({"out_type": X}, TypeError, "one of out_shape and out_type"),
         ({"out_shape": [X, X]}, TypeError, r"no argument for \['out'\], but there are 2 outputs"),
