@@ -121,7 +121,7 @@ class Cuda final : public Driver {
       list[count++] = {cuda::kClusterSchedulingPolicy, {cuda::kSpread}};
     }
     if (shape.attributes.is_cooperative) list[count++] = {cuda::kCooperative, {1}};
-    if (shape.attributes.overlaps_previous) list[count++] = {cuda::kProgrammaticSerialization, {1}};
+    if (shape.attributes.uses_pdl) list[count++] = {cuda::kProgrammaticSerialization, {1}};
     const cuda::LaunchConfig config{{shape.ctas[0], shape.ctas[1], shape.ctas[2]},
                                     {shape.threads, 1, 1},
                                     shape.shared_bytes,

@@ -112,7 +112,7 @@ void ReadGrid(Reader& reader, uint64_t version, Plan& plan) {
     const uint32_t most = std::min(kMaxCluster, kMaxPrograms / plan.programs[0]);
     plan.attributes.cluster = reader.Between("the cluster's size", 1, most);
     plan.attributes.is_cooperative = reader.Between("the cooperative flag", 0, 1);
-    plan.attributes.overlaps_previous = reader.Between("the overlap flag", 0, 1);
+    plan.attributes.uses_pdl = reader.Between("the overlap flag", 0, 1);
   }
   if (plan.stamp.platform != "rocm") return;
   if (uint64_t{plan.programs[0]} * plan.threads > kMax32) {

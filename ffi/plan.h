@@ -46,9 +46,9 @@ using Parameter = std::variant<Pointer, Scalar, TensorMap>;
 struct LaunchAttributes {
   uint32_t cluster = 1;  // CTAs in each program.
   bool is_cooperative = false;
-  bool overlaps_previous = false;  // Programmatic dependent launch.
+  bool uses_pdl = false;  // Programmatic dependent launch.
 
-  bool any() const { return cluster != 1 || is_cooperative || overlaps_previous; }
+  bool any() const { return cluster != 1 || is_cooperative || uses_pdl; }
 };
 
 struct Plan {

@@ -7,14 +7,8 @@ from typing import Any
 import numpy as np
 
 from jax_fused._extend.buffers import Slot
-from jax_fused._extend.call import (
-    TRITON_TYPES,
-    Argument,
-    Constant,
-    Pointer,
-    Scalar,
-    map_leaves,
-)
+from jax_fused._extend.call import Argument, Constant, Pointer, Scalar, map_leaves
+from jax_fused._kernel.arguments import TRITON_TYPES
 
 _DTYPES = {triton_type: np.dtype(name) for name, triton_type in TRITON_TYPES.items()}
 

@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused._extend.call import (
-    TRITON_TYPES,
-    Pointer,
-    map_leaves,
-)
+from jax_fused._extend.call import Pointer, map_leaves
+from jax_fused._kernel.arguments import TRITON_TYPES
 
 
 def type_of(name: str, value: Any) -> jax.ShapeDtypeStruct:

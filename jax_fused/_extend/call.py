@@ -1,23 +1,12 @@
 """One launch of a user's kernel, with nothing left open but the target."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-
-TRITON_TYPES = {
-    "bool": "u1",
-    **{f"{name}{n}": f"{name[0]}{n}" for name in ("int", "uint") for n in (8, 16, 32, 64)},
-    **{f"float{n}": f"fp{n}" for n in (16, 32, 64)},
-    "bfloat16": "bf16",
-    "float8_e4m3fn": "fp8e4nv",
-    "float8_e4m3fnuz": "fp8e4b8",
-    "float8_e5m2": "fp8e5",
-    "float8_e5m2fnuz": "fp8e5b16",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +60,7 @@ class Call:
     def elements(self) -> int:
         return math.prod(vmap.size for vmap in self.vmaps)
 
-    @property
+    @functools.cached_property
     def buffers(self) -> list[jax.ShapeDtypeStruct]:
         """The operands and then the results, with the axes of the vmaps that map them."""
         return [
@@ -88,14 +77,10 @@ class Call:
         return strides[::-1]
 
 
-def leaves(argument: Any) -> Iterator[Any]:
-    if isinstance(argument, tuple):
-        for item in argument:
-            yield from leaves(item)
-    else:
-        yield argument
-
-
-def map_leaves(function: Any, argument: Any) -> Any:
+def _is_leaf(argument: Any) -> bool:
     """Only tuples are containers, as in Triton. None is a leaf."""
-    return jax.tree.map(function, argument, is_leaf=lambda x: not isinstance(x, tuple))
+    return not isinstance(argument, tuple)
+
+
+leaves = functools.partial(jax.tree.leaves, is_leaf=_is_leaf)
+map_leaves = functools.partial(jax.tree.map, is_leaf=_is_leaf)

@@ -5,9 +5,10 @@ from typing import Any
 
 import triton
 
-from jax_fused._extend.call import TRITON_TYPES, Call, Pointer
+from jax_fused._extend.call import Call, Pointer
 from jax_fused._extend.entry import MOST_ALONG_YZ, Entry
 from jax_fused._kernel import compat
+from jax_fused._kernel.arguments import TRITON_TYPES
 from jax_fused._kernel.compiler import bare_plan, check_shared_memory
 from jax_fused._runtime import plan
 from jax_fused._runtime.settings import Backend
@@ -50,9 +51,7 @@ def _check_limits(entry: Entry, options: dict[str, Any], target: Target) -> None
         raise ValueError(f"{name} has more than {_MOST_PARAMETERS} run-time arguments.")
     if cluster > _LARGEST_CLUSTER:
         raise NotImplementedError(f"num_ctas={cluster} is not supported. Use {_LARGEST_CLUSTER}.")
-    most = (2**31 - 1) // cluster
-    if target.platform == "rocm":  # HIP counts the grid in threads.
-        most = (2**32 - 1) // (options.get("num_warps", 4) * target.warp_size)
+    most = target.most_programs(options.get("num_warps", 4), on_cuda=(2**31 - 1) // cluster)
     if entry.grid[0] > most or max(entry.grid[1:]) > MOST_ALONG_YZ:
         raise ValueError(
             f"{name} has the grid {entry.grid}, but {target.architecture} allows "

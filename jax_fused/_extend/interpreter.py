@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_fused._extend.call import TRITON_TYPES, Call, Pointer, Scalar
+from jax_fused._extend.call import Call, Pointer, Scalar
 from jax_fused._extend.entry import Entry
 from jax_fused._kernel import compat
+from jax_fused._kernel.arguments import TRITON_TYPES
 from jax_fused._kernel.guards import Guarded
 
 

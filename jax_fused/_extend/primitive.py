@@ -15,6 +15,7 @@ from jax_fused._extend.call import Call, Vmap
 from jax_fused._kernel import barriers
 from jax_fused._op import explicit
 from jax_fused._op.dispatch import Request, backend_for
+from jax_fused._op.primitive import register_lowerings, run_eagerly
 from jax_fused._runtime.interpreter import INTERPRETER_TARGET, python_call
 from jax_fused._runtime.plan import CALL_TARGET, call_attributes
 from jax_fused._runtime.settings import Backend
@@ -66,22 +67,9 @@ def _refuse_derivative(*_: Any, call: Call, request: Request) -> NoReturn:
     )
 
 
-@_call_p.def_impl
-def _run(*operands: jax.Array, call: Call, request: Request) -> Any:
-    # On a NaN, JAX would run the jitted function again without jit, which leads back here.
-    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        return _compiled(call, request, *operands)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(call: Call, request: Request, *operands: jax.Array) -> Any:
-    return _call_p.bind(*operands, call=call, request=request)
-
-
 def _lower(platform: str | None, context: Any, *values: Any, call: Call, request: Request) -> Any:
     backend = _backend(call, request, platform)
-    with jax.named_scope(call.name):
-        return mlir.lower_fun(functools.partial(_launch, call, backend))(context, *values)
+    return mlir.lower_fun(functools.partial(_launch, call, backend))(context, *values)
 
 
 def _backend(call: Call, request: Request, platform: str | None) -> Backend:
@@ -133,6 +121,5 @@ def _interpret(call: Call, backend: Backend, arrays: Sequence[jax.Array]) -> Seq
 
 batching.primitive_batchers[_call_p] = _batch
 ad.primitive_jvps[_call_p] = _refuse_derivative
-mlir.register_lowering(_call_p, functools.partial(_lower, None))
-for _platform in ("cpu", "cuda", "rocm"):
-    mlir.register_lowering(_call_p, functools.partial(_lower, _platform), _platform)
+_call_p.def_impl(functools.partial(run_eagerly, _call_p))
+register_lowerings(_call_p, _lower)

@@ -13,15 +13,15 @@ import numpy as np
 from jax_fused._device.view import Grid, Layout
 from jax_fused._runtime.tracing import ROW
 
-_TRITON_TYPES = {
+TRITON_TYPES = {
+    "bool": "u1",
+    **{f"{name}{n}": f"{name[0]}{n}" for name in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"float{n}": f"fp{n}" for n in (16, 32, 64)},
     "bfloat16": "bf16",
-    "float16": "fp16",
-    "float32": "fp32",
-    "int8": "i8",
-    "uint8": "u8",
-    "int32": "i32",
-    "uint32": "u32",
-    "bool": "u8",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e4m3fnuz": "fp8e4b8",
+    "float8_e5m2": "fp8e5",
+    "float8_e5m2fnuz": "fp8e5b16",
 }
 
 
@@ -62,7 +62,7 @@ class Buffer:
 
     @property
     def element_type(self) -> str:
-        return _TRITON_TYPES[self.dtype.name]
+        return TRITON_TYPES["uint8" if self.dtype == bool else self.dtype.name]
 
     @property
     def block(self) -> tuple[int, ...]:

@@ -43,9 +43,8 @@ _language_lock = threading.RLock()
 _progress = Progress()
 
 
-_TENSOR_MEMORY_COLUMNS = (
-    512  # On sm_100 to sm_110. Past it, Triton compiles a kernel that only traps.
-)
+# On sm_100 to sm_110. Past it, Triton compiles a kernel that only traps.
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 @triton.jit
@@ -77,7 +76,7 @@ class Binary:
     scratch_bytes: int  # Of global memory, for each CTA.
     cluster: int
     is_cooperative: bool
-    overlaps_previous: bool
+    uses_pdl: bool
     descriptors: tuple[tuple[int, tuple[int, ...]], ...]  # The swizzle and box of each.
     stages: Any = dataclasses.field(repr=False, compare=False)  # Triton's IR, by name.
 
@@ -222,7 +221,7 @@ def compile_kernel(
         scratch_bytes=getattr(metadata, "global_scratch_size", 0),
         cluster=metadata.num_ctas,
         is_cooperative=metadata.launch_cooperative_grid,
-        overlaps_previous=getattr(metadata, "launch_pdl", False),
+        uses_pdl=getattr(metadata, "launch_pdl", False),
         descriptors=tuple((d["swizzle"], tuple(d["block_size"])) for d in descriptors),
         stages=compiled.asm,
     )

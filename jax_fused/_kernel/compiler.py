@@ -52,7 +52,7 @@ def bare_plan(
         programs_yz=(grid[1], grid[2]),
         cluster=binary.cluster,
         is_cooperative=binary.is_cooperative,
-        overlaps_previous=binary.overlaps_previous,
+        uses_pdl=binary.uses_pdl,
     )
 
 

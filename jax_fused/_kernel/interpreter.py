@@ -1,5 +1,6 @@
 """Runs a portable kernel on the CPU, between poisoned guard bands that expose stray accesses."""
 
+import functools
 import time
 import types
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from jax_fused._kernel import compat
 from jax_fused._kernel.arguments import Buffer, KernelCall
 from jax_fused._kernel.guards import Guarded
 from jax_fused._kernel.signature import signature_of
+from jax_fused._runtime.interpreter import run_in_place
 from jax_fused._runtime.tracing import ROW
 
 
@@ -49,10 +51,8 @@ def interpret_in_place(description: bytes, memory: Sequence[np.ndarray]) -> None
     planned, actual = [x.nbytes for x in call.buffers], [x.nbytes for x in memory]
     if planned != actual:
         raise ValueError(f"{call.name} was planned for buffers of {planned} bytes, not {actual}.")
-    arrays = [raw.view(buffer.dtype) for raw, buffer in zip(memory, call.buffers, strict=True)]
-    inputs, outputs = arrays[: len(call.inputs)], arrays[len(call.inputs) :]
-    for output, result in zip(outputs, interpret(call, *inputs), strict=True):
-        output[:] = result.ravel()
+    operands, results = ([x.array_type for x in side] for side in (call.inputs, call.results))
+    run_in_place(functools.partial(interpret, call), operands, results, memory)
 
 
 def _resolved(constant: Any) -> Any:

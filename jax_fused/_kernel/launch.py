@@ -127,9 +127,7 @@ def _mapping(name: str, vmaps: Sequence[_Vmap], programs: int) -> tuple[tuple[in
 
 
 def _check_limits(call: KernelCall, backend: Backend) -> None:
-    limit = _MAX_COORDINATE
-    if backend.target.platform == "rocm":  # HIP counts the grid in threads.
-        limit = (2**32 - 1) // (call.config.num_warps * backend.target.warp_size)
+    limit = backend.target.most_programs(call.config.num_warps, on_cuda=_MAX_COORDINATE)
     if call.grid.total > limit:
         raise ValueError(
             f"{call.name} needs {call.grid.total} programs, but "

@@ -60,7 +60,9 @@ def choose(
         backend = backend_for(request, platform)
     except KernelsUnavailableError as error:
         if request.implementation or request.settings.launcher:
-            raise KernelsUnavailableError(f"{name} cannot run its kernel: {error}") from error
+            advice = " implementation=None runs plain XLA." * (platform not in PLATFORMS)
+            reason = f"{name} cannot run its kernel: {error}{advice}"
+            raise KernelsUnavailableError(reason) from error
         warn_once(f"jax_fused runs plain XLA, which is slower: {error}")
         log_choice(name, "xla", str(error))
         return None

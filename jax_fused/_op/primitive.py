@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,14 +19,18 @@ from jax_fused._op.rule import named
 @functools.cache
 def primitive_named(name: str) -> Primitive:
     primitive = _following_its_rule(Primitive(name))
-    primitive.def_impl(functools.partial(_run, primitive))
+    primitive.def_impl(functools.partial(run_eagerly, primitive))
     ad.primitive_jvps[primitive] = functools.partial(derivative.jvp, primitive)
     partial_eval.dce_rules[primitive] = derivative.drop_unused_residuals
-    lower = functools.partial(lowering.lower, primitive)
+    register_lowerings(primitive, functools.partial(lowering.lower, primitive))
+    return primitive
+
+
+def register_lowerings(primitive: Primitive, lower: Callable) -> None:
+    """`lower` first takes the platform, or None for one that has no kernels."""
     mlir.register_lowering(primitive, functools.partial(lower, None))
     for platform in ("cpu", "cuda", "rocm"):
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
-    return primitive
 
 
 def _following_its_rule(primitive: Primitive) -> Primitive:
@@ -62,11 +66,11 @@ def _result_types(*operand_types: Any, op: Op) -> list[Any]:
     ]
 
 
-def _run(primitive: Primitive, *operands: jax.Array, op: Op) -> Any:
+def run_eagerly(primitive: Primitive, *operands: jax.Array, **parameters: Any) -> Any:
     flags = {"nan": (jax.debug_nans.value, jnp.isnan), "inf": (jax.debug_infs.value, jnp.isinf)}
     # On a NaN, JAX would run the jitted function again without jit, which leads back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = _compiled(primitive, op, *operands)
+        results = _compiled(primitive, tuple(parameters.items()), *operands)
         for kind, (is_checked, is_found) in flags.items():
             if is_checked and any(is_found(x).any() for x in results):
                 raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive.name}")
@@ -74,8 +78,8 @@ def _run(primitive: Primitive, *operands: jax.Array, op: Op) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(primitive: Primitive, op: Op, *operands: jax.Array) -> Any:
-    return primitive.bind(*operands, op=op)
+def _compiled(primitive: Primitive, parameters: tuple, *operands: jax.Array) -> Any:
+    return primitive.bind(*operands, **dict(parameters))
 
 
 _tangent_p = _following_its_rule(derivative.tangent_p)

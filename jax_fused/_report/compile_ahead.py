@@ -19,4 +19,4 @@ def compile_share(target_fields: dict[str, Any], is_all: bool, index: int, count
     # The check is already compiling the first.
     for case in list(cases.cases("triton", is_all))[1 + index :: count]:
         with contextlib.suppress(Exception), override_settings(target=target):
-            self_check.traced(case).lower(lowering_platforms=(target.platform,))
+            self_check.traced(case, case.arrays).lower(lowering_platforms=(target.platform,))

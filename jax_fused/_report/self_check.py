@@ -40,9 +40,9 @@ def exact_results(case: Case) -> Results:
         return jax.device_get(_with_gradients(case, "xla")(on_host))
 
 
-def traced(case: Case, device: jax.Device | None = None) -> Any:
+def traced(case: Case, arrays: dict[str, Any]) -> Any:
     with override_settings(poison_outputs=True), jax.default_matmul_precision("highest"):
-        return _with_gradients(case, case.implementation).trace(jax.device_put(case.arrays, device))
+        return _with_gradients(case, case.implementation).trace(arrays)
 
 
 def _results(case: Case, device: jax.Device) -> Results:
@@ -50,8 +50,8 @@ def _results(case: Case, device: jax.Device) -> Results:
     logger.setLevel(logging.DEBUG)
     logger.propagate, logger.handlers = False, [log]
     try:
-        program = traced(case, device).lower().compile()
-        return jax.device_get(program(jax.device_put(case.arrays, device)))
+        arrays = jax.device_put(case.arrays, device)
+        return jax.device_get(traced(case, arrays).lower().compile()(arrays))
     finally:
         launched = [record.kernel for record in log.buffer if hasattr(record, "kernel")]
         case.kernels = list(dict.fromkeys(case.kernels + launched))

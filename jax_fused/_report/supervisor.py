@@ -12,7 +12,7 @@ from jax_fused._report.compile_ahead import compile_share
 
 Report = dict[str, Any]
 
-_MOST_HELPERS = 10  # Each takes most of a GiB.
+_MOST_HELPERS = 10  # Each imports JAX and Triton.
 
 
 def make_report(timeout: float, *, is_all: bool) -> Report:

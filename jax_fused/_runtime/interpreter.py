@@ -31,18 +31,21 @@ _Callback = ctypes.CFUNCTYPE(None, *_TEXT, ctypes.POINTER(_Buffer), ctypes.c_siz
 _PYTHON_CALLS: dict[str, Callable[[Sequence[np.ndarray]], None]] = {}
 
 
+def run_in_place(
+    function: Callable, operands: Sequence, results: Sequence, memory: Sequence[np.ndarray]
+) -> None:
+    """`memory` has the bytes of arrays of those types: each operand, and then each result."""
+    pairs = zip(memory, (*operands, *results), strict=True)
+    arrays = [raw.view(x.dtype).reshape(x.shape) for raw, x in pairs]
+    found = function(*arrays[: len(operands)])
+    for array, result in zip(arrays[len(operands) :], found, strict=True):
+        array[...] = result.reshape(array.shape)
+
+
 def python_call(function: Callable, operands: Sequence, results: Sequence) -> str:
     """Names a call that JSON cannot carry. Only this process can run it."""
-
-    def in_place(memory: Sequence[np.ndarray]) -> None:
-        pairs = zip(memory, (*operands, *results), strict=True)
-        arrays = [raw.view(x.dtype).reshape(x.shape) for raw, x in pairs]
-        found = function(*arrays[: len(operands)])
-        for array, result in zip(arrays[len(operands) :], found, strict=True):
-            array[...] = result
-
     name = uuid.uuid4().hex
-    _PYTHON_CALLS[name] = in_place
+    _PYTHON_CALLS[name] = functools.partial(run_in_place, function, operands, results)
     return name
 
 

@@ -64,7 +64,7 @@ class Plan:
     # CUDA only.
     cluster: int = 1  # CTAs in each program.
     is_cooperative: bool = False
-    overlaps_previous: bool = False  # Programmatic dependent launch.
+    uses_pdl: bool = False  # Programmatic dependent launch.
 
 
 def call_attributes(plan: Plan) -> dict[str, bytes]:
@@ -75,7 +75,7 @@ def call_attributes(plan: Plan) -> dict[str, bytes]:
             _pack(stamp.warp_size, stamp.shared_bytes, plan.kernel_name.encode()),
             _pack(hashlib.sha256(plan.image).digest(), len(plan.image), zlib.crc32(plan.image)),
             _pack(plan.programs, plan.programs_per_sm, plan.threads),
-            _pack(*plan.programs_yz, plan.cluster, plan.is_cooperative, plan.overlaps_previous),
+            _pack(*plan.programs_yz, plan.cluster, plan.is_cooperative, plan.uses_pdl),
             _pack(len(plan.buffer_bytes), *plan.buffer_bytes, len(plan.parameters)),
             *map(_pack_parameter, plan.parameters),
         ]

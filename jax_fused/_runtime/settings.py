@@ -42,7 +42,8 @@ class Backend:
     may_use_xla: bool = False  # No kernel was asked for, so an op's table decides for each shard.
     weights: frozenset[str] = frozenset()  # The op's operands that a scan over layers would stack.
     tuned: tuple[tuple[str, str, Any], ...] = ()  # For this call, in the form of the overrides.
-    offers: dict | None = dataclasses.field(default=None, compare=False, repr=False)  # For `tune`.
+    # For `tune`, which learns from it what a call's kernels offer.
+    candidates_seen: dict | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def with_changes(self, changes: Changes) -> "Backend":
         fields = ((name, *field) for name, own in changes.items() for field in own.items())
@@ -54,8 +55,8 @@ class Backend:
             {field: value for own, field, value in source if own == name}
             for source in (self.settings.config_overrides, self.tuned)
         )
-        if self.offers is not None and not explicit:
-            self.offers.setdefault(name, candidates)
+        if self.candidates_seen is not None and not explicit:
+            self.candidates_seen.setdefault(name, candidates)
         return explicit or tuned
 
     @property

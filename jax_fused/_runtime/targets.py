@@ -33,6 +33,10 @@ class Target:
         """Rounded down to a multiple of 8, for grids whose sizes tend to be powers of two."""
         return self.sms // 8 * 8 or self.sms
 
+    def most_programs(self, warps: int, on_cuda: int) -> int:
+        """Along x. HIP counts the grid in threads."""
+        return (2**32 - 1) // (warps * self.warp_size) if self.platform == "rocm" else on_cuda
+
     @property
     def takes_large_tiles(self) -> bool:
         return self.platform == "cuda" and self.shared_memory >= 160 * KIB

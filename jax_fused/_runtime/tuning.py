@@ -45,13 +45,13 @@ class TuningFile:
         raise ValueError(f"{self.path} is damaged: {reason}. Restore it, or delete it.")
 
     def changes(self, target: Target, call: str) -> Changes:
-        by_release = self.devices.get(_device(target), {})
-        if by_release and _release() not in by_release:
+        by_release, release = self.devices.get(_device(target), {}), _release()
+        if by_release and release not in by_release:
             releases.warn_once(
                 f"{self.path} was tuned with another release of jax_fused or Triton, and is not "
                 "used. Run jax_fused.tune again."
             )
-        return by_release.get(_release(), {}).get(call, {})
+        return by_release.get(release, {}).get(call, {})
 
 
 def store(target: Target, calls: dict[str, Changes]) -> TuningFile | None:

@@ -43,10 +43,11 @@ def tune(f: Callable[..., Any], *args: Any, **kwargs: Any) -> list[dict[str, Any
             "f ran no kernel that can be tuned. It must call an op of jax_fused on a GPU, without "
             "sharded time, and must not be compiled ahead or exported."
         )
+    _, backend, _ = next(iter(calls.values()))
+    tuning.store(backend.target, {})  # A file that cannot be written fails before the work.
     reports = []
     for i, (call, (op, backend, arrays)) in enumerate(calls.items(), 1):
         print(f"Tuning {i} of {len(calls)}: {call}", file=sys.stderr)
-        tuning.store(backend.target, {})  # A file that cannot be written fails before the work.
         with jax.set_mesh(None):  # One shard, on one device.
             report = Search(op, backend, jax.device_put(arrays)).run()
         use_tuning_file(tuning.store(backend.target, {call: report["changes"]}))

@@ -28,11 +28,13 @@ class Search:
         best: Changes = {}
         expected, settled = self._lowered(best, poisons=True).compile()(self._arrays), set()
         # A choice of a kernel over XLA comes first, and brings that kernel's own candidates.
-        while name := next((x for x in self._candidates if x not in settled), None):
+        while name := next(
+            (x for x, own in self._candidates.items() if own and x not in settled), None
+        ):
             settled.add(name)
             best = self._best_for(name, best, expected)
-        programs = {"default": self._lowered({}).compile(), "tuned": self._lowered(best).compile()}
-        times = self._timed(programs)
+        ways = {"default": {}, "tuned": best} if best else {"default": best}
+        times = self._timed({way: self._lowered(x) for way, x in ways.items()})
         if not best or times["tuned"] > _GAIN * times["default"]:
             best, times["tuned"] = {}, times["default"]
         _say(f"{times['default']:.4f} ms to {times['tuned']:.4f} ms, with {best or 'no change'}")
@@ -43,7 +45,7 @@ class Search:
 
     def _best_for(self, name: str, best: Changes, expected: Arrays) -> Changes:
         current, candidates = self._lowered(best), self._candidates[name]
-        trials, programs, texts = {"": best}, {"": current.compile()}, {current.as_text()}
+        trials, programs, texts = {"": best}, {"": current}, {current.as_text()}
         for i, fields in enumerate(candidates, 1):
             label, trial = f"{name} with {dict(fields)}", best | {name: dict(fields)}
             _say(f"{label} ({i} of {len(candidates)})")
@@ -58,7 +60,7 @@ class Search:
             if wrong := self._wrong_result(trial, expected):
                 self._reject(label, f"gives other numbers for {wrong}")
                 continue
-            trials[label], programs[label] = trial, lowered.compile()
+            trials[label], programs[label] = trial, lowered
         if len(programs) == 1:
             return best
         times = self._timed(programs)
@@ -69,11 +71,14 @@ class Search:
         settings = dataclasses.replace(
             self._backend.settings, recorder=None, poison_outputs=poisons
         )
-        backend = dataclasses.replace(self._backend, settings=settings, offers=self._candidates)
+        backend = dataclasses.replace(
+            self._backend, settings=settings, candidates_seen=self._candidates
+        )
         return jax.jit(self._op.untuned(backend.with_changes(changes))).lower(self._arrays)
 
     def _timed(self, programs: dict[str, Any]) -> dict[str, float]:
-        return timing.device_milliseconds(programs, (self._arrays,), rounds=3)
+        compiled = {name: program.compile() for name, program in programs.items()}
+        return timing.device_milliseconds(compiled, (self._arrays,), rounds=3)
 
     def _wrong_result(self, changes: Changes, expected: Arrays) -> str | None:
         program = self._lowered(changes, poisons=True).compile()

@@ -108,7 +108,7 @@ def test_options_reach_the_compiler_and_the_launch(plan_of):
     options = {"num_ctas": 2, "launch_pdl": True, "launch_cooperative_grid": True}
     plan = plan_of(lambda x: call_axpy(x, x, BLOCK=512, num_warps=8, backend_options=options), X)
     assert (plan.threads, plan.cluster) == (256, 2)
-    assert (plan.is_cooperative, plan.overlaps_previous) == (True, True)
+    assert (plan.is_cooperative, plan.uses_pdl) == (True, True)
 
 
 def test_check_bounds_keeps_a_kernels_own_asserts(plan_of):

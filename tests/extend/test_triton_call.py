@@ -306,3 +306,8 @@ def test_a_derivative_names_the_fix_unless_it_is_stopped():
     with pytest.raises(NotImplementedError, match=r"no derivative. Use define_op"):
         jax.grad(lambda x: run(x).sum())(X)
     assert_close(jax.grad(lambda x: (run(jax.lax.stop_gradient(x)) * x).sum())(X), 2 * X + Y)
+
+
+def test_debug_nans_stops_at_a_kernels_nan():
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match=r"nan.* fused_triton_call"):
+        call_axpy(X, Y, np.nan, implementation="interpret")

@@ -128,7 +128,7 @@ def test_helpers_compile_the_kernels_that_the_check_will_look_for(tmp_path):
         from jax_fused._report import cases, self_check
         pretended_gpus.pretend()
         for case in list(cases.cases("triton", False))[4:6]:
-            self_check.traced(case).lower(lowering_platforms=("cuda",))
+            self_check.traced(case, case.arrays).lower(lowering_platforms=("cuda",))
             print("jax_fused._kernel.compiler" in sys.modules)"""
     python(compile_ahead, TRITON_CACHE_DIR=tmp_path)
     compiled = python(check, TRITON_CACHE_DIR=tmp_path, **variables_for(CUDA)).split()

@@ -105,7 +105,7 @@ def test_a_grid_has_three_axes(host):
         ({"cluster": 4}, 28, [(4, 4, 1, 1), (5, 1, 0, 0)]),
         ({"cluster": 4, "programs_per_sm": 1}, 8, [(4, 4, 1, 1), (5, 1, 0, 0)]),
         ({"is_cooperative": True}, 7, [(2, 1, 0, 0)]),
-        ({"overlaps_previous": True}, 7, [(6, 1, 0, 0)]),
+        ({"uses_pdl": True}, 7, [(6, 1, 0, 0)]),
     ],
 )
 def test_launch_attributes_reach_cuda_and_are_refused_for_hip(changes, width, attributes):
