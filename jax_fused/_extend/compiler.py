@@ -1,6 +1,7 @@
 """Compiles a user's kernel for a target, and plans its launch."""
 
 import math
+import re
 from typing import Any
 
 import triton
@@ -16,6 +17,7 @@ from jax_fused._runtime.targets import Target
 
 _MOST_PARAMETERS = 254  # The handler's, less Triton's two scratch pointers.
 _LARGEST_CLUSTER = 8
+_READS_THE_GRID = re.compile(r'inline_asm "[^"]*%n?(ctaid|clusterid)')
 
 
 def plan_launch(call: Call, backend: Backend) -> plan.Plan:
@@ -23,6 +25,11 @@ def plan_launch(call: Call, backend: Backend) -> plan.Plan:
     target, entry, options = backend.target, Entry(call), _options(call, backend)
     _check_limits(entry, options, target)
     binary = _compile(entry, options, target)
+    if call.vmaps and _READS_THE_GRID.search(binary.stages["ttgir"]):
+        raise NotImplementedError(
+            f"{call.name} reads the grid in inline assembly, which under vmap would see every "
+            "element's programs. Use tl.program_id and tl.num_programs, or jax.lax.map."
+        )
     check_shared_memory(binary, target, "Use smaller tiles or fewer stages.")
     buffer_bytes = [x.size * x.dtype.itemsize for x in call.buffers]
     if binary.scratch_bytes:

@@ -173,3 +173,18 @@ def test_a_compilation_error_shows_the_users_line():
 
     with pytest.raises(triton.CompilationError, match=r"arange\(0, 3\)"):
         lowered_for("sm_90", lambda x: triton_call(x, kernel=kernel, out_shape=x, grid=1), X)
+
+
+def test_assembly_that_reads_the_grid_is_refused_under_vmap_alone(plan_of):
+    @triton.jit
+    def kernel(x, out):
+        tl.store(
+            out, tl.inline_asm_elementwise("mov.u32 $0, %ctaid.z;", "=r", [], tl.int32, True, 1)
+        )
+
+    def run(x):
+        return triton_call(x, kernel=kernel, out_shape=x, grid=1)
+
+    plan_of(run, X)
+    with pytest.raises(NotImplementedError, match="reads the grid in inline assembly"):
+        plan_of(jax.vmap(run), X)
