@@ -15,11 +15,14 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Idle BLAS threads spin, and each core already has a test process.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("JAX_FUSED_COMPILE_WORKERS", "0")
 
 import jax
 import pytest
 
 from catalog import with_gradients
+from jax_fused._kernel import planning, primitive
+from jax_fused._kernel.specialization import specialize
 from jax_fused._op import lowering
 from jax_fused._runtime import cache, releases
 from jax_fused._runtime.settings import override_settings
@@ -145,16 +148,17 @@ def on_the_cpu():
 @pytest.fixture
 def kernels_planned(monkeypatch):
     """Each launch that is lowered for the handler from now on, whatever was cached before."""
-    from jax_fused._kernel import compiler
+    from jax_fused._kernel.compiler import compile_specialization
 
-    plan_launch, launches = compiler.plan_launch, []
+    plan_launch, launches = planning.plan_launch, []
 
     def recording(call, target, **options):
         plan = plan_launch(call, target, **options)
-        launches.append(Launch(call, plan, compiler.compile_call(call, target).stages))
+        stages = compile_specialization(specialize(call)[0], target).stages
+        launches.append(Launch(call, plan, stages))
         return plan
 
-    monkeypatch.setattr(compiler, "plan_launch", recording)
+    monkeypatch.setattr(planning, "plan_launch", recording)
     monkeypatch.setattr(cache, "read_or_make", lambda _, make: make())
     jax.clear_caches()
     return launches
@@ -163,16 +167,9 @@ def kernels_planned(monkeypatch):
 @pytest.fixture
 def calls_lowered(monkeypatch):
     """Each call that is lowered for the handler from now on. None is compiled, so none can run."""
-    from jax_fused._kernel import launch
-
-    lower, calls = launch._LAUNCHERS["native"], []
-
-    def recording(call, *others):
-        calls.append(call)
-        return lower(call, *others)
-
-    monkeypatch.setitem(launch._LAUNCHERS, "native", recording)
-    monkeypatch.setattr(cache, "read_or_make", lambda *_: {})
+    calls = []
+    monkeypatch.setattr(planning, "plan_launch", lambda call, *_, **__: calls.append(call))
+    monkeypatch.setattr(primitive, "call_attributes", lambda _: {})
     jax.clear_caches()
     yield calls
     jax.clear_caches()

@@ -1,8 +1,9 @@
-"""How a kernel sees its grid and its arrays. Shapes are compile-time constants."""
+"""How a kernel sees its grid and its arrays. Any size may be a constant or a run-time number."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
+
+from jax_fused._device.scalars import Divisor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -10,7 +11,18 @@ class Grid:
     """A flat range of work items, read as coordinates. The last one varies fastest."""
 
     shape: tuple[int, ...]
-    total: int  # The product of the shape and of every vmap size.
+    divisors: tuple[Divisor, ...]  # The same sizes.
+    elements: int  # Of every vmap together.
+    total: int  # The product of the shape and of the elements.
+
+
+@dataclasses.dataclass(frozen=True)
+class Vmap:
+    """One vmap over an array."""
+
+    period: Divisor  # The work items of one element.
+    elements: Divisor
+    stride: int  # In arrays.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,22 +30,11 @@ class Layout:
     """A dense array as one vmap element sees it."""
 
     shape: tuple[int, ...]
+    multiples: tuple[int, ...]  # Constants that divide the sizes. A constant size is its own.
     strides: tuple[int, ...]
     size: int
-    # For each vmap over this array: (work items per element, elements, stride in arrays).
-    # A shared array has no entry, so every element reads the same memory.
-    mapping: tuple[tuple[int, int, int], ...]
+    vmaps: tuple[Vmap, ...]  # A shared array has none, so every element reads the same memory.
     checked_as: str | None  # If set, indices are asserted to be in range, under this name.
-
-    @classmethod
-    def dense(
-        cls,
-        shape: tuple[int, ...],
-        mapping: tuple[tuple[int, int, int], ...] = (),
-        checked_as: str | None = None,
-    ) -> "Layout":
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(shape, strides, math.prod(shape), mapping, checked_as)
 
 
 class View(NamedTuple):

@@ -10,8 +10,9 @@ from jax_fused._extend.call import Call, Pointer
 from jax_fused._extend.entry import MOST_ALONG_YZ, Entry
 from jax_fused._kernel import compat
 from jax_fused._kernel.arguments import TRITON_TYPES
-from jax_fused._kernel.compiler import bare_plan, check_shared_memory
+from jax_fused._kernel.planning import bare_plan, check_shared_memory
 from jax_fused._runtime import plan
+from jax_fused._runtime.binary import Binary
 from jax_fused._runtime.settings import Backend
 from jax_fused._runtime.targets import Target
 
@@ -66,7 +67,7 @@ def _check_limits(entry: Entry, options: dict[str, Any], target: Target) -> None
         )
 
 
-def _compile(entry: Entry, options: dict[str, Any], target: Target) -> compat.Binary:
+def _compile(entry: Entry, options: dict[str, Any], target: Target) -> Binary:
     signature, promises = {}, {}
     for i, (name, x) in enumerate(entry.parameters.items()):
         if isinstance(x, Pointer):

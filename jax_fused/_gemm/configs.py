@@ -1,16 +1,20 @@
 """The GEMM's kernels, and the heuristics that configure them."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import Problem, Size
 from jax_fused._kernel.arguments import Box, cdiv, next_power_of_2
 from jax_fused._kernel.kernel import Config, Kernel, sweep
+from jax_fused._kernel.layouts import Multiples
 from jax_fused._runtime.settings import Backend
 from jax_fused._runtime.targets import Target
 
 _KERNELS = "jax_fused._gemm.kernels"
+_BY_ROW = "x unrounded token_scales token_noise hidden y total"
+FEW_ROWS = {"M": f"{_BY_ROW} base_parts hidden_parts"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,10 @@ class GemmConfig(Config):
 
     def tile_count(self, size: Size) -> int:
         return cdiv(size.rows, self.block_m) * cdiv(size.outputs, self.block_n)
+
+
+def whole_row_tiles(config: GemmConfig, arrays: Collection[str]) -> Multiples:
+    return {"m": [config.block_m]}
 
 
 # Portable
@@ -43,7 +51,16 @@ def _portable(backend: Backend, size: Size, is_crowded: bool) -> GemmConfig:
 PORTABLE = Kernel(
     f"{_KERNELS}.portable:gemm",
     _portable,
-    candidates=sweep(block_m=(128, 256), block_n=(64, 128), num_stages=(3, 4)),
+    candidates=[
+        *sweep(
+            block_m=(64, 128), block_n=(128,), block_k=(32, 64), num_warps=(4,), num_stages=(3, 4)
+        ),
+        *sweep(
+            block_m=(128,), block_n=(128, 256), block_k=(32, 64), num_warps=(8,), num_stages=(3,)
+        ),
+    ],
+    axes={"m": _BY_ROW, "*": "grid"},
+    multiples=whole_row_tiles,
 )
 
 
@@ -114,6 +131,7 @@ SM90 = Kernel(
         *sweep(group_m=(4, 16), projector_ctas=(0, 4)),
         *sweep(block_n=(128,), epilogue_subtiles=(1, 2)),
     ],
+    axes={"m": _BY_ROW, "*": "ready grid", "**": "a"},
     tma_boxes=_sm90_boxes,
     persistent=True,
     zeroed=["ready"],
@@ -190,8 +208,12 @@ SPLIT_K = Kernel(
     candidates=sweep(
         block_n=(64, 128), k_per_split=(512, 1024, 2048), block_k=(64, 128), num_warps=(2, 4)
     ),
+    axes=FEW_ROWS,
+    multiples=whole_row_tiles,
 )
 REDUCE = Kernel(
     f"{_KERNELS}.split_k:gemm_reduce",
     lambda _, size: GemmConfig(16, 32, rank_block(size.rank), num_warps=2, maxnreg=MAXNREG),
+    axes=FEW_ROWS,
+    multiples=whole_row_tiles,
 )

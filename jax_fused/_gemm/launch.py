@@ -6,11 +6,20 @@ from collections.abc import Callable, Collection
 import jax
 import jax.numpy as jnp
 
+from jax_fused._device.scalars import Divisor, run_time
 from jax_fused._gemm import choice, configs, reference
 from jax_fused._gemm.epilogues import BiasActivation, Epilogue
 from jax_fused._gemm.formats import format_of
 from jax_fused._gemm.options import Options
-from jax_fused._gemm.problem import Size, base_inputs, for_rows, problem_for, size_of, with_rows
+from jax_fused._gemm.problem import (
+    Problem,
+    Size,
+    base_inputs,
+    for_rows,
+    problem_for,
+    size_of,
+    with_rows,
+)
 from jax_fused._gemm.quantized import QuantizedWeight
 from jax_fused._gemm.rule import BASE, EPILOGUE, NOISE
 from jax_fused._kernel.arguments import cdiv
@@ -62,8 +71,6 @@ def gemm(
     results = {}
     if size.rank and not (on_sm90 and _sm90_projects(backend, options, size)):
         results["hidden"] = project(options, arrays)
-    if results or not size.rank:
-        options = dataclasses.replace(options, scale=1.0)  # Other scales can share the binary.
     inputs = epilogue_args | _update_inputs(options, arrays | results)
     y = jax.ShapeDtypeStruct((size.rows, size.outputs), arrays["x"].dtype)
     outputs = {"y": y, "total": y if "total" in wanted else None}
@@ -102,6 +109,11 @@ def _pad_rank(array: jax.Array, axis: int) -> jax.Array:
     return jnp.pad(array, padding)
 
 
+def _for_tiles(problem: Problem, size: Size, config: configs.GemmConfig) -> Problem:
+    height = cdiv(size.rows, config.block_m) % config.group_m or config.group_m
+    return dataclasses.replace(problem, last_group=Divisor.at_run_time(height))
+
+
 def _portable(
     backend: Backend,
     options: Options,
@@ -113,6 +125,7 @@ def _portable(
     size, kernel = size_of(options, arrays), configs.PORTABLE
     config = kernel.config(backend, size, "scales" in arrays or "token_noise" in inputs)
     problem = problem_for(backend, options, arrays["x"].dtype, format_of(arrays["w"]))
+    problem = _for_tiles(problem, size, config)
     grid, inputs = (config.tile_count(size),), base_inputs(arrays) | inputs
     return launch(
         kernel, backend, config, grid, inputs, outputs, epilogue=epilogue, problem=problem
@@ -129,14 +142,19 @@ def _sm90(
 ) -> Arrays:
     size, dtype = size_of(options, arrays), arrays["x"].dtype
     config, inputs = configs.SM90.config(backend, size), _among(arrays, "x", "w") | inputs
-    if size.rank and "hidden" not in inputs:
+    projects = bool(size.rank) and "hidden" not in inputs
+    projectors, flags = config.projector_ctas * projects, 0
+    if projects:
         inputs["a"] = _pad_rank(arrays["a"].astype(dtype), 0 if options.transposed else 1)
         rank = cdiv(size.rank, TMA_MULTIPLE) * TMA_MULTIPLE
         outputs["hidden"] = jax.ShapeDtypeStruct((size.rows, rank), dtype)
-        flags = cdiv(size.rows, config.block_m) + 1 + config.projector_ctas
+        flags = cdiv(size.rows, config.block_m) + 1 + projectors
+    elif 0 < size.rank <= config.block_k and not options.dropout_rate:
+        inputs["a"] = inputs["w"]  # It is never read, but other row counts share the binary.
+    if "a" in inputs:
         outputs["ready"] = jax.ShapeDtypeStruct((flags,), jnp.int32)
-    else:
-        config = dataclasses.replace(config, projector_ctas=0)
+        projectors = run_time(projectors)
+    config = dataclasses.replace(config, projector_ctas=projectors)
     results = launch(
         configs.SM90,
         backend,
@@ -145,9 +163,10 @@ def _sm90(
         inputs,
         outputs,
         epilogue=dataclasses.replace(epilogue, approximate=True),
-        problem=problem_for(backend, options, dtype),
+        problem=_for_tiles(problem_for(backend, options, dtype), size, config),
     )
-    if results.pop("ready", None) is not None:
+    results.pop("ready", None)
+    if projects:
         results["hidden"] = results["hidden"][:, : size.rank]
     return results
 
@@ -173,8 +192,8 @@ def _split_k(
     inputs |= shared | ({} if options.transposed else noise)
     acc_dtype = jnp.int32 if is_int8 else jnp.float32
     outputs = {
-        "base_parts": jax.ShapeDtypeStruct((splits, size.rows, size.outputs), acc_dtype),
-        "hidden_parts": float32(splits, size.rows, size.rank) if size.rank else None,
+        "base_parts": jax.ShapeDtypeStruct((size.rows, splits, size.outputs), acc_dtype),
+        "hidden_parts": float32(size.rows, splits, size.rank) if size.rank else None,
     }
     parts = launch(configs.SPLIT_K, backend, config, grid, inputs, outputs, **constants)
 

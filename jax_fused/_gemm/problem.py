@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fused._device.scalars import Divisor, run_time
 from jax_fused._gemm.formats import DENSE, WeightFormat, format_of
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.rule import BASE
@@ -26,6 +27,7 @@ class Problem:
     dropout_threshold: int
     has_fp8: bool
     has_ptx: bool
+    last_group: Divisor | None = None  # For `scheduler.tile_origin`: its tiles of rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +73,9 @@ def problem_for(
     return Problem(
         transposed=options.transposed,
         tf32=backend.uses_tf32(dtype, options.precision),
-        scale=options.scale,
+        scale=run_time(options.scale),
         w_format=w_format.name,
-        dropout_threshold=dropout.threshold(options.dropout_rate),
+        dropout_threshold=run_time(int(dropout.threshold(options.dropout_rate)), type="u32"),
         has_fp8=backend.target.platform == "cuda" and backend.target.capability >= 89,
         has_ptx=backend.target.platform == "cuda" and not backend.interpreted,
     )

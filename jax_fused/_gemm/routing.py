@@ -5,14 +5,15 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_fused._kernel.arguments import cdiv, next_power_of_2
+from jax_fused._device.scalars import run_time
+from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Config, Kernel
 from jax_fused._kernel.launch import launch
 from jax_fused._op.rule import Arrays
 from jax_fused._runtime.settings import Backend
 
 MAXNREG = 168  # With fewer, ptxas would make one load wait for another.
-_MOST_IDS = 4096
+_ID_BLOCKS = (256, 1024, 4096)
 _IDS_PER_WARP = 256
 
 
@@ -25,12 +26,17 @@ class RouteConfig(Config):
 def _heuristic(backend: Backend, tokens: int, groups: int) -> RouteConfig:
     """It depends on nothing else, so that XLA can route once for all of a layer's matmuls."""
     block_m = 32 if tokens >= 64 * groups else 16  # A group's last slot is half empty.
-    block_ids = min(next_power_of_2(tokens, at_least=32), _MOST_IDS)
+    block_ids = next((size for size in _ID_BLOCKS if tokens <= size), _ID_BLOCKS[-1])
     warps = min(cdiv(block_ids, _IDS_PER_WARP), 8)
     return RouteConfig(block_m, block_ids, num_warps=warps, maxnreg=MAXNREG)
 
 
-ROUTE = Kernel("jax_fused._gemm.kernels.route:route_tokens", _heuristic)
+ROUTE = Kernel(
+    "jax_fused._gemm.kernels.route:route_tokens",
+    _heuristic,
+    axes={"m": "ids", "*": "tokens slot_groups"},
+    multiples=lambda *_: {"m": [4]},  # With narrower loads it takes twice as long.
+)
 
 
 def route(backend: Backend, ids: jax.Array, groups: int) -> Arrays:
@@ -43,4 +49,5 @@ def route(backend: Backend, ids: jax.Array, groups: int) -> Arrays:
         "extents": (groups + 1, 2),
     }
     outputs = {name: jax.ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()}
-    return launch(ROUTE, backend, config, (groups + 1,), {"ids": ids}, outputs)
+    steps = 1 if len(ids) <= config.block_ids else run_time(cdiv(len(ids), config.block_ids))
+    return launch(ROUTE, backend, config, (groups + 1,), {"ids": ids}, outputs, steps=steps)

@@ -13,7 +13,7 @@ import string
 from collections.abc import Collection
 from typing import Any
 
-from jax_fused._op.rule import Operand, Result, Rule
+from jax_fused._op.rule import Operand, Result, Rule, Span
 
 _LEADING_FACTORS = [letter for letter in string.ascii_lowercase if letter not in "knr"]
 MAX_LEADING_DIMENSIONS = len(_LEADING_FACTORS)
@@ -22,13 +22,16 @@ BASE = ("w", "scales", "input_scales")
 NOISE = ("token_noise", "input_noise")
 EPILOGUE = ("gain", "bias")
 
+_SPANS = dict.fromkeys("ab", Span(-0.1, 0.1)) | {"scales": Span(0.001, 0.01)}
+
 
 def leading_factors(x: Any) -> str:
     return "".join(_LEADING_FACTORS[: x.ndim - 1])
 
 
 def weight(name: str, factors: str) -> Operand:
-    return Operand(name, factors, is_weight=True)
+    """An example's floats are small enough that no sum leaves float16."""
+    return Operand(name, factors, is_weight=True, span=_SPANS.get(name))
 
 
 BASE_OPERANDS = tuple(map(weight, BASE, ("kn", "n", "k")))
@@ -46,7 +49,7 @@ def matmul_rule(x: Any, names: Collection[str], has_epilogue: bool) -> Rule:
         weight("gain", "n"),
         BIAS,
         Operand("x_int8", rows + "k"),
-        Operand("token_scales", rows),
+        Operand("token_scales", rows, span=_SPANS["scales"]),
         Operand("token_noise", rows),
         weight("input_noise", "k"),
     )

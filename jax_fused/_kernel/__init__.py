@@ -1,4 +1,4 @@
 """Declares, launches, compiles and interprets Triton kernels. Knows no op.
 
-`kernel`, `launch`, `arguments` and `barriers` import no Triton; every other module does.
+`launch` imports no Triton until a kernel has to be compiled or interpreted.
 """

@@ -1,4 +1,4 @@
-"""What a kernel receives. Shapes are compile-time constants, so a call passes only addresses."""
+"""What a kernel receives: one call, with its arrays, its grid and its constants."""
 
 import dataclasses
 import json
@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._device.view import Grid, Layout
+from jax_fused._kernel.layouts import Layouts
 from jax_fused._runtime.tracing import ROW
 
+TIMELINE = "timeline"
 TRITON_TYPES = {
     "bool": "u1",
     **{f"{name}{n}": f"{name[0]}{n}" for name in ("int", "uint") for n in (8, 16, 32, 64)},
@@ -72,7 +74,7 @@ class Buffer:
 
     @property
     def copies(self) -> int:
-        return math.prod(elements for _, elements, _ in self.layout.mapping)
+        return math.prod(vmap.elements.size for vmap in self.layout.vmaps)
 
     @property
     def nbytes(self) -> int:
@@ -80,18 +82,21 @@ class Buffer:
 
     @property
     def array_type(self) -> jax.ShapeDtypeStruct:
-        mapped = tuple(elements for _, elements, _ in self.layout.mapping)
-        return jax.ShapeDtypeStruct((*mapped, *(self.own_shape or self.layout.shape)), self.dtype)
+        mapped = tuple(vmap.elements.size for vmap in self.layout.vmaps)
+        shape = (*mapped, *(self.own_shape or self.layout.shape))
+        return jax.ShapeDtypeStruct(tuple(map(int, shape)), self.dtype)
 
     def first_value(self, poisons: bool) -> float | None:
         """What an output holds before the launch, if that matters."""
+        if self.nbytes == 0:
+            return None
         is_poisoned = poisons and not self.overwrites and jnp.issubdtype(self.dtype, jnp.floating)
         return 0 if self.is_zeroed else math.nan if is_poisoned else None
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
-    """One launch with nothing left open: the input of the compiler and of the interpreter."""
+    """One launch with nothing left open. The interpreter runs it, and `specialize` splits it."""
 
     kernel: str  # "module:function". Only compiling or interpreting it imports Triton.
     grid: Grid
@@ -112,8 +117,8 @@ class KernelCall:
         """A row for each program of a traced call. Its words are 32-bit, as JAX's are."""
         if not self.traced:
             return None
-        layout = Layout.dense((self.grid.total, ROW.itemsize // 4))
-        return Buffer("timeline", np.dtype(np.int32), layout, None)
+        layout = Layouts().of(TIMELINE, (self.grid.total, ROW.itemsize // 4), "*")
+        return Buffer(TIMELINE, np.dtype(np.int32), layout, None)
 
     @property
     def results(self) -> tuple[Buffer, ...]:

@@ -25,11 +25,11 @@ from triton.language.extra import cuda, hip
 from triton.language.semantic import TritonSemantic
 from triton.runtime import Autotuner, Heuristics, interpreter
 
-from jax_fused._kernel.arguments import DeviceFunction
 from jax_fused._kernel.checked_cache import with_checked_cache
 from jax_fused._kernel.progress import Progress
 from jax_fused._runtime import assemblers
-from jax_fused._runtime.releases import Release, major_minor
+from jax_fused._runtime.binary import Binary
+from jax_fused._runtime.releases import major_minor
 from jax_fused._runtime.targets import Target
 
 # 3.9 never frees Gluon's layout classes, and at exit prints a page about all that they still reach.
@@ -63,54 +63,6 @@ OPTION_NAMES = {
     platform: {field.name for field in dataclasses.fields(options)} - {"arch", "backend_name"}
     for platform, options in [("cuda", nvidia.CUDAOptions), ("rocm", HIPOptions)]
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Binary:
-    name: str
-    image: bytes = dataclasses.field(repr=False)
-    toolchain: Release
-    warps: int
-    warp_size: int
-    shared_bytes: int
-    scratch_bytes: int  # Of global memory, for each CTA.
-    cluster: int
-    is_cooperative: bool
-    uses_pdl: bool
-    descriptors: tuple[tuple[int, tuple[int, ...]], ...]  # The swizzle and box of each.
-    stages: Any = dataclasses.field(repr=False, compare=False)  # Triton's IR, by name.
-
-
-class _Constant(tl.core.base_value):
-    """A dataclass as a Triton value with no IR, whose fields are constexprs.
-
-    3.6 unwraps constexprs inside tuples, and then fails on any value that has no Triton type.
-    """
-
-    def __init__(self, record: Any) -> None:
-        self._record = record
-        self.type = tl.constexpr(self).type
-        for field in dataclasses.fields(record):
-            setattr(self, field.name, constant(getattr(record, field.name)))
-
-    def __repr__(self) -> str:  # Triton's cache key, so it must change with a function's body.
-        functions = (x for x in vars(self._record).values() if isinstance(x, DeviceFunction))
-        keys = (kernel_named(x.device_function).cache_key for x in functions)
-        return "".join([repr(self._record), *keys])
-
-    def _flatten_ir(self, handles: list) -> None:
-        pass
-
-    def _set_name(self, builder: Any, name: str) -> None:
-        pass
-
-
-def constant(value: Any) -> Any:
-    if isinstance(value, DeviceFunction):
-        return tl.constexpr(kernel_named(value.device_function))
-    if isinstance(value, tuple):
-        return tl.tuple([constant(item) for item in value])
-    return _Constant(value) if dataclasses.is_dataclass(value) else tl.constexpr(value)
 
 
 def kernel_named(name: str) -> Any:

@@ -1,6 +1,6 @@
-"""Writes the function that is compiled and launched: it takes bare pointers, and calls the kernel.
+"""Writes the function that is compiled and launched: it takes bare pointers and scalars.
 
-Every launcher can pass those, and tracing goes round the call, so that no kernel knows of either.
+It gathers them into views and records, and calls the kernel. Tracing goes round that call.
 """
 
 import dataclasses
@@ -13,21 +13,23 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 
+from jax_fused._device.compat import bind
+from jax_fused._device.scalars import Fields
 from jax_fused._device.view import View
 from jax_fused._kernel import compat
-from jax_fused._kernel.arguments import Buffer, KernelCall
+from jax_fused._kernel.arguments import TIMELINE, DeviceFunction
 from jax_fused._kernel.signature import signature_of
+from jax_fused._kernel.specialization import Specialization
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    function: Any
-    buffers: tuple[Buffer, ...]  # Its first parameters: operands, and then results.
-    constants: dict[str, Any]  # The rest.
+    function: Any  # It takes the specialization's arrays, its symbols, and then the constants.
+    constants: dict[str, Any]
 
 
 @triton.jit
-def _record(timeline: tl.tensor, start: tl.tensor, end: tl.tensor, unit: tl.tensor) -> None:
+def _write_row(timeline: tl.tensor, start: tl.tensor, end: tl.tensor, unit: tl.tensor) -> None:
     """Writes this program's `tracing.ROW`."""
     row = timeline.to(tl.pointer_type(tl.int64)) + tl.program_id(0).to(tl.int64) * 4
     tl.store(row, start)
@@ -37,37 +39,49 @@ def _record(timeline: tl.tensor, start: tl.tensor, end: tl.tensor, unit: tl.tens
 
 
 @functools.lru_cache(maxsize=1024)
-def entry_for(call: KernelCall, platform: str) -> Entry:
-    _, order, bundles = signature_of(call)
-    constants = {f"{name}_": value for name, value in call.other_arguments().items()}
-    arguments = {name: f"{name}_" for name in call.other_arguments()}
-    arguments |= dict.fromkeys(order, "None")
-    buffers: list[Buffer] = []
-    for side in (call.inputs, call.outputs):
-        for buffer in sorted(side, key=lambda buffer: order.index(buffer.name)):
-            buffers.append(buffer)
-            constants[f"{buffer.name}_"] = buffer.layout
-            arguments[buffer.name] = f"View({buffer.name}, {buffer.name}_)"
+def entry_for(specialization: Specialization, platform: str) -> Entry:
+    source, supplied = specialization.kernel, specialization.device_functions
+    pointers = [array.name for array in specialization.arrays]
+    arrays = [name for name in pointers if name != TIMELINE]
+    _, taken, bundles = signature_of(source, supplied, arrays)
+    others = [name for name, _ in specialization.arguments.items if name not in pointers]
+    arguments = {name: f"record.{name}" for name in others} | dict.fromkeys(taken, "None")
+    arguments |= {name: f"View({name}, record.{name})" for name in arrays}
     for name, bundle in bundles.items():
         arguments[name] = f"{name}_type({', '.join(map(arguments.pop, bundle._fields))})"
-    body = [f"kernel({', '.join(map('='.join, arguments.items()))})"]
-    if call.timeline:
-        buffers.append(call.timeline)
-        record = f"record({call.timeline.name}, started, clock(), unit())"
-        body = ["started = clock()", *body, "tl.debug_barrier()", record]
-    parameters = [buffer.name for buffer in buffers] + [f"{x}: tl.constexpr" for x in constants]
-    source = "\n    ".join([f"def {call.name}({', '.join(parameters)}):", *body]) + "\n"
-    constants = {name: compat.constant(value) for name, value in constants.items()}
-    function = _define(source, call.kernel, platform, tuple(bundles.items()))
-    return Entry(function, tuple(buffers), constants)
+    scalars = [f"{symbol.name}_" for symbol in specialization.arguments.symbols]
+    body = [
+        f"record = bind({', '.join(['fields', *scalars])})",
+        f"kernel({', '.join(map('='.join, arguments.items()))})",
+    ]
+    if specialization.traced:
+        write = f"write_row({TIMELINE}, started, clock(), unit())"
+        body = ["started = clock()", *body, "tl.debug_barrier()", write]
+    constants = {
+        "fields": _resolved(specialization.arguments),
+        # Triton's cache is keyed by a constant's `repr`, which for a function ignores its body.
+        "bodies": " ".join(compat.kernel_named(name).cache_key for name in supplied),
+    }
+    parameters = [*pointers, *scalars, *(f"{name}: tl.constexpr" for name in constants)]
+    text = "\n    ".join([f"def {specialization.name}({', '.join(parameters)}):", *body]) + "\n"
+    return Entry(_define(text, source, platform, tuple(bundles.items())), constants)
+
+
+def _resolved(value: Any) -> Any:
+    """With each `DeviceFunction` among its fields replaced by the function itself."""
+    if isinstance(value, Fields):
+        return Fields(tuple((name, _resolved(x)) for name, x in value.items))
+    if isinstance(value, DeviceFunction):
+        return compat.kernel_named(value.device_function)
+    return value
 
 
 @functools.cache
 def _define(source: str, kernel_name: str, platform: str, bundles: tuple) -> Any:
     kernel = compat.kernel_named(kernel_name)
     clock, unit = compat.CLOCK_AND_UNIT[platform]
-    scope = {"tl": tl, "View": View, "kernel": kernel}
-    scope |= {"clock": clock, "unit": unit, "record": _record}
+    scope = {"tl": tl, "View": View, "bind": bind, "kernel": kernel}
+    scope |= {"clock": clock, "unit": unit, "write_row": _write_row}
     scope |= {f"{name}_type": bundle for name, bundle in bundles}
     return define(source, kernel_name.partition(":")[2], scope, kernel.is_gluon())
 

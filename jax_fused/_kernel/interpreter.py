@@ -18,14 +18,14 @@ from jax_fused._runtime.tracing import ROW
 
 
 def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
-    """Outputs start as NaN, so an element that the kernel does not write stays NaN."""
+    """`call` is from JSON. Outputs start as NaN, which stays where the kernel does not write."""
     arrays = call.inputs + call.outputs
     memory = {buffer.name: _guarded(buffer) for buffer in arrays}
     memory |= {x.name: memory[x.overwrites] for x in call.outputs if x.overwrites}
     contents = {name: own.contents for name, own in memory.items()}
     for buffer, array in zip(call.inputs, inputs, strict=True):
         contents[buffer.name][:] = np.asarray(array).ravel()
-    kernel, names, bundles = signature_of(call)
+    kernel, names, bundles = signature_of(call.kernel, call.device_functions, memory)
     arguments = dict.fromkeys(names) | {k: _resolved(x) for k, x in call.other_arguments().items()}
     for buffer in arrays:
         pointer = compat.interpreted_pointer(memory[buffer.name].address, buffer.element_type)

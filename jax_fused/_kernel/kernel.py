@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from jax_fused._kernel.arguments import Box
+from jax_fused._kernel.layouts import Multiples
 from jax_fused._runtime.settings import Backend, current_settings, override_settings
 
 Overrides = Mapping[str, Any]  # New values for some fields of a config.
@@ -33,6 +34,10 @@ class Kernel(Generic[ConfigType]):
       heuristic: `(backend, *problem)` to the default config. The op decides what a problem is.
       supports: `(backend, *problem)` to whether the kernel can run it.
       candidates: what a tuner may try in place of the heuristic's values.
+      axes: which sizes are run-time numbers. It maps a pattern of layouts.py to the names of its
+        arrays, with spaces between them. "grid" stands for the grid. Other sizes are constants.
+      multiples: `(config, names of the arrays)` to the divisibility flags of those sizes.
+      scalars: the config's fields that are run-time numbers.
       tma_boxes: `(config, **constants)` to the tile of each array that is a TMA descriptor.
       persistent: it gets at most one CTA for each SM, and loops over the grid itself.
       zeroed: outputs that start as 0.
@@ -47,6 +52,9 @@ class Kernel(Generic[ConfigType]):
     _: dataclasses.KW_ONLY
     supports: Callable[..., bool] = lambda *_: True
     candidates: Sequence[Overrides] = ()
+    axes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    multiples: Callable[[Any, Collection[str]], Multiples] = lambda *_: {}
+    scalars: Collection[str] = ()
     tma_boxes: Callable[..., Mapping[str, Box]] = lambda *_, **__: {}
     persistent: bool = False
     zeroed: Collection[str] = ()
@@ -57,6 +65,9 @@ class Kernel(Generic[ConfigType]):
     @property
     def name(self) -> str:
         return self.source.partition(":")[2]
+
+    def pattern(self, array: str) -> str:
+        return next((own for own, names in self.axes.items() if array in names.split()), "")
 
     def config(self, backend: Backend, *problem: Any) -> ConfigType:
         """The heuristic's choice, with any fields that `override` or `tune` has set."""
@@ -72,3 +83,12 @@ class Kernel(Generic[ConfigType]):
 def sweep(**choices: Sequence[Any]) -> list[Overrides]:
     """Candidates: every combination of these fields' values."""
     return [dict(zip(choices, x, strict=True)) for x in itertools.product(*choices.values())]
+
+
+def joined(*tables: Mapping[str, str]) -> dict[str, str]:
+    """Of `Kernel.axes`. Where several name an array, the last decides."""
+    patterns = {name: own for x in tables for own, names in x.items() for name in names.split()}
+    return {
+        pattern: " ".join(name for name, own in patterns.items() if own == pattern)
+        for pattern in patterns.values()
+    }

@@ -1,10 +1,10 @@
 """Matches a call's arrays to the parameters of its kernel."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jax_fused._device.view import View
 from jax_fused._kernel import compat
-from jax_fused._kernel.arguments import KernelCall
 
 
 class Signature(NamedTuple):
@@ -13,9 +13,9 @@ class Signature(NamedTuple):
     bundles: dict[str, Any]  # The parameters that take several, and the named tuple for each.
 
 
-def signature_of(call: KernelCall) -> Signature:
+def signature_of(source: str, device_functions: Iterable[str], given: Iterable[str]) -> Signature:
     """A supplied device function may declare the named tuple of a parameter that it shares."""
-    kernel, *supplied = map(compat.kernel_named, (call.kernel, *call.device_functions))
+    kernel, *supplied = map(compat.kernel_named, (source, *device_functions))
     annotations = [item for x in (kernel, *supplied) for item in x.fn.__annotations__.items()]
     bundles = {
         name: annotation
@@ -28,6 +28,6 @@ def signature_of(call: KernelCall) -> Signature:
         for name in kernel.arg_names
         for array in (bundles[name]._fields if name in bundles else [name] * (name in views))
     ]
-    if unknown := [x.name for x in call.inputs + call.outputs if x.name not in arrays]:
-        raise TypeError(f"{call.name} takes no array {unknown[0]!r}. It takes {arrays}.")
+    if unknown := [name for name in given if name not in arrays]:
+        raise TypeError(f"{kernel.__name__} takes no array {unknown[0]!r}. It takes {arrays}.")
     return Signature(kernel, arrays, bundles)

@@ -1,4 +1,7 @@
-"""The second launcher: hands a kernel call to jax-triton, which compiles and packs it afresh."""
+"""The second launcher: hands a kernel call to jax-triton, which compiles and packs it afresh.
+
+It cannot be told that a scalar is a multiple of a tile, so every size and number is a constant.
+"""
 
 import contextlib
 import functools
@@ -8,49 +11,34 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax_triton import triton_lib
 
-from jax_fused._kernel import barriers, compat
+from jax_fused._kernel import barriers, binaries, compat
 from jax_fused._kernel.arguments import Buffer, KernelCall
-from jax_fused._kernel.compiler import compile_call, descriptor_axes
 from jax_fused._kernel.entry import entry_for
+from jax_fused._kernel.planning import check_fits, descriptor_axes
+from jax_fused._kernel.specialization import in_entry_order, specialize
 from jax_fused._runtime import releases
+from jax_fused._runtime.binary import Binary
 from jax_fused._runtime.settings import Backend
 from jax_fused._runtime.targets import Target, local_gpus
 
 _PTX_VERSION = 87  # jaxlib assembles the PTX with its own ptxas. This one needs CUDA 12.8.
 
-# jax-triton compiles while JAX lowers. Our own primitive lets us hold Triton's lock then.
-_launch_p = Primitive("fused_launch")
-_launch_p.multiple_results = True
 
-
-def launch(call: KernelCall, backend: Backend, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    # Or XLA may pass a slice in place, misaligned. Only our own handler can copy just those.
-    arrays = jax.lax.optimization_barrier(arrays)
-    return _launch_p.bind(*arrays, call=call, backend=backend)
-
-
-@_launch_p.def_abstract_eval
-def _result_types(*operands: Any, call: KernelCall, backend: Backend) -> list[Any]:
-    return [jax.core.ShapedArray(x.array_type.shape, x.dtype) for x in call.results]
-
-
-def _lower(context: Any, *values: Any, call: KernelCall, backend: Backend) -> Any:
-    binary = compile_call(call, backend.target)  # For the same limits, and the number of warps.
+def lower(context: Any, values: Sequence[Any], call: KernelCall, backend: Backend) -> Any:
+    """jax-triton compiles while JAX lowers, so this holds Triton's lock."""
+    binary = binaries.read_or_compile(specialize(call)[0], backend.target)  # For its warps.
+    check_fits(binary, call, backend.target)
     passes = compat.passes_for(compat.kernel_named(call.kernel))
     with compat.compiling(backend.target), passes, _launching(binary), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "input_output_aliases")  # A lowering cannot make Refs.
         return mlir.lower_fun(functools.partial(_call, call, backend))(context, *values)
 
 
-mlir.register_lowering(_launch_p, _lower)
-
-
 @contextlib.contextmanager
-def _launching(binary: compat.Binary) -> Iterator[None]:
+def _launching(binary: Binary) -> Iterator[None]:
     """jax-triton launches the warps that it compiled for, but specialised warps come on top."""
     jaxlib = triton_lib.triton_kernel_call_lib
 
@@ -66,9 +54,10 @@ def _launching(binary: compat.Binary) -> Iterator[None]:
 
 def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Array]:
     target = backend.target
-    entry = entry_for(call, target.platform)
+    entry = entry_for(specialize(call, for_jax_triton=True)[0], target.platform)
+    buffers = in_entry_order(call, for_jax_triton=True)
     given = {buffer.name: array for buffer, array in zip(call.inputs, arrays, strict=True)}
-    results = entry.buffers[len(arrays) :]
+    results = buffers[len(arrays) :]
     types = [buffer.array_type for buffer in results]
     options: dict[str, Any] = {"out_shape": types}
     if releases.jax_triton_takes_gluon():
@@ -81,9 +70,9 @@ def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Ar
             given |= {buffer.name: x for buffer, x in zip(results, blanks, strict=True)}
             options["input_output_aliases"] = {len(arrays) + i: i for i in range(len(results))}
     outputs = triton_lib.triton_call(
-        *(_operand(x, given[x.name]) for x in entry.buffers if x.name in given),
+        *(_operand(x, given[x.name]) for x in buffers if x.name in given),
         kernel=entry.function,
-        grid=_programs(call, target),
+        grid=int(_programs(call, target)),
         name=call.name,
         num_warps=call.config.num_warps,
         num_stages=call.config.num_stages,

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jax_fused._op import explicit
+from jax_fused._op import explicit, lookahead
 from jax_fused._op.op import Op
 from jax_fused._op.rule import Arrays, Operand, Result, named, ordered
 
@@ -46,6 +46,7 @@ def jvp(
     inputs = named(op.rule.operands, primals)
     if op.definition.gradients is not None and not op.saves:
         prefix = "d_"
+        lookahead.forget(op)
         results = op.named_for_checkpoint(
             dataclasses.replace(op, saves=True).bind(primitive, inputs)
         )
@@ -104,7 +105,7 @@ def drop_unused_residuals(used: Sequence[bool], *others: Any) -> tuple[list[bool
 def _linear_op(op: Op, prefix: str, arrays: Arrays) -> Op:
     """(inputs, saved results, tangents of inputs) -> tangents of results."""
     rule = op.element_rule
-    saved = (Operand(x.name, x.factors) for x in rule.results if x.is_saved)
+    saved = (Operand(x.name, x.factors, is_residual=True) for x in rule.results if x.is_saved)
     tangents = (dataclasses.replace(x, name=prefix + x.name) for x in rule.operands)
     floats = (x for x in rule.results if jnp.issubdtype(x.dtype, jnp.floating))
     results = (dataclasses.replace(x, name=prefix + x.name) for x in floats)
@@ -112,7 +113,7 @@ def _linear_op(op: Op, prefix: str, arrays: Arrays) -> Op:
         rule, operands=(*rule.operands, *saved, *tangents), results=tuple(results)
     )
     vmaps = tuple((*shared, *(prefix + name for name in shared)) for shared in op.vmaps)
-    return dataclasses.replace(op, element_rule=rule.keeping(arrays), vmaps=vmaps)
+    return dataclasses.replace(op, element_rule=rule.keeping(arrays), vmaps=vmaps, forward=op)
 
 
 def _backward_op(linear: Op, wanted: dict[str, Any]) -> Op:

@@ -69,8 +69,8 @@ def choose(
     for operand, array_type in types.items():
         if any(map(jax.export.is_symbolic_dim, array_type.shape)):
             raise ValueError(
-                f"{name}: {operand} has the symbolic shape {array_type.shape}, but kernels are "
-                'compiled for fixed shapes. Export each shape, or use implementation="xla".'
+                f"{name}: {operand} has the symbolic shape {array_type.shape}, but launches are "
+                'planned for fixed shapes. Export each shape, or use implementation="xla".'
             )
     if backend.interpreted:
         log_choice(name, "interpret", "asked for")

@@ -39,14 +39,13 @@ def noise(
     return [jax.random.bits(k, shape, jnp.uint32, out_sharding=to) for k, shape, to in each]
 
 
-def threshold(rate: float) -> int:
+def threshold(rate: float) -> np.uint32:
     """An entry is kept if its `random_bits` are at least this."""
-    return min(round(rate * 2**31), 2**31 - 1)
+    return np.uint32(2 * min(round(rate * 2**31), 2**31 - 1))
 
 
 def random_bits(row_word: "Any", column_word: "Any") -> Any:
-    """31 bits. Triton compiles this too. The multipliers are those of Chris Wellons's lowbias32."""
+    """Triton compiles this too. The multipliers are those of Chris Wellons's lowbias32."""
     bits = (row_word ^ column_word) * 0x7FEB352D
     bits ^= bits >> 15
-    bits *= 0x7B935975  # Minus 0x846CA68B, which JAX would not take for an int32.
-    return bits >> 1
+    return bits * 0x7B935975  # Minus 0x846CA68B, which JAX would not take for an int32.

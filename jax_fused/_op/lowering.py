@@ -1,5 +1,6 @@
 """Lowers the primitive. Only here are the platform and the number of devices known."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_fused._op import auto, explicit
+from jax_fused._op import auto, explicit, first_use, lookahead
 from jax_fused._op.dispatch import choose
 from jax_fused._op.op import Op
 from jax_fused._op.rule import Arrays, named, ordered
@@ -20,6 +21,8 @@ def lower(primitive: Primitive, platform: str | None, context: Any, *values: Any
     plain = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in context.avals_in]
     context, types = context.replace(avals_in=plain), named(rule.operands, plain)
     backend = choose(op.definition.name, op.request, platform, types)
+    if backend and backend.checks_first_use:
+        backend = dataclasses.replace(backend, gate=first_use.may_run)
     has_auto_axes = auto.has_auto_axes(context, explicit.mesh_of(types))
     if backend and has_auto_axes and (backend.settings.traces or backend.settings.recorder):
         raise NotImplementedError(
@@ -48,4 +51,5 @@ def lower(primitive: Primitive, platform: str | None, context: Any, *values: Any
             arrays = explicit.aligned(arrays, rule.time_shards.manual)
         return ordered(rule.results, function(arrays))
 
-    return mlir.lower_fun(positional)(context, *values)
+    with lookahead.while_lowering(op, types, backend):
+        return mlir.lower_fun(positional)(context, *values)

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from jax_fused._op import batching, explicit
 from jax_fused._op.dispatch import Request, log_choice
-from jax_fused._op.rule import Arrays, Axes, Names, Rule, named, ordered
+from jax_fused._op.rule import Arrays, Axes, Names, Operand, Rule, named, ordered
 from jax_fused._runtime.settings import Backend
 
 # (backward op, its operands, the shardings that its results should end in) -> its results
@@ -33,6 +33,8 @@ class Definition:
     gradients: Gradients | None = None
     # Where a kernel goes on from a sum that shards may have to share: the ops before and after it.
     around_sum: Callable[["Op"], tuple["Op", "Op"]] | None = None
+    # Where time is sharded: `(op, a shard's types)` to the same for one device, with its kernels.
+    stand_in: Callable[["Op", dict[str, Any]], tuple["Op", dict[str, Any]]] | None = None
 
     @classmethod
     def without_kernel(cls, name: str, reference: Callable[..., Arrays]) -> "Definition":
@@ -55,9 +57,18 @@ class Op:
     request: Request
     vmaps: tuple[Names, ...] = ()  # Innermost first, each as the arrays that lack its axis.
     saves: bool = False  # It also returns what only its backward pass needs.
+    forward: "Op | None" = None  # In a backward pass, the op whose gradients these are.
 
     def __repr__(self) -> str:
         return repr(self.options)
+
+    def with_operands(self, *operands: Operand) -> "Op":
+        """With these too, or in the place of those of their names. No vmap maps a new one."""
+        rule, names = self.element_rule, [x.name for x in self.element_rule.operands]
+        merged = {x.name: x for x in (*rule.operands, *operands)}
+        rule = dataclasses.replace(rule, operands=tuple(merged.values()))
+        vmaps = tuple((*shared, *(x for x in merged if x not in names)) for shared in self.vmaps)
+        return dataclasses.replace(self, element_rule=rule, vmaps=vmaps)
 
     def bind(self, primitive: Primitive, operands: Mapping[str, jax.Array]) -> Arrays:
         results = primitive.bind(*ordered(self.rule.operands, operands), op=self)
@@ -73,18 +84,19 @@ class Op:
 
     def function(self, backend: Backend | None) -> Callable[[Arrays], Arrays]:
         """The op by its kernel, for one shard, or with None by its reference."""
-        if backend is None or not (backend.settings.tuning_file or backend.settings.recorder):
-            return self.untuned(backend)
+        if backend is None:
+            return self.untuned(None)
 
-        def tuned(arrays: Arrays) -> Arrays:
+        def by_kernels(arrays: Arrays) -> Arrays:
             call, settings = self._described(backend, arrays), backend.settings
             if settings.recorder:
                 settings.recorder(call, self, backend, arrays)
             file = settings.tuning_file
-            changes = file.changes(backend.target, call) if file else {}
-            return self.untuned(backend.with_changes(changes))(arrays)
+            tuned = backend.with_changes(file.changes(backend.target, call) if file else {})
+            may_run = backend.gate is None or backend.gate(self, tuned, arrays)
+            return self.untuned(tuned if may_run else None)(arrays)
 
-        return tuned
+        return by_kernels
 
     def _described(self, backend: Backend, arrays: Arrays) -> str:
         """All that decides a call's kernels, in the same words in every process."""

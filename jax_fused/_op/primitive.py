@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, partial_eval
 from jax.interpreters.batching import primitive_batchers
 
-from jax_fused._op import derivative, explicit, lowering
+from jax_fused._op import derivative, explicit, lookahead, lowering
 from jax_fused._op.op import Op
 from jax_fused._op.rule import named
 
@@ -35,7 +35,7 @@ def register_lowerings(primitive: Primitive, lower: Callable) -> None:
 
 def _following_its_rule(primitive: Primitive) -> Primitive:
     primitive.multiple_results = True
-    primitive.def_abstract_eval(_result_types)
+    primitive.def_abstract_eval(functools.partial(_result_types, primitive))
     primitive_batchers[primitive] = functools.partial(_batch, primitive)
     return primitive
 
@@ -43,6 +43,7 @@ def _following_its_rule(primitive: Primitive) -> Primitive:
 def _batch(
     primitive: Primitive, operands: Sequence[jax.Array], axes: Sequence[int | None], *, op: Op
 ) -> tuple[Sequence[jax.Array], list[int]]:
+    lookahead.forget(op)
     shared = tuple(name for name, axis in named(op.rule.operands, axes).items() if axis is None)
     pairs = zip(operands, axes, strict=True)
     in_front = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
@@ -50,10 +51,12 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _result_types(*operand_types: Any, op: Op) -> list[Any]:
+def _result_types(primitive: Primitive, *operand_types: Any, op: Op) -> list[Any]:
     types = named(op.rule.operands, operand_types)
     explicit.refuse_partly_manual(op.definition.name, op.rule, types)
     sizes, layout = op.rule.sizes(types), explicit.layout(op.rule, types)
+    if primitive is not derivative.tangent_p:
+        lookahead.note(op, types)
     # Operands are aligned to vary over the same manual axes, and the results vary as they do.
     return [
         operand_types[0].update(

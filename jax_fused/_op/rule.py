@@ -17,11 +17,26 @@ Axes = dict[str, Names]  # The mesh axes over which each sharded factor is split
 
 
 @dataclasses.dataclass(frozen=True)
+class Span:
+    """Where an example draws an operand's values from, evenly. Integers are rounded down."""
+
+    low: float
+    high: float
+    of: str = ""  # Both are multiplied by the sizes of those of these factors that the op has.
+    is_sorted: bool = False  # Along the last axis.
+
+
+DOCUMENT_IDS = Span(-0.2, 3, is_sorted=True)  # Some padding, and three documents.
+
+
+@dataclasses.dataclass(frozen=True)
 class Operand:
     name: str
     factors: str
     is_weight: bool = False  # Gathered where its sharding does not fit, as FSDP needs.
     is_addend: bool = False  # Enters a sum across shards once, not once for each shard.
+    span: Span | None = None  # None is -1 to 1 for floats, and any value for other types.
+    is_residual: bool = False  # The forward pass saved it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Result:
     summed: str = ""  # Shards of these factors give partial sums. Other missing ones give copies.
     is_saved: bool = False  # The backward pass reads it.
     is_output: bool = True  # If not, it has no derivative, and is made only for a backward pass.
+    is_unique: bool = True  # If not, a kernel and the reference may rightly differ in it.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Asks the shim what it would do on this host. A finding is a key of the report, and its value."""
 
 import concurrent.futures
-import dataclasses
+import contextlib
 import importlib.metadata
 import os
 import platform as host
@@ -76,6 +76,9 @@ def _examine_host(is_all: bool) -> Iterator[Finding]:
 def _check(chosen: list[cases.Case], devices: list[jax.Device]) -> Iterator[Finding]:
     with concurrent.futures.ThreadPoolExecutor(2) as threads:  # Beside the kernels' compilation.
         references = [threads.submit(self_check.exact_results, case) for case in chosen]
+        for case in chosen:  # Once all are traced, their kernels compile in parallel.
+            with contextlib.suppress(Exception):  # The check itself reports any fault.
+                self_check.traced(case, jax.device_put(case.arrays, devices[0]))
         for i, (case, reference) in enumerate(zip(chosen, references, strict=True), 1):
             for device in devices:
                 title = check_title(case.op, case.variant, case.dtype, str(device))
@@ -134,7 +137,6 @@ def _with_a_gpu(platform: str) -> Generator[Finding, None, str]:
         yield "faults", f"No kernel can run on this GPU: {error}"
         return "xla"
     yield "launcher", backend.launcher
-    yield "target", dataclasses.asdict(backend.target)
     return "triton"
 
 

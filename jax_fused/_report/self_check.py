@@ -41,7 +41,8 @@ def exact_results(case: Case) -> Results:
 
 
 def traced(case: Case, arrays: dict[str, Any]) -> Any:
-    with override_settings(poison_outputs=True), jax.default_matmul_precision("highest"):
+    settings = override_settings(poison_outputs=True, checks_first_use=False)  # This is stricter.
+    with settings, jax.default_matmul_precision("highest"):
         return _with_gradients(case, case.implementation).trace(arrays)
 
 

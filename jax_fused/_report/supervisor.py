@@ -8,11 +8,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from jax_fused._report import findings
-from jax_fused._report.compile_ahead import compile_share
 
 Report = dict[str, Any]
-
-_MOST_HELPERS = 10  # Each imports JAX and Triton.
 
 
 def make_report(timeout: float, *, is_all: bool) -> Report:
@@ -24,7 +21,7 @@ def make_report(timeout: float, *, is_all: bool) -> Report:
     worker = context.Process(target=_work, args=(sender, is_all), daemon=True)
     worker.start()
     sender.close()
-    step, helpers = "starting Python", []
+    step = "starting Python"
     try:
         while receiver.poll(timeout):
             key, value = receiver.recv()
@@ -33,8 +30,6 @@ def make_report(timeout: float, *, is_all: bool) -> Report:
             if key == "step":
                 step = value
                 print(f"{step} ...", file=sys.stderr)
-            elif key == "target":
-                helpers = _start_helpers(context, value, is_all)
             elif isinstance(report[key], list):
                 report[key].append(value)
             else:
@@ -47,20 +42,8 @@ def make_report(timeout: float, *, is_all: bool) -> Report:
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         report["faults"].append(f"The process died ({cause}) while {step}.")
     finally:
-        for process in (worker, *helpers):
-            process.kill()
+        worker.kill()
     return report | {"ok": not report["faults"]}
-
-
-def _start_helpers(context: Any, target: dict[str, Any], is_all: bool) -> list[Any]:
-    count = min(len(os.sched_getaffinity(0)) - 1, _MOST_HELPERS)
-    helpers = [
-        context.Process(target=compile_share, args=(target, is_all, i, count), daemon=True)
-        for i in range(count)
-    ]
-    for helper in helpers:
-        helper.start()
-    return helpers
 
 
 def _work(sender: Connection, is_all: bool) -> None:

@@ -5,17 +5,9 @@ import os
 import pathlib
 import shutil
 
-_VARIABLE = "JAX_FUSED_CACHE_MIB"
+from jax_fused._runtime.settings import whole_number
 
-
-def _limit() -> int:
-    text = os.environ.get(_VARIABLE) or "2048"
-    if not text.isdecimal():
-        raise ValueError(f"{_VARIABLE}={text!r} must be a whole number of MiB.")
-    return int(text) * 2**20
-
-
-LIMIT = _limit()
+LIMIT = whole_number("JAX_FUSED_CACHE_MIB", 2048) * 2**20
 
 
 def mark_used(entry: str | pathlib.Path) -> None:

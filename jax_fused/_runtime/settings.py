@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import jax
 
 from jax_fused._runtime.releases import jax_triton_takes_gluon
-from jax_fused._runtime.targets import TMA_MULTIPLE, Target, named_target
+from jax_fused._runtime.targets import RUN_ON_HARDWARE, TMA_MULTIPLE, Target, named_target
 from jax_fused._runtime.tuning import Changes, TuningFile
 
 Launcher = Literal["native", "jax-triton"]
@@ -21,6 +21,7 @@ class Settings:
     launcher: Launcher | None = None
     checks_bounds: bool = False
     traces: bool = False
+    checks_first_use: bool | None = None  # None does on a target that has not run on hardware.
     # For tests and benchmarks: skip the Hopper kernels; fill outputs with NaN before a launch.
     portable_only: bool = False
     poison_outputs: bool = False
@@ -44,6 +45,8 @@ class Backend:
     tuned: tuple[tuple[str, str, Any], ...] = ()  # For this call, in the form of the overrides.
     # For `tune`, which learns from it what a call's kernels offer.
     candidates_seen: dict | None = dataclasses.field(default=None, compare=False, repr=False)
+    # `(op, backend, arrays)` to whether the kernels of this call may run. See `first_use`.
+    gate: Callable[..., bool] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def with_changes(self, changes: Changes) -> "Backend":
         fields = ((name, *field) for name, own in changes.items() for field in own.items())
@@ -58,6 +61,13 @@ class Backend:
         if self.candidates_seen is not None and not explicit:
             self.candidates_seen.setdefault(name, candidates)
         return explicit or tuned
+
+    @property
+    def checks_first_use(self) -> bool:
+        """A named target has no device to check on."""
+        asked, is_local = self.settings.checks_first_use, self.target.device_kind is not None
+        by_default = not self.interpreted and self.target.architecture not in RUN_ON_HARDWARE
+        return is_local and (by_default if asked is None else asked)
 
     @property
     def is_nvidia(self) -> bool:
@@ -86,10 +96,20 @@ def _variable(name: str, *allowed: str) -> Any:
     return value
 
 
+def whole_number(variable: str, default: int) -> int:
+    text = os.environ.get(variable) or str(default)
+    if not text.isdecimal():
+        raise ValueError(f"{variable}={text!r} must be a whole number.")
+    return int(text)
+
+
 _context = jax.make_user_context(
     Settings(
         launcher=_variable("JAX_FUSED_LAUNCHER", *get_args(Launcher)),
         checks_bounds=_variable("JAX_FUSED_CHECK_BOUNDS", "0", "1") == "1",
+        checks_first_use={"0": False, "1": True}.get(
+            _variable("JAX_FUSED_CHECK_FIRST_USE", "0", "1")
+        ),
         tuning_file=TuningFile.read(),
     )
 )

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from jax_fused._runtime.releases import toolchain
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
-_COMPILER_LAYERS = ("jax_fused._kernel.", "jax_fused._runtime.")
+_COMPILER_LAYERS = ("jax_fused._kernel.", "jax_fused._runtime.", "jax_fused._device.compat")
 
 _Definition = tuple[str, str]  # A module, and a name at its top level.
 

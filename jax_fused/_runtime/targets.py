@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 PLATFORMS = ("cuda", "rocm")
+RUN_ON_HARDWARE = ("sm_90",)  # Where the tests and the fuzzer have passed.
 KIB = 1024
 TMA_MULTIPLE = 8  # Elements of 16 bits: TMA needs strides that are multiples of 16 bytes.
 

@@ -1,13 +1,17 @@
 """Finds the best configs for one call of an op, one kernel at a time."""
 
+import contextlib
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_fused._kernel import workers
+from jax_fused._kernel.primitive import calls_of
+from jax_fused._op.compare import differs
 from jax_fused._op.op import Op
 from jax_fused._op.rule import Arrays
 from jax_fused._runtime.settings import Backend
@@ -46,6 +50,7 @@ class Search:
     def _best_for(self, name: str, best: Changes, expected: Arrays) -> Changes:
         current, candidates = self._lowered(best), self._candidates[name]
         trials, programs, texts = {"": best}, {"": current}, {current.as_text()}
+        self._compile_ahead([best | {name: dict(fields)} for fields in candidates])
         for i, fields in enumerate(candidates, 1):
             label, trial = f"{name} with {dict(fields)}", best | {name: dict(fields)}
             _say(f"{label} ({i} of {len(candidates)})")
@@ -67,14 +72,24 @@ class Search:
         times[""] *= _GAIN
         return trials[min(times, key=times.__getitem__)]
 
+    def _compile_ahead(self, trials: Sequence[Changes]) -> None:
+        calls = []
+        for trial in trials if self._backend.launcher == "native" else ():
+            with contextlib.suppress(Exception):  # Its own turn reports it.
+                calls += calls_of(self._function(trial), self._arrays)
+        workers.compile_ahead(calls, self._backend.target)
+
     def _lowered(self, changes: Changes, poisons: bool = False) -> Any:
+        return jax.jit(self._function(changes, poisons)).lower(self._arrays)
+
+    def _function(self, changes: Changes, poisons: bool = False) -> Callable[[Arrays], Arrays]:
         settings = dataclasses.replace(
             self._backend.settings, recorder=None, poison_outputs=poisons
         )
         backend = dataclasses.replace(
             self._backend, settings=settings, candidates_seen=self._candidates
         )
-        return jax.jit(self._op.untuned(backend.with_changes(changes))).lower(self._arrays)
+        return self._op.untuned(backend.with_changes(changes))
 
     def _timed(self, programs: dict[str, Any]) -> dict[str, float]:
         compiled = {name: program.compile() for name, program in programs.items()}
@@ -86,35 +101,16 @@ class Search:
         arrays = [jnp.float16(0), *self._arrays.values(), *expected.values()]
         floats = (x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.floating))
         limit = 2 * max(float(jnp.finfo(x).eps) for x in floats if x.itemsize > 1)
-        outputs = [expected[x.name] for x in self._op.rule.results if x.is_output]
         for _ in range(_RUNS):
-            actual = program(self._arrays)
-            for result in self._op.rule.results:
-                own = expected[result.name]
-                # A residual may be an output's rounding error, which has that output's scale.
-                alike = [x for x in outputs if x.shape == own.shape and not result.is_output]
-                if not _is_close(actual[result.name], own, [own, *alike], limit):
+            actual, rule = program(self._arrays), self._op.rule
+            for result in rule.results:
+                if differs(rule, result, actual, expected, limit):
                     return result.name
         return None
 
     def _reject(self, label: str, reason: str) -> None:
         self._rejected.append(f"{label} {reason}")
         _say(f"  It {reason}")
-
-
-@jax.jit
-def _is_close(actual: jax.Array, expected: jax.Array, scales: list, limit: float) -> jax.Array:
-    """In the L2 norm and in the worst entry. Entries that are not finite must be the same."""
-    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    is_same = (actual == expected) | (jnp.isnan(actual) & jnp.isnan(expected))
-    errors = jnp.where(is_same, 0, actual - expected)
-    sizes = [jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32) for x in scales]
-
-    def is_within(order: float) -> jax.Array:
-        error, *norms = (jnp.linalg.norm(x.ravel(), order) for x in (errors, *sizes))
-        return error <= limit * jnp.max(jnp.stack(norms))
-
-    return is_within(2) & is_within(jnp.inf)
 
 
 def _say(text: str) -> None:

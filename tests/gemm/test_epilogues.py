@@ -12,6 +12,8 @@ from jax_fused._gemm.launch import gemm
 from jax_fused._gemm.options import Options
 from jax_fused._kernel import compat
 from jax_fused._kernel.arguments import DeviceFunction
+from jax_fused._kernel.entry import entry_for
+from jax_fused._kernel.specialization import specialize
 from jax_fused._op.apply import apply
 from jax_fused._op.dispatch import make_request
 from jax_fused._op.op import Definition, Op
@@ -81,6 +83,8 @@ def test_it_compiles_into_each_kernel(target, rows, kernels, kernels_planned):
     assert_no_known_fault(kernels_planned[-1])
 
 
-def test_tritons_cache_key_has_the_functions_bodies():
+def test_tritons_cache_key_has_the_functions_bodies(calls_lowered):
+    lowered_for("sm_80", lambda arrays: capped_matmul("triton", arrays), inputs(150))
+    constants = entry_for(specialize(calls_lowered[0])[0], "cuda").constants
     keys = [compat.kernel_named(x.device_function).cache_key for x in (CAPPED.load, CAPPED.apply)]
-    assert all(key in repr(compat.constant(CAPPED)) for key in keys)
+    assert all(key in repr(constants) for key in keys)

@@ -56,4 +56,4 @@ def test_the_cases_launch_every_kernel(calls_lowered):
         call_family(family, functools.partial(lowered_for, "sm_90"))
     assert {call.name for call in calls_lowered} == {kernel.name for kernel in declared_kernels()}
     buffers = {x.name for call in calls_lowered for x in call.buffers}
-    assert buffers >= {"counter", "order", "promoted"}
+    assert buffers >= {"counter", "sorted_blocks", "promoted"}

@@ -53,7 +53,7 @@ def test_an_array_that_the_kernel_lacks_is_named():
     backend, x = Backend(targets.TARGETS["sm_80"], Settings()), jax.numpy.ones((1, 8))
     config = configs.STEP.config(backend, x.shape)
     with pytest.raises(TypeError, match="causal_conv1d_step takes no array 'bais'"):
-        launch(configs.STEP, backend, config, (1,), {"bais": x}, {"y": like(x)})
+        jax.jit(lambda: launch(configs.STEP, backend, config, (1,), {"bais": x}, {"y": like(x)}))()
 
 
 def test_a_gpu_with_fewer_sms_splits_time_less(calls_lowered, monkeypatch):

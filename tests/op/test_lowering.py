@@ -71,7 +71,7 @@ def test_the_choice_is_logged(caplog):
     assert caplog.messages == [
         "fused_selective_scan: xla (not lowering for a GPU)",
         "fused_selective_scan: triton (compiled for sm_90)",
-        "selective_scan_forward: 8 work items (native)",
+        "selective_scan_forward: 4 work items (native)",
     ]
 
 

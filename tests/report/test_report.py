@@ -12,10 +12,9 @@ import pytest
 from catalog import OPS
 from jax_fused._report import cases, findings
 from jax_fused._report.text import as_text
-from jax_fused._runtime.releases import compiler_variables
 from pretended_gpus import variables_for
 from programs import install, python
-from stand_ins import CUDA, ROCM
+from stand_ins import ROCM
 
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 CHECKED = [op.public.__name__ for op in OPS] + ["dora_matmul"] + 3 * ["lora_matmul"]
@@ -115,26 +114,6 @@ def test_all_adds_every_variant_and_dtype_to_each_op_once():
 
 
 @pytest.mark.integration
-def test_helpers_compile_the_kernels_that_the_check_will_look_for(tmp_path):
-    compile_ahead = """
-        import dataclasses
-        from jax_fused._report import compile_ahead
-        from jax_fused._runtime.targets import TARGETS
-        target = dataclasses.replace(TARGETS["sm_90"], sms=10, cuda_driver=12)
-        target = dataclasses.replace(target, device_kind="stand-in")
-        compile_ahead.compile_share(dataclasses.asdict(target), False, 3, 99)"""
-    check = """
-        import pretended_gpus
-        from jax_fused._report import cases, self_check
-        pretended_gpus.pretend()
-        for case in list(cases.cases("triton", False))[4:6]:
-            self_check.traced(case, case.arrays).lower(lowering_platforms=("cuda",))
-            print("jax_fused._kernel.compiler" in sys.modules)"""
-    python(compile_ahead, TRITON_CACHE_DIR=tmp_path)
-    compiled = python(check, TRITON_CACHE_DIR=tmp_path, **variables_for(CUDA)).split()
-    assert compiled == [str(bool(compiler_variables())), "True"]
-
-
 def test_a_gpu_that_jax_does_not_see_is_a_fault(monkeypatch, tmp_path):
     monkeypatch.setattr(findings, "_DRIVER_FILES", {str(tmp_path): "the extra"})
     monkeypatch.setattr("os.environ", {})

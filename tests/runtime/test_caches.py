@@ -1,15 +1,17 @@
 """JAX's persistent cache, reproducible lowering, and our own cache of custom calls."""
 
+import concurrent.futures
 import json
 import os
 import re
 import shutil
+import time
 
 import jax
 import pytest
 
 from catalog import OPS, for_each, total
-from jax_fused._runtime import cache, eviction, releases, sources
+from jax_fused._runtime import cache, eviction, releases, settings, sources
 from programs import exported_text, install, outputs_of, python, start_python
 
 PRELUDE = """
@@ -137,7 +139,7 @@ class Maker:
 
     def __call__(self):
         self.count += 1
-        return {"plan": b"plan\0", "image": bytes(range(256))}
+        return bytes(range(256))
 
 
 @pytest.fixture
@@ -174,6 +176,23 @@ def test_nothing_is_stored_when(make, monkeypatch, tmp_path, hinder):
     hinder(monkeypatch, tmp_path)
     assert cache.read_or_make("key", make) == cache.read_or_make("key", make)
     assert make.count == 2
+
+
+def test_of_several_that_want_an_entry_one_makes_it(make):
+    def slowly():
+        cache.make_unless_taken("key", make)  # It neither waits nor makes.
+        time.sleep(0.2)
+        return make()
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        found = set(threads.map(lambda _: cache.read_or_make("key", slowly), range(4)))
+    assert (len(found), make.count) == (1, 1)
+
+
+def test_a_stopped_process_does_not_hold_the_others_up(make, monkeypatch):
+    monkeypatch.setattr(cache, "_PATIENCE", 0.05)
+    cache.read_or_make("key", lambda: cache.read_or_make("key", make))
+    assert (cache.lacks("key"), make.count) == (False, 1)
 
 
 def test_the_entries_that_were_used_longest_ago_are_deleted(make, tmp_path, monkeypatch):
@@ -251,4 +270,4 @@ def test_compiling_trims_all_that_we_have_cached(filled_cache, tmp_path):
 def test_a_limit_that_is_no_number_is_named(monkeypatch):
     monkeypatch.setenv("JAX_FUSED_CACHE_MIB", "2G")
     with pytest.raises(ValueError, match="JAX_FUSED_CACHE_MIB='2G' must be a whole number"):
-        eviction._limit()
+        settings.whole_number("JAX_FUSED_CACHE_MIB", 1)

@@ -12,7 +12,8 @@ import pytest
 import binaries
 import jax_fused
 from catalog import LORA
-from jax_fused._kernel.compiler import compile_call
+from jax_fused._kernel.compiler import compile_specialization
+from jax_fused._kernel.specialization import specialize
 from jax_fused._runtime import assemblers, handler, releases
 from jax_fused._runtime.assemblers import Assembler
 from jax_fused._runtime.plan import CALL_TARGET
@@ -262,5 +263,5 @@ def test_each_driver_gets_a_cubin_that_it_loads_and_the_stamp_tells_its_toolkit(
     except KernelsUnavailableError as error:
         pytest.skip(str(error))
     for driver in (13, 12, 14):
-        binary = compile_call(call, for_driver(cuda_driver=driver))
+        binary = compile_specialization(specialize(call)[0], for_driver(cuda_driver=driver))
         assert binary.toolchain == binaries.facts_of(binary.image).toolchain < (driver + 1,)

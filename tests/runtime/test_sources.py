@@ -47,7 +47,7 @@ def changed_by(monkeypatch):
         ("_ops.attention.kernels.portable.decode", "A sink counts once.", "A comment.", set()),
         ("_ops.attention.kernels.portable.decode", "Each result has", "A docstring", set()),
         ("_ops.scan.selective.configs", "CHUNK = 16", "CHUNK = 8", {"selective_scan_forward"}),
-        ("_ops.scan.selective.configs", "_SHORTEST_SLICE = 128", "_SHORTEST_SLICE = 8", set()),
+        ("_ops.scan.selective.configs", "_SHORTEST_SLICE = 32", "_SHORTEST_SLICE = 8", set()),
         (
             "_ops.attention.visibility",
             "first < band.rows",

@@ -15,8 +15,8 @@ def module_name(path):
 
 
 def declared_kernels():
-    paths = (x for x in sorted(PACKAGE.rglob("*.py")) if re.search(r"\bKernel\(", x.read_text()))
+    paths = (x for x in sorted(PACKAGE.rglob("*.py")) if re.search(r"\bKernel[(,]", x.read_text()))
     modules = (importlib.import_module(module_name(path)) for path in paths)
-    return list(
-        {x: None for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
-    )
+    found = (x for module in modules for x in vars(module).values() if isinstance(x, Kernel))
+    # A variant for other axes keeps its kernel's heuristic.
+    return list({(x.source, x.heuristic): x for x in reversed(list(found))}.values())

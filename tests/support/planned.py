@@ -6,6 +6,7 @@ import re
 import pytest
 
 import binaries
+from jax_fused._kernel.specialization import specialize
 from jax_fused._runtime.plan import Pointer, Scalar, TensorMap
 from jax_fused._runtime.targets import TARGETS
 
@@ -80,9 +81,12 @@ def assert_plan_fits_binary(call, plan):
             strides = [x // parameter.byte_strides[0] for x in parameter.byte_strides[::-1]]
             scalars = [*parameter.sizes[::-1], *strides]
             assert parameters[i + 1 :][: 2 * rank] == list(map(Scalar, scalars))
+    symbols = specialize(call)[0].arguments.symbols
+    expected += [(8 if x.type == "i64" else 4, False) for x in symbols]
     assert first_scratch == second_scratch == Scalar(0)
     assert [(x.size, x.is_pointer) for x in facts.parameters] == [*expected, (8, True), (8, True)]
     assert len(facts.parameters) == len(plan.parameters)
     buffers = [x.buffer for x in parameters if not isinstance(x, Scalar)]
-    zeros = range(len(call.inputs), len(call.inputs) + sum(x.is_zeroed for x in call.outputs))
+    zeroed = sum(x.is_zeroed and x.nbytes > 0 for x in call.outputs)
+    zeros = range(len(call.inputs), len(call.inputs) + zeroed)
     assert sorted([*buffers, *zeros]) == list(range(len(call.buffers) + len(zeros)))

@@ -38,8 +38,9 @@ def launch_stray_kernel():
     jax_fused.register()
     x, backend = jax.numpy.ones(200), Backend(local_target("cuda"), Settings())
     kernel = Kernel(f"{__name__}:write_past_the_end", lambda _: Config(num_warps=1))
-    y = launch(kernel, backend, kernel.config(backend), (1,), {"x": x}, {"y": like(x)})
-    jax.block_until_ready(y)
+    config = kernel.config(backend)
+    run = jax.jit(lambda x: launch(kernel, backend, config, (1,), {"x": x}, {"y": like(x)}))
+    jax.block_until_ready(run(x))
 
 
 def dropout():

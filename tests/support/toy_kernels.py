@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.addressing import coordinates, divide, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 
 
@@ -16,7 +17,7 @@ def _along(view: View, axis: tl.constexpr):
 
 @triton.jit
 def toy_matmul_forward(
-    grid: tl.constexpr, x: View, w: View, bias: View, y: View, squares: View, config: tl.constexpr
+    grid: Record, x: View, w: View, bias: View, y: View, squares: View, config: Record
 ):
     batch = coordinates(grid, tl.program_id(0))[0]
     t, k, n = _along(x, 1)[:, None], _along(w, 0), _along(w, 1)[None, :]
@@ -31,9 +32,7 @@ def toy_matmul_forward(
 
 
 @triton.jit
-def toy_matmul_backward(
-    grid: tl.constexpr, x: View, w: View, d_y: View, d_x: View, config: tl.constexpr
-):
+def toy_matmul_backward(grid: Record, x: View, w: View, d_y: View, d_x: View, config: Record):
     batch = coordinates(grid, tl.program_id(0))[0]
     t, k, n = _along(x, 1)[:, None], _along(w, 0), _along(w, 1)[None, :]
     weights = load(w, (k[:, None], n)).to(tl.float32)
@@ -44,14 +43,14 @@ def toy_matmul_backward(
 
 @triton.jit
 def toy_cumsum_forward(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     rate: View,
     factors: View,
     first: View,
     y: View,
     last: View,
-    config: tl.constexpr,
+    config: Record,
 ):
     batch = coordinates(grid, tl.program_id(0))[0]
     t, d = _along(x, 1)[:, None], _along(x, 2)[None, :]
@@ -61,6 +60,16 @@ def toy_cumsum_forward(
     store(y, (batch, t, d), start + tl.cumsum(terms, 0))
     tl.debug_barrier()
     store(last, (batch, d), start + tl.sum(terms, 0, keep_dims=True))
+
+
+@triton.jit
+def toy_divide(
+    grid: Record, x: View, quotients: View, remainders: View, divisor: Record, config: Record
+):
+    at = (_along(x, 0),)
+    quotient, remainder = divide(load(x, at), divisor)
+    store(quotients, at, quotient)
+    store(remainders, at, remainder)
 
 
 class RowsAndColumns(NamedTuple):
@@ -75,5 +84,5 @@ def load_outer(epilogue_args: RowsAndColumns, rows, columns, work):
 
 
 @triton.jit
-def apply_outer(acc, epilogue_args: RowsAndColumns, loaded, epilogue: tl.constexpr):
+def apply_outer(acc, epilogue_args: RowsAndColumns, loaded, epilogue: Record):
     return tl.minimum(acc * loaded[0] + loaded[1], epilogue.ceiling)

@@ -74,7 +74,7 @@ class Adapters:
     @property
     def kernels(self):
         each_pass = ("split_k", "reduce") if self.tokens <= 64 else ("route", "shrink", "expand")
-        steps = [*each_pass * 2, "route", "gradient", "gradient"]
+        steps = [*each_pass, *each_pass[-2:], "route", "gradient", "gradient"]  # Both route alike.
         return tuple("route_tokens" if x == "route" else f"multi_lora_{x}" for x in steps)
 
     def lower(self, target):

@@ -9,13 +9,13 @@ from programs import install, outputs_of, start_python
 WITHOUT_SWITCHES = [
     (
         "_device/addressing.py",
-        "    if layout.checked_as is not None:\n        _check_indices(layout, indices, when)\n",
-        "",
+        "        _check_indices(layout, indices, when, covers)\n",
+        "        pass\n",
     ),
     ("_device/addressing.py", "1 if layout.checked_as else stages", "stages"),
     ("_device/sm90/wgmma.py", "[232, 40] if layout.checked_as else [240, 24]", "[240, 24]"),
     ("_device/sm90/pipeline.py", "    _check_coordinates(view, at)\n", ""),
-    ("_kernel/entry.py", "if call.timeline:", "if False:"),
+    ("_kernel/entry.py", "if specialization.traced:", "if False:"),
 ]
 SCRIPT = """
     import catalog, hashlib, jax_fused, json, programs, re

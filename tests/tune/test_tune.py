@@ -69,7 +69,7 @@ def test_the_fastest_config_is_stored_and_used_for_that_call_alone(clock, file, 
     before = jitted(**ARRAYS)
     (report,) = jax_fused.tune(jitted, **ARRAYS)
     assert report["changes"] == {configs.FORWARD.name: {"block_t": 8, "num_warps": 2}}
-    assert (report["default_ms"], report["tuned_ms"], report["rejected"]) == (68, 10, [])
+    assert (report["default_ms"], report["tuned_ms"], report["rejected"]) == (66, 10, [])
     assert "(4 of 4)" in capsys.readouterr().err
     assert report["call"] in file.read_text()
     assert [block_t(jitted), block_t(arrays=accuracy.conv_inputs(2, 41, 6, 4))] == [8, 64]

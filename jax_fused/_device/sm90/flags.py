@@ -19,7 +19,7 @@ def _execute(assembly: gl.constexpr) -> None:
 
 
 @gluon.jit
-def take_role(flags: View, first: gl.constexpr, setters: gl.tensor) -> gl.tensor:
+def take_role(flags: View, first: gl.tensor, setters: gl.tensor) -> gl.tensor:
     """This CTA's index, in a permutation where the earliest to start have those below `setters`.
 
     It uses 1 + `setters` flags of the first vmap element, from `first` on. A later CTA keeps its

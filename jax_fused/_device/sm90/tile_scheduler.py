@@ -1,8 +1,8 @@
 """A dynamic tile scheduler, which gives a persistent kernel's next work item to a free CTA.
 
 A CTA starts on the item of its own index. Its producer warp takes each further one from an atomic
-counter, and passes it to the consumers through a pipeline. Without a counter, the scheduler is
-static and strides by the grid, which suits items of equal cost.
+counter, and passes it to the consumers through a pipeline. With an empty counter, which needs no
+zeroing, the scheduler is static and strides by the grid.
 """
 
 from triton.experimental import gluon
@@ -31,24 +31,22 @@ def producer_next_work(
     scheduler: Pipeline, counter: View, iteration: gl.tensor, work: gl.tensor
 ) -> gl.tensor:
     """The item that follows `work`. `counter` is a zeroed int32, which all vmap elements share."""
-    if counter is not None:
+    if counter.layout.shape[0] > 0:
         work = gl.atomic_add(counter.data, 1, sem="relaxed")
-        stage, phase = stage_and_phase(scheduler, iteration)
-        mbarrier.wait(scheduler.empty.index(stage), phase ^ 1)
-        layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-        scheduler.tiles.index(stage).store(gl.full([1], work, gl.int32, layout))
-        mbarrier.arrive(scheduler.full.index(stage))
-    return work + gl.num_programs(0)
+    work += gl.num_programs(0)
+    stage, phase = stage_and_phase(scheduler, iteration)
+    mbarrier.wait(scheduler.empty.index(stage), phase ^ 1)
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    scheduler.tiles.index(stage).store(gl.full([1], work, gl.int32, layout))
+    mbarrier.arrive(scheduler.full.index(stage))
+    return work
 
 
 @gluon.jit
-def consumer_next_work(
-    scheduler: Pipeline, counter: View, iteration: gl.tensor, work: gl.tensor
-) -> gl.tensor:
+def consumer_next_work(scheduler: Pipeline, iteration: gl.tensor) -> gl.tensor:
     """What `producer_next_work` returned in this iteration."""
-    if counter is not None:
-        stage, phase = stage_and_phase(scheduler, iteration)
-        mbarrier.wait(scheduler.full.index(stage), phase)
-        work = gl.sum(scheduler.tiles.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-        consumer_release(scheduler, iteration)
-    return work + gl.num_programs(0)
+    stage, phase = stage_and_phase(scheduler, iteration)
+    mbarrier.wait(scheduler.full.index(stage), phase)
+    work = gl.sum(scheduler.tiles.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    consumer_release(scheduler, iteration)
+    return work

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load
-from jax_fused._device.compat import shared_with_jax
+from jax_fused._device.compat import Record, shared_with_jax
 from jax_fused._op import dropout
 
 _random_bits = shared_with_jax(dropout.random_bits)
@@ -26,7 +26,7 @@ def apply_dropout(
     tokens: tl.tensor,
     inputs: tl.tensor,
     work: tl.tensor,
-    problem: tl.constexpr,
+    problem: Record,
 ) -> tl.tensor:
     """Of `tokens` and `inputs`, one is a column and one a row."""
     words = load(noise.token_noise, (tokens,), work), load(noise.input_noise, (inputs,), work)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import sigmoid, tanh
 
 
@@ -38,7 +39,7 @@ def load_gain_and_bias(
 
 @triton.jit
 def apply_bias_activation(
-    acc: tl.tensor, epilogue_args: GainAndBias, loaded: tl.tuple, epilogue: tl.constexpr
+    acc: tl.tensor, epilogue_args: GainAndBias, loaded: tl.tuple, epilogue: Record
 ) -> tl.tensor:
     if epilogue_args.gain is not None:
         acc *= loaded[0]

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load
+from jax_fused._device.compat import Record
 
 
 @triton.jit
@@ -40,7 +41,7 @@ def _two_at_once(assembly: tl.constexpr, pairs: tl.tensor, dtype: tl.constexpr) 
 
 @triton.jit
 def unpair(
-    pairs: tl.tensor, product: tl.tuple, w_format: tl.constexpr, problem: tl.constexpr
+    pairs: tl.tensor, product: tl.tuple, w_format: tl.constexpr, problem: Record
 ) -> tl.tuple:
     """The even columns and the odd ones, as bytes or already in x's dtype."""
     byte: tl.constexpr = product.w.data.dtype.element_ty
@@ -55,7 +56,7 @@ def unpair(
 
 @triton.jit
 def decode(
-    tile: tl.tensor, product: tl.tuple, at: tl.tuple, w_format: tl.constexpr, problem: tl.constexpr
+    tile: tl.tensor, product: tl.tuple, at: tl.tuple, w_format: tl.constexpr, problem: Record
 ) -> tl.tensor:
     """w's entries `at` these indices, in x's dtype. `output_scales` has the rest."""
     dtype: tl.constexpr = product.x.data.dtype.element_ty

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load, load_pairs
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._gemm.kernels.formats import decode, unpair
 
@@ -26,9 +27,7 @@ def zeros(product: Product, shape: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_step(
-    acc: tl.tensor, left: tl.tensor, weights: tl.tensor, problem: tl.constexpr
-) -> tl.tensor:
+def _add_step(acc: tl.tensor, left: tl.tensor, weights: tl.tensor, problem: Record) -> tl.tensor:
     if left.dtype == tl.int8:
         return tl.dot(left, weights, acc, out_dtype=tl.int32)
     else:
@@ -36,7 +35,7 @@ def _add_step(
 
 
 @triton.jit
-def weight_indices(k_idx: tl.tensor, columns: tl.tensor, problem: tl.constexpr) -> tl.tuple:
+def weight_indices(k_idx: tl.tensor, columns: tl.tensor, problem: Record) -> tl.tuple:
     if problem.transposed:
         return columns[None, :], k_idx[:, None]
     else:
@@ -53,7 +52,7 @@ def add_product(
     end: tl.tensor,
     block_k: tl.constexpr,
     w_format: tl.constexpr,
-    problem: tl.constexpr,
+    problem: Record,
 ) -> tl.tensor:
     for start in range(first, end, block_k):
         k_idx = tl.multiple_of(start, block_k) + tl.arange(0, block_k)
@@ -72,7 +71,7 @@ def paired_product(
     first: tl.tensor,
     end: tl.tensor,
     block_k: tl.constexpr,
-    problem: tl.constexpr,
+    problem: Record,
 ) -> tl.tensor:
     """For 8-bit columns two at a time, since the matrix loads transpose only 16 bits."""
     even = zeros(product, (rows.shape[0], pairs.shape[0]))
@@ -89,7 +88,7 @@ def paired_product(
 
 @triton.jit
 def output_scales(
-    product: Product, rows: tl.tensor, columns: tl.tensor, problem: tl.constexpr
+    product: Product, rows: tl.tensor, columns: tl.tensor, problem: Record
 ) -> tl.tensor:
     """What the sums still have to be multiplied by."""
     factors = 1.0

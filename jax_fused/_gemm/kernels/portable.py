@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 from jax_fused._gemm.kernels.dropout import Noise, apply_dropout
 from jax_fused._gemm.kernels.mainloop import Product, add_product, output_scales, zeros
@@ -18,7 +19,7 @@ def _add_whole(
     columns: tl.tensor,
     block_k: tl.constexpr,
     w_format: tl.constexpr,
-    problem: tl.constexpr,
+    problem: Record,
 ) -> tl.tensor:
     acc = add_product(
         acc, product, rows, columns, 0, product.x.layout.shape[1], block_k, w_format, problem
@@ -28,7 +29,7 @@ def _add_whole(
 
 @triton.jit
 def gemm(
-    grid: tl.constexpr,
+    grid: Record,
     base: Product,
     hidden: View,
     b: View,
@@ -36,12 +37,12 @@ def gemm(
     noise: Noise,
     y: View,
     total: View,
-    epilogue: tl.constexpr,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    epilogue: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
     """With noise it is a backward pass, where the update goes first so that it is masked alone."""
-    row, column = tile_origin(grid, tl.program_id(0), y.layout, config)
+    row, column = tile_origin(grid, tl.program_id(0), y.layout, problem, config)
     rows = row + tl.arange(0, config.block_m)
     columns = column + tl.arange(0, config.block_n)
     update = Product(hidden, b, None, None, None)

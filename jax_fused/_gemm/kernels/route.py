@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 
 
@@ -24,15 +25,13 @@ def _groups(ids: View, at: tl.tensor, count: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _first_slot(earlier_tokens: tl.tensor, group: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def _first_slot(earlier_tokens: tl.tensor, group: tl.tensor, config: Record) -> tl.tensor:
     """Either bound leaves room for the earlier groups, however their tokens are shared out."""
     return tl.minimum(earlier_tokens, earlier_tokens // config.block_m + group)
 
 
 @triton.jit
-def _fill(
-    view: View, first: tl.tensor, stop: tl.tensor, value: tl.tensor, config: tl.constexpr
-) -> None:
+def _fill(view: View, first: tl.tensor, stop: tl.tensor, value: tl.tensor, config: Record) -> None:
     for start in range(first, stop, config.block_ids):
         at = start + tl.arange(0, config.block_ids)
         store(view, (at,), tl.zeros_like(at) + value, when=at < stop)
@@ -40,20 +39,21 @@ def _fill(
 
 @triton.jit
 def route_tokens(
-    grid: tl.constexpr,
+    grid: Record,
     ids: View,
     tokens: View,
     slot_groups: View,
     extents: View,
-    config: tl.constexpr,
+    steps: tl.tensor,
+    config: Record,
 ) -> None:
     """Each group's program reads all the ids, so that none has to wait for another."""
     group = coordinates(grid, tl.program_id(0))[0]
     last_group: tl.constexpr = grid.shape[0] - 1
     is_earlier = tl.zeros([config.block_ids], tl.int32)
     is_own = tl.zeros([config.block_ids], tl.int32)
-    for start in range(0, ids.layout.shape[0], config.block_ids):
-        groups = _groups(ids, start + tl.arange(0, config.block_ids), last_group)
+    for step in range(steps):
+        groups = _groups(ids, step * config.block_ids + tl.arange(0, config.block_ids), last_group)
         is_earlier += (groups < group).to(tl.int32)
         is_own += (groups == group).to(tl.int32)
     earlier, count = tl.sum(is_earlier), tl.sum(is_own)
@@ -62,8 +62,8 @@ def route_tokens(
 
     stop = first_slot * config.block_m
     store(extents, (group, 0), stop)
-    for start in range(0, tl.where(count > 0, ids.layout.shape[0], 0), config.block_ids):
-        at = start + tl.arange(0, config.block_ids)
+    for step in range(tl.where(count > 0, steps, 0)):
+        at = step * config.block_ids + tl.arange(0, config.block_ids)
         is_own = (_groups(ids, at, last_group) == group).to(tl.int32)
         store(tokens, (stop + tl.cumsum(is_own) - 1,), at, when=is_own != 0)
         stop += tl.sum(is_own)

@@ -4,7 +4,7 @@ The low-rank update is only more steps of the main loop: tiles of `hidden` and `
 `x` and `w` through the same pipelines. With dropout they go first, so that they are masked alone.
 A tile's output is stored while the next tile's first steps run.
 
-Given `a`, the first few CTAs to arrive are projectors, which compute `hidden = scale * (x @ a)` for
+The first few CTAs to arrive may be projectors, which compute `hidden = scale * (x @ a)` for
 the others. They use the SMs that the waves of tiles leave idle. As a launch of its own, that
 product would be memory-bound, and the tensor cores would wait for it.
 
@@ -29,6 +29,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
+from jax_fused._device.addressing import is_one
+from jax_fused._device.compat import Record
 from jax_fused._device.sm90.flags import set_flag, take_role, wait_flag
 from jax_fused._device.sm90.pipeline import (
     allocate_pipeline,
@@ -57,8 +59,8 @@ def _load_product(
     work: gl.tensor,
     row: gl.tensor,
     column: gl.tensor,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> gl.tensor:
     for k_idx in range(0, factors[0].layout.shape[1], config.block_k):
         producer_load(pipelines[0], state, factors[0], (row, k_idx), work)
@@ -75,7 +77,7 @@ def _start_step(
     acc: gl.base_value,
     pipelines: gl.tuple,
     state: gl.tensor,
-    problem: gl.constexpr,
+    problem: Record,
     adds: gl.constexpr,
 ) -> Any:
     left, right = consumer_wait(pipelines[0], state), consumer_wait(pipelines[1], state)
@@ -90,7 +92,7 @@ def _advance(
     pipelines: gl.tuple,
     state: gl.tensor,
     steps: gl.constexpr,
-    problem: gl.constexpr,
+    problem: Record,
 ) -> gl.tuple:
     """Starts more steps. Before and after, the step at `state` is the one that is running."""
     for _ in range(steps):
@@ -108,7 +110,7 @@ def _finish(
     pipelines: gl.tuple,
     state: gl.tensor,
     steps: gl.constexpr,
-    problem: gl.constexpr,
+    problem: Record,
 ) -> gl.tuple:
     """The accumulator after so many more steps, and the next product's pipeline state."""
     running, state = _advance(running, pipelines, state, steps, problem)
@@ -122,39 +124,39 @@ _PROJECTION_STAGES = gl.constexpr(8)
 
 
 @gluon.jit
-def _projectors(config: gl.constexpr) -> gl.tensor:
+def _projectors(config: Record) -> gl.tensor:
     """How many CTAs project. A MIG slice may run far fewer than were planned."""
     return gl.minimum(config.projector_ctas, gl.num_programs(0) // 2)
 
 
-@gluon.constexpr_function
-def _row_tiles(ready: Layout, config: Any) -> int:
-    return ready.size - 1 - config.projector_ctas
+@gluon.jit
+def _row_tiles(ready: View, config: Record) -> gl.tensor:
+    return ready.layout.shape[0] - 1 - config.projector_ctas
 
 
 @gluon.jit
-def _projection_tile(
-    grid: gl.constexpr, item: gl.tensor, ready: View, config: gl.constexpr
-) -> gl.tuple:
+def _projection_tile(grid: Record, item: gl.tensor, ready: View, config: Record) -> gl.tuple:
     """A work item of its vmap element, and its tile of rows."""
-    row_tiles: gl.constexpr = _row_tiles(ready.layout, config)
-    return item // row_tiles * grid.shape[0], item % row_tiles
+    if is_one(grid.elements):
+        return item * 0, item
+    else:
+        row_tiles = _row_tiles(ready, config)
+        return item // row_tiles * grid.shape[0], item % row_tiles
 
 
 @gluon.jit
 def _projection_producer(
-    grid: gl.constexpr,
+    grid: Record,
     cta: gl.tensor,
     x: View,
     a: View,
     ready: View,
     pipelines: gl.tuple,
-    count: gl.constexpr,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     state = 0
-    for item in range(cta, count, _projectors(config)):
+    for item in range(cta, grid.elements * _row_tiles(ready, config), _projectors(config)):
         work, tile = _projection_tile(grid, item, ready, config)
         state = _load_product(
             (x, a), pipelines, state, work, tile * config.block_m, 0, problem, config
@@ -163,20 +165,19 @@ def _projection_producer(
 
 @gluon.jit
 def _projection_consumer(
-    grid: gl.constexpr,
+    grid: Record,
     cta: gl.tensor,
     hidden: View,
     ready: View,
     pipelines: gl.tuple,
-    count: gl.constexpr,
     steps: gl.constexpr,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     layout: gl.constexpr = accumulator_layout(config.num_warps, config.block_k)
     staging = allocate_tiles(hidden, 1).index(0)
     state = 0
-    for item in range(cta, count, _projectors(config)):
+    for item in range(cta, grid.elements * _row_tiles(ready, config), _projectors(config)):
         work, tile = _projection_tile(grid, item, ready, config)
         acc = gl.zeros([config.block_m, config.block_k], gl.float32, layout)
         running = _start_step(acc, pipelines, state, problem, False)
@@ -187,17 +188,16 @@ def _projection_consumer(
 
 @gluon.jit
 def _project(
-    grid: gl.constexpr,
+    grid: Record,
     cta: gl.tensor,
     x: View,
     a: View,
     hidden: View,
     ready: View,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """The rank is at most `block_k`."""
-    count: gl.constexpr = grid.total // grid.shape[0] * _row_tiles(ready.layout, config)
     steps: gl.constexpr = _k_steps(x.layout, config.block_k)
     pipelines = (
         allocate_pipeline(x, _PROJECTION_STAGES, 1),
@@ -207,9 +207,9 @@ def _project(
         [
             (
                 _projection_consumer,
-                (grid, cta, hidden, ready, pipelines, count, steps, problem, config),
+                (grid, cta, hidden, ready, pipelines, steps, problem, config),
             ),
-            (_projection_producer, (grid, cta, x, a, ready, pipelines, count, problem, config)),
+            (_projection_producer, (grid, cta, x, a, ready, pipelines, problem, config)),
         ],
         [1],
         [40],
@@ -217,37 +217,40 @@ def _project(
 
 
 @gluon.jit
-def _tile_range(grid: gl.constexpr, cta: gl.tensor, config: gl.constexpr) -> gl.tuple:
+def _tile_range(grid: Record, cta: gl.tensor, config: Record) -> gl.tuple:
     """The range of this CTA's tiles, counted over all vmap elements."""
-    count: gl.constexpr = grid.total // grid.shape[0] * (grid.shape[0] - config.projector_ctas)
+    count = grid.elements * (grid.shape[0] - config.projector_ctas)
     return cta - _projectors(config), count, gl.num_programs(0) - _projectors(config)
 
 
 @gluon.jit
-def _work_item(grid: gl.constexpr, tile: gl.tensor, config: gl.constexpr) -> gl.tensor:
+def _work_item(grid: Record, tile: gl.tensor, config: Record) -> gl.tensor:
     """Each element's grid ends with items that are only there to start the projectors."""
-    return tile + tile // (grid.shape[0] - config.projector_ctas) * config.projector_ctas
+    if not is_one(grid.elements):
+        tile += tile // (grid.shape[0] - config.projector_ctas) * config.projector_ctas
+    return tile
 
 
 @gluon.jit
 def _producer(
-    grid: gl.constexpr,
+    grid: Record,
     cta: gl.tensor,
     products: gl.tuple,
     ready: View,
     pipelines: gl.tuple,
-    output: gl.constexpr,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    output: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
     state = 0
     first, count, stride = _tile_range(grid, cta, config)
     for tile in range(first, count, stride):
         work = _work_item(grid, tile, config)
-        row, column = tile_origin(grid, work, output, config)
+        row, column = tile_origin(grid, work, output, problem, config)
         for product in gl.static_range(len(products)):
             if ready is not None and product == 1:
-                wait_flag(ready, row // config.block_m, work)
+                if config.projector_ctas > 0:
+                    wait_flag(ready, row // config.block_m, work)
             state = _load_product(
                 products[product], pipelines, state, work, row, column, problem, config
             )
@@ -271,7 +274,7 @@ def _write_part(
 
 @gluon.jit
 def _consumer(
-    grid: gl.constexpr,
+    grid: Record,
     cta: gl.tensor,
     epilogue_args: gl.tuple,
     noise: Noise,
@@ -280,9 +283,9 @@ def _consumer(
     pipelines: gl.tuple,
     masked_steps: gl.constexpr,
     steps: gl.constexpr,
-    epilogue: gl.constexpr,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    epilogue: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
     layout: gl.constexpr = accumulator_layout(config.num_warps, config.block_n)
     staging = allocate_tiles(y, 1).index(0)
@@ -295,7 +298,7 @@ def _consumer(
     between: gl.constexpr = min(config.epilogue_subtiles, first_steps) - 1
     for tile in range(first, count, stride):
         work = _work_item(grid, tile, config)
-        row, column = tile_origin(grid, work, y.layout, config)
+        row, column = tile_origin(grid, work, y.layout, problem, config)
         acc = gl.zeros([config.block_m, config.block_n], gl.float32, layout)
         running = _start_step(acc, pipelines, state, problem, False)
         _write_part(y, done_at, staging, done, 0)
@@ -323,7 +326,7 @@ def _consumer(
 
 @gluon.jit
 def _multiply_tiles(
-    grid: gl.constexpr,
+    grid: Record,
     cta: gl.tensor,
     x: View,
     w: View,
@@ -334,9 +337,9 @@ def _multiply_tiles(
     noise: Noise,
     y: View,
     total: View,
-    epilogue: gl.constexpr,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    epilogue: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
     update_steps: gl.constexpr = 0 if hidden is None else _k_steps(hidden.layout, config.block_k)
     masked_steps: gl.constexpr = 0 if noise.token_noise is None else update_steps
@@ -376,7 +379,7 @@ def _multiply_tiles(
 
 @gluon.jit
 def gemm_sm90(
-    grid: gl.constexpr,
+    grid: Record,
     x: View,
     w: View,
     a: View,
@@ -387,14 +390,15 @@ def gemm_sm90(
     noise: Noise,
     y: View,
     total: View,
-    epilogue: gl.constexpr,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    epilogue: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
-    """With `a`, `hidden` is an output, and `ready` has a flag for each row tile, then the roles."""
+    """With projectors, `hidden` is an output, and `ready` has each row tile's flag, then roles."""
     cta = gl.program_id(0)
     if a is not None:
-        cta = take_role(ready, _row_tiles(ready.layout, config), _projectors(config))
+        if config.projector_ctas > 0:
+            cta = take_role(ready, _row_tiles(ready, config), _projectors(config))
     if a is not None and cta < _projectors(config):
         _project(grid, cta, x, a, hidden, ready, problem, config)
     else:

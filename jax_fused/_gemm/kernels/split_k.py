@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, prefetch, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._gemm.kernels.dropout import Noise, apply_dropout
@@ -31,8 +32,8 @@ def _projection(
     ranks: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> tl.tensor:
     acc = tl.zeros([config.block_m, config.block_r], tl.float32)
     for start in range(first, end, config.block_k):
@@ -54,8 +55,8 @@ def store_base_part(
     tile: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """One K split's share of `x @ w`, for a tile of columns."""
     columns = tile * config.block_n + tl.arange(0, config.block_n)
@@ -67,12 +68,12 @@ def store_base_part(
         acc = add_product(
             acc, base, rows, columns, first, end, config.block_k, problem.w_format, problem
         )
-    store(base_parts, (split, rows[:, None], columns[None, :]), acc)
+    store(base_parts, (rows[:, None], split, columns[None, :]), acc)
 
 
 @triton.jit
 def gemm_split_k(
-    grid: tl.constexpr,
+    grid: Record,
     base: Product,
     unrounded: View,
     a: View,
@@ -81,11 +82,11 @@ def gemm_split_k(
     noise: Noise,
     base_parts: View,
     hidden_parts: View,
-    epilogue: tl.constexpr,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    epilogue: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
-    """Parts are [K splits, rows, columns]. `unrounded` is the x for a, beside an int8 one."""
+    """Parts are [rows, K splits, columns]. `unrounded` is the x for a, beside an int8 one."""
     split, tile, row_tile = coordinates(grid, tl.program_id(0))
     rows = row_tile * config.block_m + tl.arange(0, config.block_m)
     first, end = k_range(split, base.x.layout.shape[1], config)
@@ -96,7 +97,7 @@ def gemm_split_k(
         ranks = (tile - base_tiles) * config.block_r + tl.arange(0, config.block_r)
         x = base.x if unrounded is None else unrounded
         hidden = _projection(x, a, noise, rows, ranks, first, end, problem, config)
-        store(hidden_parts, (split, rows[:, None], ranks[None, :]), hidden)
+        store(hidden_parts, (rows[:, None], split, ranks[None, :]), hidden)
         # These programs end early, and can spare the next kernel its cache misses.
         if problem.has_ptx and tile == base_tiles:
             prefetch(b, split, grid.shape[0])
@@ -116,16 +117,18 @@ def load_parts(
     when: tl.tensor = True,
 ) -> tl.tensor:
     """Each K split's tile as one flat row, so that no sum over K splits crosses threads."""
-    splits = tl.arange(0, triton.next_power_of_2(parts.layout.shape[0]))[:, None]
+    splits = tl.arange(0, triton.next_power_of_2(parts.layout.shape[1]))[:, None]
     flat = tl.arange(0, height * width)[None, :]
     rows, columns = row + flat // width, column + flat % width
-    is_inside = (rows < parts.layout.shape[1]) & (columns < parts.layout.shape[2])
-    return load(parts, (splits, rows, columns), when=is_inside & when)
+    is_inside = (columns < parts.layout.shape[2]) & when
+    if parts.layout.multiples[0] % height != 0:
+        is_inside &= rows < parts.layout.shape[0]
+    return load(parts, (rows, splits, columns), when=is_inside, covers=0)
 
 
 @triton.jit
 def gemm_reduce(
-    grid: tl.constexpr,
+    grid: Record,
     base: Product,
     base_parts: View,
     hidden_parts: View,
@@ -135,9 +138,9 @@ def gemm_reduce(
     y: View,
     hidden: View,
     total: View,
-    epilogue: tl.constexpr,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    epilogue: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
     """Of the base, it reads only the scales."""
     column_tile, row_tile = coordinates(grid, tl.program_id(0))

@@ -194,7 +194,7 @@ def _positions(is_causal: Any, window: Any, offset: Any, batch: int, *lengths: i
 
 
 def _distance(name: str, value: Any, batch: int, limit: int) -> Any:
-    """A Python int stays one, so that kernels are compiled for it."""
+    """A Python int stays one, so that all sequences share a band."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return max(min(int(value), limit), -limit)
     array = checks.clipped(checks.integer_array(name, value), -limit, limit)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Literal
 
 from jax_fused._kernel.arguments import Box, cdiv, next_power_of_2
-from jax_fused._kernel.kernel import Config, Kernel, sweep
+from jax_fused._kernel.kernel import Config, Kernel, joined, sweep
+from jax_fused._kernel.layouts import Multiples
 from jax_fused._ops.attention import visibility
 from jax_fused._ops.attention.problem import Call
 from jax_fused._runtime.settings import Backend
@@ -24,6 +26,43 @@ class AttentionConfig(Config):
     head_dim: int  # Both are padded to a power of two.
     head_dim_v: int
 
+    @property
+    def widest_block(self) -> int:
+        return max(self.block_q, self.block_kv)
+
+
+# b is the batch, t the queries, r the padded queries and s the keys.
+_OF_INPUTS = {
+    "bt": "query d_out",
+    "bs": "key value",
+    "b.t": "query_noise",
+    "b.s": "key_noise",
+    "B.TS": "bias mask",
+    "b": "band query_offset has_maximum",
+    "b*": "doc_ranges sorted_blocks",
+    "b..r": "rows",
+}
+_OF_RESULTS = {
+    "bt": "out out_low d_query",
+    "b.t": "row_max row_sum right_sums d_slopes d_logit_sums",
+    "*": "counter",
+}
+_BY_QUERY = joined(_OF_INPUTS, _OF_RESULTS, {"bt": "row_ids", "bs": "column_ids"})
+_BY_KEY = joined(_OF_INPUTS, _OF_RESULTS, {"bs": "row_ids", "bt": "column_ids"})
+
+
+def _whole_tiles(config: AttentionConfig, arrays: Collection[str]) -> Multiples:
+    """A dense bias or mask runs along the keys, so its loads are as wide as their count allows."""
+    tile = config.widest_block
+    is_dense = "bias" in arrays or "mask" in arrays
+    return {"t": [tile], "s": [tile, 16, 4] if is_dense else [tile], "r": [tile]}
+
+
+def _whole_tiles_of_scores(config: AttentionConfig, arrays: Collection[str]) -> Multiples:
+    """For a kernel whose keys and values need no mask, or have one anyway."""
+    reads_others = {"bias", "mask", "query_noise", "row_ids"} & set(arrays)
+    return _whole_tiles(config, arrays) if reads_others else {}
+
 
 # Portable kernels
 
@@ -36,7 +75,7 @@ class PortableConfig(AttentionConfig):
 
 # (block_q, block_kv, num_warps, num_stages), by the largest head size that they serve.
 _Table = dict[_Pass, dict[int, tuple[int, int, int, int]]]
-_SM90: _Table = {  # From benchmarks/tune.py. The other tables are chosen to fit.
+_SM90: _Table = {  # Tuned on an H200. The other tables are chosen to fit.
     "forward": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
     "backward_query": {64: (64, 64, 4, 2), 128: (128, 64, 8, 3), 256: (128, 32, 8, 3)},
     "backward_key_value": {64: (64, 64, 4, 3), 128: (32, 64, 4, 3), 256: (32, 128, 8, 3)},
@@ -99,21 +138,29 @@ FORWARD = Kernel(
     f"{_KERNELS}.portable.forward:attention_forward",
     functools.partial(_portable, "forward"),
     candidates=_QUERY_MAJOR,
+    axes=joined(_BY_QUERY, {"*.*": "grid"}),
+    multiples=_whole_tiles,
     only_kept=["out_low"],
 )
 BACKWARD_QUERY = Kernel(
     f"{_KERNELS}.portable.backward:attention_backward_query",
     functools.partial(_portable, "backward_query"),
     candidates=_QUERY_MAJOR,
+    axes=joined(_BY_QUERY, {"*.*": "grid"}),
+    multiples=_whole_tiles,
 )
 BACKWARD_KEY_VALUE = Kernel(
     f"{_KERNELS}.portable.backward:attention_backward_key_value",
     functools.partial(_portable, "backward_key_value"),
     candidates=[{**x, "block_q": x["block_kv"], "block_kv": x["block_q"]} for x in _QUERY_MAJOR],
+    axes=joined(_BY_KEY, {"bs": "d_key d_value", "*.*": "grid"}),
+    multiples=_whole_tiles,
 )
 BACKWARD_BIAS = Kernel(
     f"{_KERNELS}.portable.backward:attention_backward_bias",
     functools.partial(_portable, "backward_bias"),
+    axes=joined(_BY_QUERY, {"**TS": "d_bias", "****": "grid"}),
+    multiples=_whole_tiles,
 )
 
 
@@ -132,7 +179,12 @@ class DecodeConfig(AttentionConfig):
     block_h: int
     kv_splits: int
     min_blocks_per_split: int  # In each split but the last.
-    merge_block: int  # The features that one program of the second kernel combines.
+
+
+@dataclasses.dataclass(frozen=True)
+class CombineConfig(Config):
+    block_splits: int  # All of them.
+    block_v: int  # Features.
 
 
 def _wanted_kv_splits(backend: Backend, call: Call, programs: int) -> int:
@@ -159,7 +211,7 @@ def _decode(backend: Backend, call: Call) -> DecodeConfig:
     group, is_paged = heads // kv_heads, "page_table" in call.arrays
     block_m = min(next_power_of_2(queries * group, at_least=16), dense.block_q)
     block_h = min(group, block_m)
-    block_q = min(block_m // block_h, queries)
+    block_q = 1 if queries == 1 else block_m // block_h
     programs = batch * kv_heads * cdiv(group, block_h) * cdiv(queries, block_q)
     shortest = _SHORTEST_SPLIT * block_m // 16
     fitting = max(visibility.key_count(call.arrays) // shortest, 1)
@@ -178,18 +230,27 @@ def _decode(backend: Backend, call: Call) -> DecodeConfig:
         block_h=block_h,
         kv_splits=splits,
         min_blocks_per_split=shortest // dense.block_kv,
-        merge_block=min(_COMBINED_PER_PROGRAM // next_power_of_2(splits), dense.head_dim_v),
         num_warps=dense.num_warps if block_m == dense.block_q else 4,
         num_stages=stages,
-        maxnreg=_MAXNREG if is_paged else None,
+        maxnreg=_MAXNREG,
     )
 
 
-def _combine(backend: Backend, call: Call) -> DecodeConfig:
-    decode = DECODE.config(backend, call)
-    return dataclasses.replace(decode, num_warps=1, num_stages=1, maxnreg=_MAXNREG)
+def _combine(backend: Backend, splits: int, features: int) -> CombineConfig:
+    block_splits = next_power_of_2(splits)
+    block_v = min(_COMBINED_PER_PROGRAM // block_splits, next_power_of_2(features, at_least=16))
+    return CombineConfig(block_splits, block_v, num_warps=1, maxnreg=_MAXNREG)
 
 
+_OF_DECODING = {
+    "bT": "query row_ids",
+    "bs": "column_ids",
+    "b.T": "query_noise",
+    "bT.k": "out out_low",
+    "b.Tk": "row_max row_sum",
+    "b*": "page_table",
+    "**Q": "grid",
+}
 DECODE = Kernel(
     f"{_KERNELS}.portable.decode:attention_decode",
     _decode,
@@ -198,8 +259,22 @@ DECODE = Kernel(
         *sweep(block_kv=(32, 64, 128), num_warps=(2, 4), num_stages=(3, 5)),
         *sweep(kv_splits=(2, 4, 8, 16, 32)),
     ],
+    axes=joined(_OF_INPUTS, _OF_DECODING),
+    multiples=_whole_tiles_of_scores,
+    scalars=["kv_splits"],
 )
-COMBINE = Kernel(f"{_KERNELS}.portable.decode:attention_combine", _combine)
+PAGED_DECODE = dataclasses.replace(DECODE, axes=joined(DECODE.axes, {"p": "key value"}))
+COMBINE = Kernel(
+    f"{_KERNELS}.portable.decode:attention_combine",
+    _combine,
+    axes={
+        "bT.k": "out_parts out_low_parts",
+        "b.Tk": "row_max_parts row_sum_parts",
+        "bT": "out out_low",
+        "b.T": "row_max row_sum",
+        "*T": "grid",
+    },
+)
 
 
 # Hopper
@@ -212,7 +287,6 @@ class Sm90Config(AttentionConfig):
     warpgroups: int  # Consumers.
     stages: int  # Of the TMA pipelines that the main loop streams.
     staging_tiles: int = 1  # For each warpgroup's output. With 0, it leaves through Q's tile.
-    promotion_blocks: int | None = None
 
     def __post_init__(self) -> None:
         if self.warpgroups == 3 and self.head_dim_v > 128:
@@ -240,7 +314,7 @@ def _takes_three_warpgroups(call: Call, head_dim: int) -> bool:
 
 def _forward_sm90(backend: Backend, call: Call) -> Sm90Config:
     head_dim, head_dim_v = _sm90_head_dims(call)
-    widest, interval = max(head_dim, head_dim_v), call.promotion_interval
+    widest = max(head_dim, head_dim_v)
     if widest == 256:
         block_kv, warpgroups, staging_tiles = 64, 2, int(head_dim != head_dim_v)
     else:
@@ -252,9 +326,8 @@ def _forward_sm90(backend: Backend, call: Call) -> Sm90Config:
         head_dim,
         head_dim_v,
         warpgroups,
-        stages=3 if widest == 64 else 2,
+        stages=4 if widest == 64 else 2,
         staging_tiles=staging_tiles,
-        promotion_blocks=None if interval is None else cdiv(interval, block_kv),
     )
 
 
@@ -296,7 +369,9 @@ FORWARD_SM90 = Kernel(
     f"{_KERNELS}.sm90.forward:attention_forward_sm90",
     _forward_sm90,
     supports=lambda _, call: call.fits_sm90,
-    candidates=sweep(warpgroups=(2, 3), block_kv=(64, 128), stages=(2, 3)),
+    candidates=sweep(warpgroups=(2, 3), block_kv=(64, 128), stages=(2, 3, 4)),
+    axes=joined(_BY_QUERY, {"b.*": "promoted", "***": "grid"}),
+    multiples=_whole_tiles_of_scores,
     tma_boxes=_forward_boxes,
     persistent=True,
     zeroed=["counter"],
@@ -307,6 +382,8 @@ BACKWARD_SM90 = Kernel(
     _backward_sm90,
     supports=_supports_backward_sm90,
     candidates=sweep(stages=(2, 3)),
+    axes=joined(_BY_KEY, {"bsh": "d_key d_value", ".**": "grid"}),
+    multiples=_whole_tiles_of_scores,
     tma_boxes=_backward_boxes,
     persistent=True,
     zeroed=["d_query", "counter"],

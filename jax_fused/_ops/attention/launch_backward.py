@@ -7,18 +7,19 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from jax_fused._device.view import Grid
-from jax_fused._kernel.arguments import cdiv
+from jax_fused._kernel.arguments import cdiv, next_power_of_2
 from jax_fused._kernel.launch import float32, launch, like
+from jax_fused._kernel.layouts import grid_of
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.attention import configs, delta, reference, schedule, segments, visibility
 from jax_fused._ops.attention.options import Options
-from jax_fused._ops.attention.problem import Call
+from jax_fused._ops.attention.problem import Call, Sm90Problem
 from jax_fused._runtime.settings import Backend
 
 _ENOUGH_PROGRAMS_PER_SM = 4
 _LARGE_EXPONENT = 512  # Below it, float32 holds an exponent far better than 16 bits hold a weight.
 _TMA_FLOATS = 4  # A descriptor's strides are multiples of 16 bytes.
+_LONGEST_BLOCK = 128
 
 
 def backward(
@@ -96,8 +97,9 @@ def _rows(call: Call, row_delta: jax.Array, merges: bool) -> Arrays:
         row_max = jnp.where(is_small, 0, row_max)
         log2_sum += jnp.where(is_small, exponent, 0)
     rows = jax.lax.collapse(jnp.stack([row_max, log2_sum, row_delta], -2), 1, 3)
+    block = min(next_power_of_2(rows.shape[-1], _TMA_FLOATS), _LONGEST_BLOCK)  # It spares masks.
     return {
-        "rows": jnp.pad(rows, [(0, 0)] * 3 + [(0, -rows.shape[-1] % _TMA_FLOATS)]),
+        "rows": jnp.pad(rows, [(0, 0)] * 3 + [(0, -rows.shape[-1] % block)]),
         "has_maximum": jax.lax.collapse((row_max != 0).any(-1), 1, 3),
     }
 
@@ -110,7 +112,7 @@ def _query(call: Call, wanted: Collection[str], right_sums: jax.Array | None = N
     batch, queries, heads, _ = call.arrays["query"].shape
     kernel = configs.BACKWARD_QUERY
     config = kernel.config(call.backend, call)
-    inputs, problem = call.arguments(config.block_q, whole_tiles=True)
+    inputs, problem = call.arguments(config.block_q, config.widest_block, whole_tiles=True)
     by_row, for_slopes = float32(batch, heads, queries), "d_alibi_slopes" in wanted
     outputs = {
         "d_query": like(inputs["query"]) if "d_query" in wanted else None,
@@ -127,7 +129,9 @@ def _key_value(call: Call, wanted: Collection[str]) -> Arrays:
     batch, keys, key_heads, _ = call.arrays["key"].shape
     kernel = configs.BACKWARD_KEY_VALUE
     config = kernel.config(call.backend, call)
-    inputs, problem = call.arguments(config.block_kv, rows_are_keys=True, whole_tiles=True)
+    inputs, problem = call.arguments(
+        config.block_kv, config.widest_block, rows_are_keys=True, whole_tiles=True
+    )
     types = {f"d_{name}": like(inputs[name]) for name in ("key", "value")}
     names = [name for name in types if name in wanted]
     inputs, grid = _inputs(call, inputs), (batch, key_heads, cdiv(keys, config.block_kv))
@@ -167,7 +171,7 @@ def _bias(call: Call) -> jax.Array:
         grid,
         _inputs(call, inputs),
         {"d_bias": jax.ShapeDtypeStruct(shape, jnp.float32 if summed else bias.dtype)},
-        steps=Grid(steps, math.prod(steps)),
+        steps=grid_of(steps, "****"),
         problem=problem,
     )["d_bias"]
     return parts.sum(summed) if summed else parts
@@ -178,7 +182,7 @@ def _sm90(call: Call, sums_query: bool) -> Arrays:
     batch, keys, key_heads, head_size = call.arrays["key"].shape
     kernel = configs.BACKWARD_SM90
     config = kernel.config(call.backend, call)
-    inputs, problem = call.arguments(config.block_kv, rows_are_keys=True)
+    inputs, problem = call.arguments(config.block_kv, config.widest_block, rows_are_keys=True)
     blocks = cdiv(keys, config.warpgroups * config.block_kv)
     gqa_splits = _splits(call, problem.gqa_group, batch * key_heads * blocks)
     grid = (1, batch * key_heads * gqa_splits, blocks)
@@ -191,10 +195,13 @@ def _sm90(call: Call, sums_query: bool) -> Arrays:
     inputs = _inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"]}
     if (ranges := inputs.get("doc_ranges")) is not None and schedule.sorts_blocks(call, grid):
         band = visibility.band_of(call.options, call.arrays).mirrored()
-        inputs["order"] = segments.slowest_first(ranges, band, config.block_kv, config.warpgroups)
-    counter, run = schedule.counter(call, grid), schedule.backward_run(call, blocks)
+        inputs["sorted_blocks"] = segments.slowest_first(
+            ranges, band, config.block_kv, config.warpgroups
+        )
+    problem = Sm90Problem(**vars(problem), order=schedule.backward_order(call, grid, gqa_splits))
+    counter = schedule.counter(call, grid)
     outputs = {**parts, "d_query": sums if sums_query else None, "counter": counter}
-    results = launch(kernel, call.backend, config, grid, inputs, outputs, run=run, problem=problem)
+    results = launch(kernel, call.backend, config, grid, inputs, outputs, problem=problem)
     shape = (batch, keys, key_heads, gqa_splits, -1)
     gradients = {name: results[name].reshape(shape).sum(3) for name in parts}
     if sums_query:  # The kernel's `_in_thread_order` is its own inverse.

@@ -5,12 +5,13 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
+from jax_fused._device.scalars import Divisor
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import launch
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.attention import configs, reference, schedule
 from jax_fused._ops.attention.options import Options
-from jax_fused._ops.attention.problem import Call
+from jax_fused._ops.attention.problem import Call, Sm90Problem
 from jax_fused._runtime.settings import Backend
 
 
@@ -41,7 +42,7 @@ def forward(
 def _portable(call: Call, outputs: dict) -> Arrays:
     batch, queries, heads, _ = outputs["out"].shape
     config = configs.FORWARD.config(call.backend, call)
-    inputs, problem = call.arguments(config.block_q, whole_tiles=True)
+    inputs, problem = call.arguments(config.block_q, config.widest_block, whole_tiles=True)
     inputs["sinks"] = call.arrays.get("sinks")
     grid = (batch, heads, cdiv(queries, config.block_q))
     return launch(configs.FORWARD, call.backend, config, grid, inputs, outputs, problem=problem)
@@ -51,36 +52,47 @@ def _sm90(call: Call, outputs: dict) -> Arrays:
     batch, queries, heads, _ = outputs["out"].shape
     kernel = configs.FORWARD_SM90
     config = kernel.config(call.backend, call)
-    inputs, problem = call.arguments(config.block_q, whole_tiles=True)
+    inputs, problem = call.arguments(config.block_q, config.widest_block, whole_tiles=True)
     inputs["sinks"] = call.arrays.get("sinks")
     kv_bytes = call.arrays["key"].shape[1] * sum(call.head_sizes) * call.dtype.itemsize
     section = schedule.heads_per_section(batch * heads, problem.gqa_group, kv_bytes)
     grid = (batch * heads // section, section, cdiv(queries, config.warpgroups * config.block_q))
     outputs = outputs | {"counter": schedule.counter(call, grid)}
-    if config.promotion_blocks and not config.staging_tiles:
+    promotion_blocks = None
+    if interval := call.promotion_interval:
+        promotion_blocks = Divisor.at_run_time(cdiv(interval, config.block_kv))
+    if interval and not config.staging_tiles:
         shape = (batch, heads, cdiv(queries, config.block_q), config.block_q * config.head_dim_v)
         outputs["promoted"] = jax.ShapeDtypeStruct(shape, call.dtype)
+    problem = Sm90Problem(
+        **vars(problem),
+        order=schedule.forward_order(grid, heads),
+        promotion_blocks=promotion_blocks,
+    )
     return launch(kernel, call.backend, config, grid, inputs, outputs, problem=problem)
 
 
 def _decode(call: Call, outputs: dict) -> Arrays:
     (batch, queries, heads, features), backend = outputs["out"].shape, call.backend
-    config = configs.DECODE.config(backend, call)
+    kernel = configs.PAGED_DECODE if "page_table" in call.arrays else configs.DECODE
+    config = kernel.config(backend, call)
     inputs, problem = call.arguments(config.block_q)
     inputs |= {name: call.arrays.get(name) for name in ("page_table", "sinks")}
     splits, group = config.kv_splits, problem.gqa_group
     types = {
-        name: jax.ShapeDtypeStruct((splits, *x.shape), x.dtype if splits == 1 else jnp.float32)
+        name: jax.ShapeDtypeStruct(
+            (*x.shape[:3], splits, *x.shape[3:]), x.dtype if splits == 1 else jnp.float32
+        )
         for name, x in outputs.items()
         if x is not None
     }
     # Heads vary fastest, since their keys lie side by side in memory.
     by_head = (heads // group, cdiv(group, config.block_h))
     grid: tuple[int, ...] = (batch, splits, cdiv(queries, config.block_q), *by_head)
-    parts = launch(configs.DECODE, backend, config, grid, inputs, types, problem=problem)
+    parts = launch(kernel, backend, config, grid, inputs, types, problem=problem)
     if splits == 1:
-        return {name: x[0] for name, x in parts.items()}
-    config = configs.COMBINE.config(backend, call)
+        return {name: x.squeeze(3) for name, x in parts.items()}
+    combine = configs.COMBINE.config(backend, splits, features)
     inputs = {f"{name}_parts": x for name, x in parts.items()}
-    grid = (batch, queries, heads, cdiv(features, config.merge_block))
-    return launch(configs.COMBINE, backend, config, grid, inputs, outputs, problem=problem)
+    grid = (batch, queries, heads, cdiv(features, combine.block_v))
+    return launch(configs.COMBINE, backend, combine, grid, inputs, outputs, problem=problem)

@@ -1,5 +1,6 @@
 """Attention as an op: its dense, ring and paged definitions. rule.py has the shapes."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,13 +14,14 @@ from jax_fused._op.dispatch import Request
 from jax_fused._op.explicit import axis_names, sharding_like
 from jax_fused._op.groups import merge_groups, repeat_groups, shardable_groups, split_groups
 from jax_fused._op.op import Definition, Op
-from jax_fused._op.rule import Arrays
+from jax_fused._op.rule import Arrays, Operand
 from jax_fused._ops.attention import (
     delta,
     launch_backward,
     launch_forward,
     pages,
     reference,
+    ring,
     ring_passes,
 )
 from jax_fused._ops.attention.options import Options
@@ -33,9 +35,40 @@ _BACKWARD = Definition(
 _FORWARD = Definition(
     "fused_attention", reference.forward, launch_forward.forward, by_op(_BACKWARD)
 )
-_RING_BACKWARD = Definition(_BACKWARD.name, ring_passes.reference_backward, ring_passes.backward)
+
+
+def _as_one_block(dense: Definition, op: Op, types: dict[str, Any]) -> tuple[Op, dict[str, Any]]:
+    """The call that a ring makes for each pair of parts."""
+    sizes, options = op.rule.keeping(types).sizes(types), op.options
+    bounds = [x for x in ("lowest", "highest") if getattr(options, x) is not None]
+    added = [*bounds, *["query_offset"] * ("alibi_slopes" in types)]
+    by_score = (x for x in op.element_rule.operands if x.name in ("bias", "mask"))
+    op = op.with_operands(
+        *(OPERANDS[name] for name in added if name not in types),
+        *(Operand(x.name, x.factors.replace("y", "s")) for x in by_score),
+    )
+    sizes |= {factor: sizes[factor] // options.parts for factor in "ts"}
+    dtypes = dict.fromkeys(added, jnp.int32) | {name: x.dtype for name, x in types.items()}
+    types = {
+        x.name: jax.ShapeDtypeStruct([*map(sizes.get, x.factors)], dtypes[x.name])
+        for x in op.rule.keeping(dtypes).operands
+    }
+    options = ring.block_options(options, sizes["s"])
+    return dataclasses.replace(op, definition=dense, options=options), types
+
+
+_RING_BACKWARD = Definition(
+    _BACKWARD.name,
+    ring_passes.reference_backward,
+    ring_passes.backward,
+    stand_in=functools.partial(_as_one_block, _BACKWARD),
+)
 _RING_FORWARD = Definition(
-    _FORWARD.name, ring_passes.reference_forward, ring_passes.forward, by_op(_RING_BACKWARD)
+    _FORWARD.name,
+    ring_passes.reference_forward,
+    ring_passes.forward,
+    by_op(_RING_BACKWARD),
+    stand_in=functools.partial(_as_one_block, _FORWARD),
 )
 _PAGED_BACKWARD = Definition(
     "fused_paged_attention_backward",

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_fused._device.scalars import Divisor, run_time
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._op import dropout
 from jax_fused._op.rule import Arrays
@@ -16,22 +17,44 @@ from jax_fused._ops.attention.rule import OPERANDS, axis_of
 from jax_fused._runtime.settings import Backend
 
 _SMALL_CAP = 64
+_SLACK = 6  # In exponents. With the 8 that rounding may add, weights still fit in float16.
+_FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
 # The tensor cores truncate their sums. Relative to dq, the error that this leaves in delta grows as
 # the keys in one sum, times the root of all a row's keys. Up to this product, rounding hides it.
 _TRUNCATION_LIMITS = {"bfloat16": 2**18, "float16": 2**16, "float32": 2**15}
 
+_SIDES = ("lowest", "highest")
 _SCORE_ARGS = ("bias", "mask", "alibi_slopes", "query_offset", "query_noise", "key_noise")
 
 
 @dataclasses.dataclass(frozen=True)
+class Exponent:
+    """How a score becomes an exponent of 2. kernels/softmax.py explains each number."""
+
+    factor: float
+    huge_factor: float  # The next power of two.
+    lowest_score: float
+    slack: float  # In scores.
+
+    @classmethod
+    def of(cls, unit: float, is_biased: bool) -> "Exponent":
+        factor = unit * math.log2(math.e)
+        huge_factor = 2.0 ** math.ceil(math.log2(factor))
+        lowest_score = -_FLOAT32_MAX / (1 if is_biased else max(huge_factor, 1))
+        return cls(*map(run_time, (factor, huge_factor, lowest_score, _SLACK / factor)))
+
+
+@dataclasses.dataclass(frozen=True)
 class Problem:
-    """A kernel's constants. Its rows are the queries or keys that a program owns."""
+    """A kernel's options and numbers. Its rows are the queries or keys that a program owns."""
 
     heads: int
     gqa_group: int  # Query heads for each kv head.
     scale: float
     unit: float
+    exponent: Exponent
     soft_cap: float | None
+    cap_scale: float | None  # The scale over the cap.
     has_rough_tanh: bool
     is_biased: bool
     query_offset: int
@@ -41,11 +64,35 @@ class Problem:
     has_ptx: bool
     rows_are_keys: bool
     band: tuple[int, ...]  # Empty if it is an array.
+    has_partial_blocks: bool  # Even an unused mask costs time.
     has_lowest: bool
+    has_highest: bool  # Or the columns may end within a block.
     has_padded_rows: bool
     has_padded_columns: bool
     makes_out_low: bool
     promotes: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class TileOrder:
+    """For a grid of sections, the heads in a section, and blocks.
+
+    Each head of a section does a `run` of blocks before the next head does. Blocks that start
+    together share their reads in L2. The quickest come last, so that all SMs end together.
+    """
+
+    heads: Divisor  # In a sequence. Backward, these are GQA splits.
+    section_items: Divisor
+    run: Divisor
+    whole: int = 0  # The blocks in whole runs, if there may be a shorter `last_run`.
+    last_run: Divisor | None = None
+    split_heads: int = 1  # The query heads in a GQA split.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sm90Problem(Problem):
+    order: TileOrder
+    promotion_blocks: Divisor | None = None  # Forward only.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,16 +171,22 @@ class Call:
         is_reached = interval < min(self.row_keys, visibility.key_count(self.arrays))
         return interval if self.makes_out_low and is_reached else None
 
-    def bounds(self, side: Literal["lowest", "highest"]) -> bool:
+    def bounds(self, side: str) -> bool:
         """Whether the band ends on that side."""
         return side in self.arrays or getattr(self.options, side) is not None
 
     def arguments(
-        self, rows: int, *, rows_are_keys: bool = False, whole_tiles: bool = False
+        self,
+        rows: int,
+        columns: int | None = None,
+        *,
+        rows_are_keys: bool = False,
+        whole_tiles: bool = False,
     ) -> tuple[dict[str, jax.Array | None], Problem]:
         """The inputs and constants of a kernel whose programs own blocks of `rows`.
 
-        With `whole_tiles`, rows past the end of the arrays need no mask.
+        If the columns are a multiple of `columns`, their end needs no mask. With `whole_tiles`, nor
+        do rows past the end of the arrays.
         """
         options, arrays = self.options, self.arrays
         band, ids = visibility.band_of(options, arrays), ["query_ids", "key_ids"]
@@ -142,28 +195,35 @@ class Call:
         if whole_tiles and isinstance(band.rows, int):
             band = band._replace(rows=cdiv(band.rows, rows) * rows)
         is_static = band.is_static()
+        has_lowest, has_highest = map(self.bounds, _SIDES[:: -1 if rows_are_keys else 1])
+        has_highest |= not (is_static and columns and band.columns % columns == 0)
+        has_edges = has_lowest or has_highest
         inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_SCORE_ARGS)}
         inputs["band"] = None if is_static else _as_array(band, len(arrays["query"]))
         inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
         if "query_ids" in arrays:
             inputs["doc_ranges"] = segments.document_ranges(arrays[ids[0]], arrays[ids[1]], rows)
-        heads = arrays["query"].shape[2]
+        heads, cap, rate = arrays["query"].shape[2], options.soft_cap, options.dropout_rate
         return inputs, Problem(
             heads=heads,
             gqa_group=heads // arrays["key"].shape[2],
-            scale=options.scale,
-            unit=self.unit,
-            soft_cap=options.soft_cap,
+            scale=run_time(options.scale),
+            unit=run_time(self.unit),
+            exponent=Exponent.of(self.unit, reference.is_biased(arrays)),
+            soft_cap=cap and run_time(cap),
+            cap_scale=cap and run_time(options.scale / cap),
             has_rough_tanh=self._allows_rough_tanh,
             is_biased=reference.is_biased(arrays),
-            query_offset=options.query_offset,
-            dropout_threshold=dropout.threshold(options.dropout_rate),
-            dropout_factor=1 / (1 - options.dropout_rate),
+            query_offset=run_time(options.query_offset),
+            dropout_threshold=run_time(int(dropout.threshold(rate)), type="u32"),
+            dropout_factor=run_time(1 / (1 - rate)) if rate else 1.0,
             tf32=self.uses_tf32,
             has_ptx=self.backend.is_nvidia,
             rows_are_keys=rows_are_keys,
-            band=tuple(band) if is_static else (),
-            has_lowest=self.bounds("highest" if rows_are_keys else "lowest"),
+            band=tuple(x and run_time(x) for x in band) if is_static else (),  # 0 saves registers.
+            has_partial_blocks=has_edges or not whole_tiles or "query_ids" in arrays,
+            has_lowest=has_lowest,
+            has_highest=has_highest,
             has_padded_rows=visibility.has_padding(arrays, "key" if rows_are_keys else "query"),
             has_padded_columns=visibility.has_padding(arrays, "query" if rows_are_keys else "key"),
             makes_out_low=self.makes_out_low,

@@ -136,9 +136,14 @@ def _block(options: Options, arrays: Arrays, part: int, source: Any, key_part: i
     for name in ("bias", "mask"):
         if name in arrays and arrays[name].shape[-1] > 1:
             own[name] = jax.lax.dynamic_slice_in_dim(arrays[name], first_column, keys, -1)
+    return Block(block_options(options, keys), own, first_column)
+
+
+def block_options(options: Options, keys: int) -> Options:
+    """For a block of so many keys, whose band is in its arrays."""
     unsplit: dict[str, Any] = {"time": WHOLE, "is_balanced": False, "lowest": None, "highest": None}
     unsplit["row_keys"] = visibility.most_seen(options, keys * options.parts * options.time.count)
-    return Block(dataclasses.replace(options, query_offset=0, **unsplit), own, first_column)
+    return dataclasses.replace(options, query_offset=0, **unsplit)
 
 
 def _visited_unless_hidden(visit: Visit, block: Block, *sums: Any) -> tuple[Any, Any]:

@@ -16,12 +16,18 @@ from typing import Any
 import jax
 
 from jax_fused._op.dtypes import wide_dtype
-from jax_fused._op.rule import Arrays, Operand, Result, Rule
+from jax_fused._op.rule import DOCUMENT_IDS, Arrays, Operand, Result, Rule, Span
 from jax_fused._op.time_shards import TimeShards
 from jax_fused._ops.attention.options import Options
 
 _ROWS, _SCORES, _BROADCAST = "bkgt", "bkgts", "pqrwx"
-_PER_SEQUENCE = ("query_lengths", "key_lengths", "lowest", "highest", "query_offset")
+_PER_SEQUENCE = {
+    "query_lengths": Span(0.6, 1, "t"),
+    "key_lengths": Span(0.6, 1, "smz"),
+    "lowest": Span(-1, -0.25, "t"),
+    "highest": Span(0.25, 1, "smz"),
+    "query_offset": Span(0, 1, "t"),
+}
 
 OPERANDS = {
     operand.name: operand
@@ -31,14 +37,14 @@ OPERANDS = {
         Operand("value", "bskv"),
         Operand("key_pages", "czkh"),
         Operand("value_pages", "czkv"),
-        Operand("page_table", "bm"),
-        Operand("query_ids", "bt"),
-        Operand("key_ids", "bs"),
+        Operand("page_table", "bm", span=Span(0, 1, "c")),
+        Operand("query_ids", "bt", span=DOCUMENT_IDS),
+        Operand("key_ids", "bs", span=DOCUMENT_IDS),
         Operand("query_noise", _ROWS),
         Operand("key_noise", "bkgs"),
-        *(Operand(name, "b") for name in _PER_SEQUENCE),
+        *(Operand(name, "b", span=span) for name, span in _PER_SEQUENCE.items()),
         Operand("sinks", "kg", is_weight=True),
-        Operand("alibi_slopes", "kg", is_weight=True),
+        Operand("alibi_slopes", "kg", is_weight=True, span=Span(0, 0.05)),
         Operand("bias", _SCORES),
         Operand("mask", _SCORES),
     )
@@ -48,8 +54,8 @@ _RESULTS = {
     for result in (
         Result("out", "btkgv", None, is_saved=True),
         Result("log_sum_exp", _ROWS, None),
-        Result("row_max", _ROWS, None, is_saved=True, is_output=False),
-        Result("row_sum", _ROWS, None, is_saved=True, is_output=False),
+        Result("row_max", _ROWS, None, is_saved=True, is_output=False, is_unique=False),
+        Result("row_sum", _ROWS, None, is_saved=True, is_output=False, is_unique=False),
         Result("out_low", "btkgv", None, is_saved=True, is_output=False),
     )
 }

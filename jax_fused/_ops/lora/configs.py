@@ -1,8 +1,14 @@
 """The kernels that are LoRA's own, and their heuristics. The GEMM's are in _gemm/configs.py."""
 
+import dataclasses
 from typing import Any
 
-from jax_fused._gemm.configs import SplitKConfig, fitting_stages, k_per_split, rank_block
+from jax_fused._gemm.configs import (
+    SplitKConfig,
+    fitting_stages,
+    k_per_split,
+    rank_block,
+)
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Kernel, sweep
 from jax_fused._op.rule import Arrays
@@ -48,6 +54,15 @@ DROPOUT_MATMUL = Kernel(
     f"{_KERNELS}.dropout:lora_dropout_matmul",
     _dropout,
     candidates=sweep(block_m=(16, 32), block_k=(32, 64), num_warps=(1, 2)),
+    axes={"m": "x token_noise", "*m": "parts", "**": "grid"},
+    multiples=lambda config, _: {"m": [config.block_m], "k_per_split": [config.block_k]},
+    scalars=["k_per_split"],
+)
+# For a's gradient, where the sum runs over the tokens.
+DROPOUT_GRADIENT = dataclasses.replace(
+    DROPOUT_MATMUL,
+    axes={"m": "x token_noise thin", "*": "parts grid"},
+    multiples=lambda config, _: {"m": [config.block_k], "k_per_split": [config.block_k]},
 )
 NORM = Kernel(
     f"{_KERNELS}.norm:dora_norm_squares",

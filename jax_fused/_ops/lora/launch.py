@@ -58,7 +58,8 @@ def _project(backend: Backend, options: Options, arrays: Arrays) -> jax.Array:
 def _dropout_matmul(
     backend: Backend, options: Options, arrays: Arrays, thin: jax.Array, dtype: Any
 ) -> jax.Array:
-    x, (length, rank), kernel = arrays["x"], thin.shape, configs.DROPOUT_MATMUL
+    x, (length, rank) = arrays["x"], thin.shape
+    kernel = configs.DROPOUT_GRADIENT if options.transposed else configs.DROPOUT_MATMUL
     rows = x.shape[1 if options.transposed else 0]
     config = kernel.config(backend, x.dtype, rows, length, rank)
     splits = cdiv(length, config.k_per_split)

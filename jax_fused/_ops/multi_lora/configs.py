@@ -1,6 +1,7 @@
 """The kernels for a LoRA per token, and their heuristics, which were tuned on an H200."""
 
 import dataclasses
+from collections.abc import Collection
 
 from jax_fused._gemm import configs as gemm
 from jax_fused._gemm import routing
@@ -8,7 +9,8 @@ from jax_fused._gemm.configs import GemmConfig, SplitKConfig, rank_block
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import Size
 from jax_fused._kernel.arguments import cdiv, next_power_of_2
-from jax_fused._kernel.kernel import Kernel, sweep
+from jax_fused._kernel.kernel import Kernel, joined, sweep
+from jax_fused._kernel.layouts import Multiples
 from jax_fused._runtime.settings import Backend
 
 _KERNELS = "jax_fused._ops.multi_lora.kernels"
@@ -23,13 +25,14 @@ def _shrink(backend: Backend, size: Size, slots: int, block_m: int) -> SplitKCon
     block_r, target = rank_block(size.rank), backend.target
     block_k = (256 if block_r <= 32 else 128) // size.x_bytes
     programs = slots * cdiv(size.rank, block_r)
+    splits = 8 if programs <= 2 * target.sms else 2  # Each count costs two binaries a pass.
     stage_bytes = block_k * (block_m * size.x_bytes + block_r * _WEIGHT_BYTES)
     return SplitKConfig(
         block_m,
         block_r,
         block_k,
         block_r=block_r,
-        k_per_split=gemm.k_per_split(size.inputs, block_k, programs, 6 * target.sms, most=8),
+        k_per_split=gemm.k_per_split(size.inputs, block_k, 1, splits),
         num_warps=2 if block_r == 16 else 4,
         num_stages=gemm.fitting_stages(target, stage_bytes, most=4),
         maxnreg=routing.MAXNREG,
@@ -49,21 +52,34 @@ def _gradient(backend: Backend, adapters: int, rank: int, x_bytes: int) -> GemmC
     return GemmConfig(rank_block(rank, 32), block_n, step_bytes // x_bytes, num_stages=stages)
 
 
+# m is the tokens, and p their places in the slots.
+_SORTED = {"m": "x base y hidden thin wide", "p": "tokens", "*": "slot_groups parts"}
+
+
+def _whole_slots(config: GemmConfig, arrays: Collection[str]) -> Multiples:
+    return {"p": [config.block_m]}
+
+
 SHRINK = Kernel(
     f"{_KERNELS}.sgmv:multi_lora_shrink",
     _shrink,
     candidates=sweep(k_per_split=(512, 1024, 4096), block_k=(64, 128, 256), num_stages=(3, 5)),
+    axes=joined(_SORTED, {"*": "grid"}),
+    multiples=_whole_slots,
 )
 EXPAND = Kernel(
     f"{_KERNELS}.sgmv:multi_lora_expand",
     _expand,
     candidates=sweep(block_n=(64, 128, 256), num_warps=(2, 4, 8)),
+    axes=joined(_SORTED, {"*": "grid"}),
+    multiples=_whole_slots,
     in_place={"y": "base"},
 )
 GRADIENT = Kernel(
     f"{_KERNELS}.gradient:multi_lora_gradient",
     _gradient,
     candidates=sweep(block_n=(64, 128), block_k=(32, 64), num_stages=(3, 5)),
+    axes=_SORTED,
 )
 
 
@@ -90,7 +106,17 @@ def _reduce(backend: Backend, size: Size) -> GemmConfig:
     return GemmConfig(1, 128 if block_k < 64 else 64, block_k, num_warps=1, maxnreg=gemm.MAXNREG)
 
 
-SPLIT_K = Kernel(f"{_KERNELS}.split_k:multi_lora_split_k", _split_k, supports=gemm.has_few_rows)
+_FEW_TOKENS = joined(gemm.FEW_ROWS, {"M": "adapter_ids"})
+SPLIT_K = Kernel(
+    f"{_KERNELS}.split_k:multi_lora_split_k",
+    _split_k,
+    supports=gemm.has_few_rows,
+    axes=_FEW_TOKENS | {"*": "grid"},
+    multiples=gemm.whole_row_tiles,
+)
 REDUCE = Kernel(
-    f"{_KERNELS}.split_k:multi_lora_reduce", _reduce, candidates=sweep(block_n=(64, 128, 256))
+    f"{_KERNELS}.split_k:multi_lora_reduce",
+    _reduce,
+    candidates=sweep(block_n=(64, 128, 256)),
+    axes=_FEW_TOKENS | {".*": "grid"},
 )

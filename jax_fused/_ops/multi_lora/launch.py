@@ -53,10 +53,11 @@ def _few_tokens(
         (config.tile_count(size) + size.rows * cdiv(size.rank, config.block_r), splits),
         base_inputs(arrays) | {name: arrays[name] for name in ("adapter_ids", "a")},
         {
-            "base_parts": float32(splits, size.rows, size.outputs),
-            "hidden_parts": float32(splits, size.rows, size.rank),
+            "base_parts": float32(size.rows, splits, size.outputs),
+            "hidden_parts": float32(size.rows, splits, size.rank),
         },
-        problem=dataclasses.replace(problem, scale=1.0),  # Other scales can share the binary.
+        row_tiles=cdiv(size.rows, config.block_m),
+        problem=problem,
     )
     reduce = configs.REDUCE.config(backend, size)
     grid = (cdiv(size.outputs, reduce.block_n), size.rows)
@@ -83,8 +84,8 @@ def _many_tokens(
         shrink,
         (slots, splits, cdiv(size.rank, shrink.block_r)),
         routed | {"x": x, "a": arrays["a"]},
-        {"parts": float32(splits, rows, size.rank)},
-        problem=dataclasses.replace(problem, scale=1.0),
+        {"parts": float32(slots, splits, rows // slots, size.rank)},
+        problem=problem,
     )
     expand = configs.EXPAND.config(backend, size, rows // slots)
     grid = (slots, cdiv(size.outputs, expand.block_n))
@@ -96,7 +97,7 @@ def _base(backend: Backend, options: Options, arrays: Arrays, size: Size) -> jax
     if choice.wins_bare_matmul(backend, size, arrays["w"]):
         backend = dataclasses.replace(backend, may_use_xla=False)
     of_base = {name: arrays[name] for name in ("x", *BASE) if name in arrays}
-    return matmul(backend, dataclasses.replace(options, scale=1.0), ["y"], of_base)["y"]
+    return matmul(backend, options, ["y"], of_base)["y"]
 
 
 def backward(

@@ -17,7 +17,7 @@ from jax_fused._op.apply import apply
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.explicit import axis_names, sharding_like
 from jax_fused._op.op import Definition, Op
-from jax_fused._op.rule import Arrays, Operand, Result, Rule
+from jax_fused._op.rule import Arrays, Operand, Result, Rule, Span
 from jax_fused._ops.multi_lora import launch, reference
 from jax_fused._ops.multi_lora.gradients import gradients
 
@@ -45,7 +45,7 @@ def _rule(x: jax.Array) -> Rule:
     rows, wide = leading_factors(x), wide_dtype(x.dtype)
     operands = (
         Operand("x", rows + "k"),
-        Operand("adapter_ids", rows),
+        Operand("adapter_ids", rows, span=Span(-0.1, 1, "Z")),
         *BASE_OPERANDS,
         weight("a", "Zkr"),
         weight("b", "Zrn"),

@@ -75,7 +75,7 @@ def test_many_long_slices(gpu_kernel, op, inputs, sizes):
     [
         (8, 2048, 4096, False, False),
         (64, 2048, 5120, False, False),
-        (1, 200, 64, False, False),
+        (1, 60, 64, False, False),
         (1, 16384, 2048, True, True),
         (4, 4096, 4096, False, True),  # Half a wave of programs.
         (8, 2048, 5120, False, True),  # A little over one.

@@ -11,6 +11,7 @@ import traceback
 import warnings
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share one GPU.
+os.environ.setdefault("JAX_FUSED_COMPILE_WORKERS", "0")  # Each core has a case already.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load
-from jax_fused._device.compat import shared_with_jax
+from jax_fused._device.compat import Record, shared_with_jax
 from jax_fused._device.numerics import split_columns
 from jax_fused._device.view import View
 from jax_fused._ops.attention import visibility
@@ -23,7 +23,7 @@ union_range = shared_with_jax(visibility.union_range)
 class MaskInfo(NamedTuple):
     """The arrays that say which keys each query sees. Each is a `View` or None."""
 
-    band: Any  # [B, 4], unless it is the constant `problem.band`.
+    band: Any  # [B, 4], unless all sequences share `problem.band`.
     row_ids: Any
     column_ids: Any
     doc_ranges: Any  # From `segments.document_ranges`.
@@ -47,9 +47,7 @@ def _load_four(view: View, coords: tl.tuple, work: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def band_of(
-    mask_info: MaskInfo, batch: tl.tensor, problem: tl.constexpr, work: tl.tensor = None
-) -> Band:
+def band_of(mask_info: MaskInfo, batch: tl.tensor, problem: Record, work: tl.tensor = None) -> Band:
     if mask_info.band is None:
         zero, bounds = batch * 0, problem.band
         return Band(zero + bounds[0], zero + bounds[1], zero + bounds[2], zero + bounds[3])
@@ -65,6 +63,7 @@ def visible_blocks(
     first: tl.tensor,
     rows: tl.constexpr,
     columns: tl.constexpr,
+    problem: Record,
     groups: tl.constexpr = 1,
     work: tl.tensor = None,
 ) -> Blocks:
@@ -72,6 +71,8 @@ def visible_blocks(
     last = first + groups * rows - 1
     start, full_stop = _column_range(band, first)
     full_start, _ = _column_range(band, last)
+    if not problem.has_lowest:  # As constants, they take no registers.
+        start, full_start = first * 0, first * 0
     _, stop = _column_range(band, tl.maximum(tl.minimum(last, band.rows - 1), first))
     full_stop = tl.where(last < band.rows, full_stop, 0)
     if mask_info.doc_ranges is not None:
@@ -89,9 +90,8 @@ def visible_blocks(
     stop = tl.where(start < stop, tl.cdiv(tl.maximum(stop, 0), columns), start // columns)
     start //= columns
     full_start = clamp(tl.cdiv(tl.maximum(full_start, 0), columns), start, stop)
-    return Blocks(
-        start, full_start, clamp(tl.maximum(full_stop, 0) // columns, full_start, stop), stop
-    )
+    full_stop = clamp(tl.maximum(full_stop, 0) // columns, full_start, stop)
+    return Blocks(start, full_start, full_stop, stop)
 
 
 @triton.jit
@@ -137,7 +137,7 @@ def load_mask(
     band: Band,
     batch: tl.tensor,
     col_idx: tl.tensor,
-    problem: tl.constexpr,
+    problem: Record,
     needs_mask: tl.constexpr,
 ) -> tl.tensor:
     """The `when` for a block of columns. Padding must read as 0, since 0 times NaN is NaN."""
@@ -152,12 +152,12 @@ def tile_mask(
     mask_info: MaskInfo,
     band: Band,
     coords: tl.tuple,
-    problem: tl.constexpr,
-    width: tl.constexpr = None,
+    problem: Record,
+    first_column: tl.tensor = None,
 ) -> tl.tensor:
     """What the band and the documents leave of a tile. `coords` is its `TileCoords`.
 
-    Given the tile's `width`, it needs fewer registers.
+    Given the tile's `first_column`, it needs fewer registers.
     """
     row_idx, col_idx = (
         (coords.key, coords.query) if problem.rows_are_keys else (coords.query, coords.key)
@@ -166,13 +166,17 @@ def tile_mask(
     if mask_info.row_ids is not None:  # As a bound, padding costs nothing for each entry.
         row_ids = load(mask_info.row_ids, (coords.batch, row_idx), coords.work)
         stop = tl.where(row_ids >= 0, stop, 0)
+    checks_stop: tl.constexpr = problem.has_highest or not problem.has_lowest
+    if not checks_stop:  # A row then sees all from its start on, or nothing.
+        start = tl.where(stop > 0, start, band.columns)
     compared = col_idx
-    if width is not None:
-        origin, compared = split_columns(col_idx, width)
+    if first_column is not None:
+        origin, compared = split_columns(col_idx, col_idx.numel.value)
         start, stop = start - origin, stop - origin
-    is_seen = compared < stop
-    if problem.has_lowest:
+    is_seen = compared < stop if checks_stop else compared >= start
+    if problem.has_lowest and checks_stop:
         is_seen &= compared >= start
     if mask_info.row_ids is not None:
-        is_seen &= row_ids == load(mask_info.column_ids, (coords.batch, col_idx), coords.work)
+        at = col_idx if first_column is None else (first_column, col_idx - first_column)
+        is_seen &= row_ids == load(mask_info.column_ids, (coords.batch, at), coords.work)
     return is_seen

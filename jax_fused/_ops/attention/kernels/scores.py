@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load, load_broadcast
-from jax_fused._device.compat import shared_with_jax
+from jax_fused._device.compat import Record, shared_with_jax
 from jax_fused._device.numerics import tanh
 from jax_fused._op import dropout
 
@@ -41,7 +41,7 @@ class TileCoords(NamedTuple):
 
 
 @triton.jit
-def distances(score_args: ScoreArgs, coords: TileCoords, problem: tl.constexpr) -> tl.tensor:
+def distances(score_args: ScoreArgs, coords: TileCoords, problem: Record) -> tl.tensor:
     position = coords.query + problem.query_offset
     if score_args.query_offset is not None:
         position += load(score_args.query_offset, (coords.batch,), coords.work)
@@ -50,12 +50,12 @@ def distances(score_args: ScoreArgs, coords: TileCoords, problem: tl.constexpr) 
 
 @triton.jit
 def compute_scores(
-    qk: tl.tensor, score_args: ScoreArgs, coords: TileCoords, problem: tl.constexpr
+    qk: tl.tensor, score_args: ScoreArgs, coords: TileCoords, problem: Record
 ) -> tl.tuple:
     """The scores, with -inf where the dense mask is False, and the soft cap's gradient."""
     scores, cap_grad = qk, 1.0
     if problem.soft_cap is not None:
-        scores = tanh(scores * (problem.scale / problem.soft_cap), problem.has_rough_tanh)
+        scores = tanh(scores * problem.cap_scale, problem.has_rough_tanh)
         cap_grad = 1 - scores * scores
         if problem.is_biased:
             scores *= problem.soft_cap
@@ -82,7 +82,7 @@ def compute_scores(
 
 @triton.jit
 def apply_dropout(
-    p: tl.tensor, score_args: ScoreArgs, coords: TileCoords, problem: tl.constexpr
+    p: tl.tensor, score_args: ScoreArgs, coords: TileCoords, problem: Record
 ) -> tl.tensor:
     """Zeroes what dropout drops. The caller applies `problem.dropout_factor`."""
     if score_args.query_noise is not None:
@@ -102,7 +102,7 @@ def compute_ds(
     delta: tl.tensor,
     score_args: ScoreArgs,
     coords: TileCoords,
-    problem: tl.constexpr,
+    problem: Record,
 ) -> tl.tensor:
     """The gradient of the logits, and so of a bias. Times `cap_grad`, it is that of scaled qk."""
     dp = apply_dropout(dp, score_args, coords, problem) * problem.dropout_factor

@@ -3,20 +3,18 @@
 p is 2 ** `_exponents`, and is not normalised in the forward pass.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load, store
-from jax_fused._device.numerics import LOG2_E, dot, rounded
+from jax_fused._device.compat import Record
+from jax_fused._device.numerics import dot, rounded
 from jax_fused._device.view import View
 
 # From here on, neighbouring floats differ by 16 or more in the exponent.
 _HUGE = tl.constexpr(2.0**28)
-_SLACK = tl.constexpr(6)  # With the 8 that rounding may add, weights still fit in float16.
-_FLOAT32_MAX = 3.4028234663852886e38
 # The weights' sum for `out_low` is their product with this, so it is rounded as the values' sum is.
 # Tensor cores also truncate what they add, and would truncate less of a constant with fewer bits.
 CONSTANT = tl.constexpr(255 / 128)
@@ -29,39 +27,29 @@ class Softmax(NamedTuple):
     row_sum: Any
 
 
-@triton.constexpr_function
-def _power_of_two_above(x: float) -> float:
-    return 2.0 ** math.ceil(math.log2(x))
-
-
-@triton.constexpr_function
-def _lowest_score(factor: float) -> float:
-    return -_FLOAT32_MAX / max(factor, 1)
-
-
 @triton.jit
-def _factor_and_shift(row_max: tl.tensor, problem: tl.constexpr) -> tl.tuple:
+def _factor_and_shift(row_max: tl.tensor, problem: Record) -> tl.tuple:
     """An exponent is `score * factor - shift`, in one fused instruction.
 
     What rounding takes from the shift stays in the top exponent. That is harmless until scores are
     huge. There, only equal scores have any weight, and a power of two serves, which rounds nothing.
     """
-    factor: tl.constexpr = problem.unit * LOG2_E
-    factors = tl.where(tl.abs(row_max) * factor < _HUGE, factor, _power_of_two_above(factor))
+    factor = problem.exponent.factor
+    factors = tl.where(tl.abs(row_max) * factor < _HUGE, factor, problem.exponent.huge_factor)
     return factors, tl.fma(row_max, factors, 0.0)  # A plain product could be fused into its uses.
 
 
 @triton.jit
-def _exponents(scores: tl.tensor, row_max: tl.tensor, problem: tl.constexpr) -> tl.tensor:
+def _exponents(scores: tl.tensor, row_max: tl.tensor, problem: Record) -> tl.tensor:
     if problem.is_biased:  # A bias may be the lowest float, which a factor would overflow.
-        return (scores - row_max) * (problem.unit * LOG2_E)
+        return (scores - row_max) * problem.exponent.factor
     else:
         factors, shift = _factor_and_shift(row_max, problem)
         return tl.fma(scores, factors, -shift)
 
 
 @triton.jit
-def _rescale(old_max: tl.tensor, new_max: tl.tensor, problem: tl.constexpr) -> tl.tensor:
+def _rescale(old_max: tl.tensor, new_max: tl.tensor, problem: Record) -> tl.tensor:
     if problem.is_biased:
         return tl.exp2(_exponents(old_max, new_max, problem))
     else:
@@ -72,11 +60,10 @@ def _rescale(old_max: tl.tensor, new_max: tl.tensor, problem: tl.constexpr) -> t
 
 @triton.jit
 def init_softmax(
-    zeros: tl.tensor, sinks: View, head: tl.tensor, problem: tl.constexpr, work: tl.tensor = None
+    zeros: tl.tensor, sinks: View, head: tl.tensor, problem: Record, work: tl.tensor = None
 ) -> Softmax:
     """The maximum starts finite, so that a fully masked block gives weights of 0, not NaN."""
-    factor: tl.constexpr = 1 if problem.is_biased else _power_of_two_above(problem.unit * LOG2_E)
-    row_max, row_sum = zeros + _lowest_score(factor), zeros
+    row_max, row_sum = zeros + problem.exponent.lowest_score, zeros
     if sinks is not None:
         sink = zeros + load(sinks, (head,), work).to(tl.float32) / problem.unit
         row_max = tl.maximum(row_max, sink)
@@ -86,7 +73,7 @@ def init_softmax(
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, softmax: Softmax, problem: tl.constexpr, is_lazy: tl.constexpr = False
+    scores: tl.tensor, softmax: Softmax, problem: Record, is_lazy: tl.constexpr = False
 ) -> tl.tuple:
     """Adds a block to a running softmax. Returns its weights, and the factor for earlier ones.
 
@@ -95,14 +82,14 @@ def softmax_step(
     row_max, row_sum = softmax
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     if is_lazy:
-        new_max = tl.where(new_max - row_max > _SLACK / (problem.unit * LOG2_E), new_max, row_max)
+        new_max = tl.where(new_max - row_max > problem.exponent.slack, new_max, row_max)
     p = tl.exp2(_exponents(scores, new_max[:, None], problem))
     rescale = _rescale(row_max, new_max, problem)
     return p, rescale, Softmax(new_max, row_sum * rescale + tl.sum(p, 1))
 
 
 @triton.jit
-def init_accs(softmax: Softmax, features: tl.constexpr, problem: tl.constexpr) -> tl.tuple:
+def init_accs(softmax: Softmax, features: tl.constexpr, problem: Record) -> tl.tuple:
     """Each row's sum of weighted values, and for `out_low` that of its weights times `CONSTANT`."""
     accs: tl.tuple = (tl.zeros([softmax.row_sum.shape[0], features], tl.float32),)
     if problem.makes_out_low:
@@ -113,7 +100,7 @@ def init_accs(softmax: Softmax, features: tl.constexpr, problem: tl.constexpr) -
 
 @triton.jit
 def _accumulate(
-    acc: tl.tensor, rescale: tl.tensor, a: tl.tensor, b: tl.tensor, problem: tl.constexpr
+    acc: tl.tensor, rescale: tl.tensor, a: tl.tensor, b: tl.tensor, problem: Record
 ) -> tl.tensor:
     """A kernel `promotes` where one chain of additions over all keys would lose too much."""
     if problem.promotes:  # Triton would fold a plain sum back into the product.
@@ -129,7 +116,7 @@ def accumulate_pv(
     p: tl.tensor,
     p_kept: tl.tensor,
     values: tl.tensor,
-    problem: tl.constexpr,
+    problem: Record,
 ) -> tl.tuple:
     """`p_kept` are the `p` after dropout."""
     added: tl.tuple = (_accumulate(accs[0], rescale, p_kept, values, problem),)
@@ -140,27 +127,28 @@ def accumulate_pv(
 
 
 @triton.jit
-def normalizer(row_sum: tl.tensor, problem: tl.constexpr) -> tl.tensor:
+def normalizer(row_sum: tl.tensor, problem: Record) -> tl.tensor:
     """The factor for a row's sum of weighted values."""
     return tl.where(row_sum == 0, 0.0, problem.dropout_factor / row_sum)
 
 
 @triton.jit
-def saved_sum(softmax: Softmax, problem: tl.constexpr) -> tl.tensor:
+def saved_sum(softmax: Softmax, problem: Record) -> tl.tensor:
     """The sum of weights on the scale where a score of `row_max` weighs exactly 1."""
-    return softmax.row_sum * tl.exp2(-_exponents(softmax.row_max, softmax.row_max, problem))
+    # This changes nothing, but stops LLVM from sharing work with the main loop's last pass. That
+    # would add a block on the path round an empty loop, for which `ptxas` serialises every wgmma.
+    row_max = tl.maximum(softmax.row_max, problem.exponent.lowest_score)
+    return softmax.row_sum * tl.exp2(-_exponents(row_max, row_max, problem))
 
 
 @triton.jit
-def precise_normalizer(accs: tl.tuple, problem: tl.constexpr) -> tl.tensor:
+def precise_normalizer(accs: tl.tuple, problem: Record) -> tl.tensor:
     """Under this one, the weights add up to 1 as the product with the values saw them."""
     return normalizer(tl.max(accs[1], 1), problem) * CONSTANT
 
 
 @triton.jit
-def low_bits(
-    precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr, problem: tl.constexpr
-) -> tl.tensor:
+def low_bits(precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr, problem: Record) -> tl.tensor:
     """`out_low`: what `out` lacks of `precise`, once it is stored in `dtype`."""
     return precise - rounded(out, dtype, problem.has_ptx)
 
@@ -172,7 +160,7 @@ def store_output(
     at: tl.tuple,
     accs: tl.tuple,
     softmax: Softmax,
-    problem: tl.constexpr,
+    problem: Record,
     when: tl.tensor = True,
 ) -> None:
     mean = accs[0] * normalizer(softmax.row_sum, problem)[:, None]
@@ -184,8 +172,8 @@ def store_output(
 
 @triton.jit
 def recompute_p(
-    below_max: tl.tensor, log2_sum: tl.tensor, problem: tl.constexpr, clamps: tl.constexpr
+    below_max: tl.tensor, log2_sum: tl.tensor, problem: Record, clamps: tl.constexpr
 ) -> tl.tensor:
     """A kernel `clamps` if it may sum a score in another order than the forward pass did."""
-    exponents = below_max * (problem.unit * LOG2_E) - log2_sum
+    exponents = below_max * problem.exponent.factor - log2_sum
     return tl.exp2(tl.minimum(exponents, 0.0) if clamps else exponents)

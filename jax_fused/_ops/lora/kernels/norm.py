@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._gemm.kernels.scheduler import k_range
@@ -11,13 +12,13 @@ from jax_fused._gemm.kernels.scheduler import k_range
 
 @triton.jit
 def dora_norm_squares(
-    grid: tl.constexpr,
+    grid: Record,
     w: View,
     a: View,
     b: View,
     parts: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """`|w + a b|^2 = |w|^2 + b . (2 a.T w + a.T a b)` for each column, with the scale in b."""
     split, column_tile = coordinates(grid, tl.program_id(0))

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 from jax_fused._gemm.kernels.mainloop import Product, output_scales, weight_indices
 from jax_fused._gemm.kernels.scheduler import k_range
@@ -23,19 +24,19 @@ def _column_times(column: tl.tensor, weights: tl.tensor, dtype: tl.constexpr) ->
 
 @triton.jit
 def multi_lora_split_k(
-    grid: tl.constexpr,
+    grid: Record,
     base: Product,
     adapter_ids: View,
     a: View,
     base_parts: View,
     hidden_parts: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    row_tiles: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
-    """Parts are [K splits, tokens, columns]. A token without an adapter gets no hidden parts."""
+    """Parts are [tokens, K splits, columns]. A token without an adapter gets no hidden parts."""
     tile, split = coordinates(grid, tl.program_id(0))
-    tokens: tl.constexpr = base_parts.layout.shape[1]
-    row_tiles: tl.constexpr = (tokens + config.block_m - 1) // config.block_m
+    tokens = base_parts.layout.shape[0]
     column_tiles: tl.constexpr = (base_parts.layout.shape[2] + config.block_n - 1) // config.block_n
     if tile < row_tiles * column_tiles:
         rows = tile % row_tiles * config.block_m + tl.arange(0, config.block_m)
@@ -54,12 +55,12 @@ def multi_lora_split_k(
                 at, is_own = weight_indices(k_idx, ranks, problem), k_idx[:, None] < end
                 x = load(base.x, (token, k_idx[:, None]), when=is_own)
                 acc += _column_times(x, load(a, (adapter, at[0], at[1]), when=is_own), x.dtype)
-            store(hidden_parts, (split, token, ranks), acc)
+            store(hidden_parts, (token, split, ranks), acc)
 
 
 @triton.jit
 def multi_lora_reduce(
-    grid: tl.constexpr,
+    grid: Record,
     base: Product,
     adapter_ids: View,
     base_parts: View,
@@ -69,8 +70,8 @@ def multi_lora_reduce(
     bias: View,
     y: View,
     hidden: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """Of the base, it reads only the scales. The tokens without an adapter get an update of 0."""
     column_tile, token = coordinates(grid, tl.program_id(0))

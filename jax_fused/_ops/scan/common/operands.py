@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.groups import repeat_groups, shardable_groups, split_groups
-from jax_fused._op.rule import Arrays, Operand
+from jax_fused._op.rule import DOCUMENT_IDS, Arrays, Operand, Span
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Factors:
         shared = self.dt.replace("e", "n")
         return (
             Operand("x", self.x),
-            Operand("dt", self.dt),
+            Operand("dt", self.dt, span=Span(0.01, 0.5)),
             Operand("z", self.x),
             Operand("B", shared),
             Operand("C", shared),
             Operand(state_name, self.state),
-            Operand("segment_ids", "bt"),
-            Operand("A", self.A, is_weight=True),
+            Operand("segment_ids", "bt", span=DOCUMENT_IDS),
+            Operand("A", self.A, is_weight=True, span=Span(-0.1, -0.001)),
             Operand("D", self.D, is_weight=True),
-            Operand("dt_bias", "ge", is_weight=True),
+            Operand("dt_bias", "ge", is_weight=True, span=Span(0, 0.1)),
         )
 
     def for_one_step(self) -> "Factors":

@@ -13,6 +13,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jax_fused._device.scalars import run_time
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Config, Kernel
 from jax_fused._kernel.launch import float32, launch
@@ -33,6 +34,7 @@ class ChainConfig(Config):
 CHAIN = Kernel(
     "jax_fused._ops.scan.common.kernels.time_slices:scan_chain_slices",
     lambda _: ChainConfig(256, num_warps=2),
+    axes={"bn": "sums decays", "b*": "entering", "*": "first grid"},
 )
 
 
@@ -63,19 +65,20 @@ def entering_states(
     backend: Backend,
     time: TimeShards,
     first: jax.Array | None,
-    count: int,
+    shape: tuple[int, ...],
     summarise: Callable[[int], Arrays],
     *,
     reverse: bool,
-) -> jax.Array | None:
-    """The state [b, count, ...] that enters each slice. None stands for zeros.
+) -> jax.Array:
+    """The state that enters each slice, of `shape` [b, slices, ...]. Zeros may have no slices.
 
     `summarise(n)` returns `sums` [b, n, ...] and `slice_decays`, which may lack the last axes. They
     are of the first n slices, or with `reverse` of the last.
     """
+    batch, count, *state = shape
     if time.count == 1:
         if count == 1:
-            return None if first is None else first[:, None]
+            return jnp.zeros((batch, 0, *state), jnp.float32) if first is None else first[:, None]
         return _chained(backend, first, reverse, **summarise(count - 1))
     summaries = summarise(count)
     added = _chained(backend, None, reverse, **summaries)[:, 0 if reverse else -1]
@@ -100,11 +103,11 @@ def _chained(
     columns = math.prod(state) // rows
     config = CHAIN.config(backend)
     inputs = {
-        "first": None if first is None else first.reshape(batch, rows, columns),
+        "first": (jnp.zeros(0, jnp.float32) if first is None else first).reshape(-1, rows, columns),
         "sums": sums.reshape(batch, count, rows, columns),
         "decays": slice_decays.reshape(batch, count, rows, -1),
     }
     outputs = {"entering": float32(batch, count + 1, rows, columns)}
     grid = (batch, rows, cdiv(columns, config.block))
-    results = launch(CHAIN, backend, config, grid, inputs, outputs, reverse=reverse)
+    results = launch(CHAIN, backend, config, grid, inputs, outputs, reverse=run_time(int(reverse)))
     return results["entering"].reshape(batch, count + 1, *state)

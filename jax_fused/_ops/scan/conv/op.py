@@ -4,6 +4,7 @@ Factors: b batch, t time, d channels, w width, k rows of the state, which are on
 """
 
 import functools
+from typing import Any
 
 import jax
 
@@ -12,19 +13,34 @@ from jax_fused._op.derivative import pulling_back
 from jax_fused._op.dispatch import Request
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.op import Definition, Op
-from jax_fused._op.rule import Arrays, Operand, Result, Rule
+from jax_fused._op.rule import DOCUMENT_IDS, Arrays, Operand, Result, Rule
 from jax_fused._ops.scan.conv import launch, reference
 from jax_fused._ops.scan.conv.options import Options
 
+
+def _with_halo(op: Op, types: dict[str, Any]) -> tuple[Op, dict[str, Any]]:
+    """Every shard starts from a state, which holds the inputs before it."""
+    x, rows = types["x"], types["weight"].shape[-2] - 1
+    state = jax.ShapeDtypeStruct((x.shape[-3], rows, x.shape[-1]), x.dtype)
+    return op.with_operands(_STATE), {"initial_state": state} | types
+
+
 _BACKWARD = Definition(
-    "fused_causal_conv1d_backward", pulling_back(reference.forward), launch.backward
+    "fused_causal_conv1d_backward",
+    pulling_back(reference.forward),
+    launch.backward,
+    stand_in=_with_halo,
 )
-_FORWARD = Definition("fused_causal_conv1d", reference.forward, launch.forward, by_op(_BACKWARD))
+_FORWARD = Definition(
+    "fused_causal_conv1d", reference.forward, launch.forward, by_op(_BACKWARD), stand_in=_with_halo
+)
 _STEP_BACKWARD = Definition.without_kernel(
     "fused_causal_conv1d_step_backward", pulling_back(reference.step)
 )
 _STEP = Definition("fused_causal_conv1d_step", reference.step, launch.step, by_op(_STEP_BACKWARD))
 
+_STATE = Operand("initial_state", "bkd")
+_OPERANDS = (Operand("x", "btd"), _STATE, Operand("segment_ids", "bt", span=DOCUMENT_IDS))
 _WEIGHTS = (Operand("weight", "wd", is_weight=True), Operand("bias", "d", is_weight=True))
 
 
@@ -32,10 +48,9 @@ _WEIGHTS = (Operand("weight", "wd", is_weight=True), Operand("bias", "d", is_wei
 def convolve(options: Options, request: Request, keeps_state: bool, arrays: Arrays) -> Arrays:
     """Returns `y`, and `final_state` if it is kept."""
     dtype, rows = arrays["x"].dtype, arrays["weight"].shape[0] - 1
-    operands = (Operand("x", "btd"), Operand("initial_state", "bkd"), Operand("segment_ids", "bt"))
     results = (Result("y", "btd", dtype), Result("final_state", "bkd", dtype, summed="t"))
     sizes, time = (("k", rows),), options.time
-    rule = Rule(operands + _WEIGHTS, results[: 1 + keeps_state], "bd", sizes, "t", time)
+    rule = Rule(_OPERANDS + _WEIGHTS, results[: 1 + keeps_state], "bd", sizes, "t", time)
     outputs = apply(Op(_FORWARD, rule, options, request), _with_wide_weights(arrays))
     return {name: x if name == "y" else time.summed(x) for name, x in outputs.items()}
 

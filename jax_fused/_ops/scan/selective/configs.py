@@ -1,10 +1,11 @@
 """The selective scan's kernels, and their heuristics. A problem is x's shape and the state size.
 
 One warp holds a whole tile where it can, since sums across warps are slow. A call splits time to
-fill the GPU, and takes narrower tiles if it is still too small.
+fill the GPU. Narrower tiles would do that too, but each width is another binary.
 """
 
 import dataclasses
+import functools
 
 from jax_fused._kernel.arguments import cdiv, next_power_of_2
 from jax_fused._kernel.kernel import Config, Kernel, sweep
@@ -17,10 +18,10 @@ from jax_fused._runtime.targets import Target
 CHUNK = 16
 
 _KERNELS = "jax_fused._ops.scan.selective.kernels"
-_SCHEDULERS_PER_SM = 4
 _RESIDENT_WARPS_PER_SM = 8  # As many as its registers hold.
-_SHORTEST_SLICE = 128
+_SHORTEST_SLICE = 32
 _STATE_PER_THREAD = 16
+_MAXNREG = 255  # With fewer, ptxas would spill or make one load wait for another.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,52 +40,63 @@ class ScanConfig(Config):
 def _forward(backend: Backend, x_shape: tuple[int, ...], state_size: int) -> ScanConfig:
     block_n, target = next_power_of_2(state_size), backend.target
     per_warp = _STATE_PER_THREAD * target.warp_size
-    widest = max(min(target.warp_size, per_warp // block_n), 4)
-    warps = max(widest * block_n // per_warp, 1)
-    slice_len, block_d = _split(target, x_shape, widest, warps, repeated=0.85)
-    block_d = max(block_d, 4)
+    block_d = max(min(target.warp_size, per_warp // block_n, next_power_of_2(x_shape[-1])), 4)
     block_t = 8 if block_d * block_n >= per_warp else CHUNK
     warps = max(block_d * block_n // per_warp, 1)
-    return ScanConfig(slice_len, block_t, block_d, block_n, num_warps=warps, num_stages=4)
+    slice_len = _slice_length(target, x_shape, block_d, warps, repeated=0.85)
+    return ScanConfig(
+        slice_len, block_t, block_d, block_n, num_warps=warps, num_stages=4, maxnreg=_MAXNREG
+    )
 
 
 def _backward(backend: Backend, x_shape: tuple[int, ...], state_size: int) -> ScanConfig:
     """Each thread takes one channel and one entry of n at a time."""
     threads = backend.target.warp_size
-    slice_len, block_d = _split(backend.target, x_shape, threads, warps=1, repeated=0.25)
-    block_d = max(block_d, 8)
+    block_d = min(threads, next_power_of_2(x_shape[-1], at_least=8))
+    slice_len = _slice_length(backend.target, x_shape, block_d, warps=1, repeated=0.25)
     return ScanConfig(
         slice_len, CHUNK, block_d, threads // block_d, state_loop_stages=4, num_warps=1
     )
 
 
-def _split(
-    target: Target, x_shape: tuple[int, ...], widest: int, warps: int, repeated: float
-) -> tuple[int, int]:
-    """The length of a time slice, and a `block_d` that gives each warp scheduler a program."""
+def _slice_length(
+    target: Target, x_shape: tuple[int, ...], block_d: int, warps: int, repeated: float
+) -> int:
     batch, length, groups, channels = x_shape
-    slice_len = slice_length(
+    return slice_length(
         length,
-        batch * groups * cdiv(channels, widest),
+        batch * groups * cdiv(channels, block_d),
         filling=_RESIDENT_WARPS_PER_SM * target.sms // warps,
         repeated=repeated,
         chunk=CHUNK,
         shortest=_SHORTEST_SLICE,
     )
-    in_all = batch * cdiv(length, slice_len) * groups * channels
-    each = cdiv(in_all, _SCHEDULERS_PER_SM * target.even_sms)
-    return slice_len, min(next_power_of_2(each), next_power_of_2(channels), widest)
 
 
+# b is the batch, t time, c its chunks and s its slices.
+_scan_kernel = functools.partial(
+    Kernel,
+    axes={
+        "bt": "x dt B C z marks y ungated d_y d_x d_dt d_z",
+        "bc": "checkpoints BC",
+        ".bc": "d_BC",
+        "bs": "entering d_entering d_state sums slice_decays",
+        "b": "final_state",
+        "*": "d_A d_D d_dt_bias",
+        "**": "grid",
+    },
+    multiples=lambda *_: {"slice_len": [CHUNK]},
+    scalars=["slice_len"],
+)
 _SLICES = sweep(slice_len=(256, 1024, 4096))
-FORWARD = Kernel(
+FORWARD = _scan_kernel(
     f"{_KERNELS}.forward:selective_scan_forward",
     _forward,
     candidates=[*sweep(block_t=(4, 8, 16), block_d=(16, 32), num_stages=(2, 4)), *_SLICES],
     only_kept=["checkpoints", "ungated"],
 )
-SUMMARY = Kernel(f"{_KERNELS}.summary:selective_scan_summary", _forward)
-BACKWARD = Kernel(
+SUMMARY = _scan_kernel(f"{_KERNELS}.summary:selective_scan_summary", _forward)
+BACKWARD = _scan_kernel(
     f"{_KERNELS}.backward:selective_scan_backward",
     _backward,
     candidates=[
@@ -93,4 +105,5 @@ BACKWARD = Kernel(
         *sweep(block_d=(64,), block_n=(1,), num_warps=(2,), state_loop_stages=(2, 3)),
         *_SLICES,
     ],
+    multiples=lambda *_: {"slice_len": [CHUNK], "t": [CHUNK]},  # Masks would cost it 15%.
 )

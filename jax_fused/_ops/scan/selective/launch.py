@@ -64,7 +64,6 @@ def backward(
     config = configs.BACKWARD.config(backend, arrays["x"].shape, arrays["A"].shape[-1])
     slices, blocks = cdiv(length, config.slice_len), cdiv(channels, config.block_d)
     d_entering = _entering(backend, options, arrays, d_final_state, config.slice_len, reverse=True)
-    assert d_entering is not None
     arrays |= {"A": arrays["A"].mT, "d_entering": d_entering.mT}
     arrays["BC"] = _side_by_side(arrays.pop("B"), arrays.pop("C"))
     # Programs write their parts of a sum side by side. Atomics would vary the bits between runs.
@@ -76,7 +75,8 @@ def backward(
     outputs = {f"d_{name}": like(arrays.get(name)) for name in ("x", "dt", "z")}
     outputs |= {"d_state": like(arrays["d_entering"]), **parts}
     grid, kernel = (batch, slices, groups, blocks), configs.BACKWARD
-    results = launch(kernel, backend, config, grid, arrays, outputs, softplus=options.dt_softplus)
+    constants = {"softplus": options.dt_softplus, "has_ptx": backend.is_nvidia}
+    results = launch(kernel, backend, config, grid, arrays, outputs, None, **constants)
     gradients = {name: x.sum(0) if name in parts else x for name, x in results.items()}
     d_initial_state = options.time.only_on(0, gradients["d_state"][:, 0].mT)
     gradients |= {"d_A": gradients["d_A"].mT, "d_initial_state": d_initial_state}
@@ -116,7 +116,7 @@ def _entering(
     slice_len: int,
     *,
     reverse: bool,
-) -> jax.Array | None:
+) -> jax.Array:
     batch, length, groups, channels = arrays["x"].shape
     slices, state = cdiv(length, slice_len), arrays["A"].shape
 
@@ -136,4 +136,5 @@ def _entering(
             reverse=reverse,
         )
 
-    return entering_states(backend, options.time, first, slices, summarise, reverse=reverse)
+    shape = (batch, slices, *state)
+    return entering_states(backend, options.time, first, shape, summarise, reverse=reverse)

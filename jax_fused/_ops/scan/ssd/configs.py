@@ -1,6 +1,7 @@
 """The SSD scan's kernels, and their heuristics. A problem is x's type and the state size."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from jax_fused._kernel.arguments import cdiv, next_power_of_2
@@ -73,7 +74,22 @@ def head_splits(backend: Backend, heads: int, programs: int) -> int:
     return max(splits for splits in range(1, most + 1) if heads % splits == 0)
 
 
-SCAN = Kernel(
+# b is the batch, t time, c its chunks, s its slices, and h the splits of a group's heads.
+_AXES = {
+    "bt": "x B C marks y d_ungated",
+    "hbt": "d_B d_C",
+    "bc": "checkpoints d_checkpoints",
+    "hbc": "d_overlaps",
+    "b..c": "decays gains",
+    ".b..c": "d_step d_exponent from_start to_end",
+    "bs": "entering sums slice_decays",
+    "b": "final_state",
+    "*": "d_D",
+}
+_through_time = functools.partial(Kernel, axes=_AXES | {"**": "grid"}, scalars=["slice_chunks"])
+_through_heads = functools.partial(Kernel, axes=_AXES | {"**.*": "grid"})
+
+SCAN = _through_time(
     f"{_KERNELS}.scan:ssd_scan_chunks",
     _scan,
     candidates=[
@@ -81,15 +97,16 @@ SCAN = Kernel(
         *sweep(block_p=(32,), num_warps=(2,)),  # Too few warps for wgmma.
         *sweep(slice_chunks=(4, 16)),
     ],
+    multiples=lambda config, _: {"t": [config.chunk]},  # Masks would make it spill.
     only_kept=["checkpoints"],
 )
-SUMMARY = Kernel(f"{_KERNELS}.summary:ssd_scan_summary", SCAN.config)
-BACKWARD_PAIRS = Kernel(
+SUMMARY = _through_time(f"{_KERNELS}.summary:ssd_scan_summary", SCAN.config)
+BACKWARD_PAIRS = _through_heads(
     f"{_KERNELS}.backward_pairs:ssd_scan_backward_pairs",
     _backward_pairs,
     candidates=sweep(block_p=(32, 64), num_stages=(2, 3, 4)),
 )
-BACKWARD_STATES = Kernel(
+BACKWARD_STATES = _through_heads(
     f"{_KERNELS}.backward_states:ssd_scan_backward_states",
     _backward_states,
     candidates=sweep(block_p=(32, 64), block_n=(32, 64), num_stages=(2, 3)),

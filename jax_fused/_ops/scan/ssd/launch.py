@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fused._device.scalars import run_time
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Kernel
 from jax_fused._kernel.launch import float32, launch
@@ -156,14 +157,14 @@ def _scan(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
             "sums": float32(batch, count, *call.state),
             "slice_decays": float32(batch, count, groups, heads),
         }
-        return call.launch(
-            configs.SUMMARY, (batch, count, *others), written, outputs, reverse=reverse
-        )
+        grid, direction = (batch, count, *others), run_time(int(reverse))
+        return call.launch(configs.SUMMARY, grid, written, outputs, reverse=direction)
 
+    shape = (batch, slices, *call.state)
     inputs = written | {
         "C": arrays["B" if reverse else "C"],
         "D": arrays.get("D"),
-        "entering": entering_states(call.backend, time, first, slices, summarise, reverse=reverse),
+        "entering": entering_states(call.backend, time, first, shape, summarise, reverse=reverse),
     }
     checkpoints = jax.ShapeDtypeStruct((batch, call.chunks, *call.state), inner_dtype(x))
     is_gated = "z" in arrays and not reverse

@@ -27,6 +27,7 @@ STEP = Kernel(
     "jax_fused._ops.scan.step.kernels.forward:scan_step",
     _heuristic,
     candidates=sweep(block_p=(8, 16, 64), num_warps=(1, 2, 4)),
+    axes={"b": "state x dt B C z y new_state", "*": "grid"},
     in_place={"new_state": "state"},
     only_kept=["new_state"],
 )

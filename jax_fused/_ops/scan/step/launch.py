@@ -5,6 +5,7 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
+from jax_fused._device.scalars import run_time
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import launch, like
 from jax_fused._op.rule import Arrays
@@ -37,7 +38,7 @@ def forward(
     *leading, rows, state_size = seen = inputs["state"].shape
     inputs["state"] = jax.lax.collapse(arrays["state"], 1, 3)  # As the caller has it.
     config = STEP.config(backend, rows, state_size)
-    lowest, highest = options.dt_limit or (None, None)
+    lowest, highest = map(run_time, options.dt_limit) if options.dt_limit else (None, None)
     results = launch(
         STEP,
         backend,

@@ -7,7 +7,8 @@ has one writer, so no atomics are needed.
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.addressing import coordinates, is_one, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._ops.attention.kernels.masking import (
@@ -36,13 +37,14 @@ def load_pair(
     qk_side: View,
     v_side: View,
     batch: tl.tensor,
-    idx: tl.tensor,
+    first: tl.tensor,
+    count: tl.constexpr,
     head: tl.tensor,
-    config: tl.constexpr,
+    config: Record,
     when: tl.tensor = True,
 ) -> tl.tuple:
     """A block of keys and values, or of queries and the output's cotangents."""
-    token = (batch, idx[:, None], head)
+    token = (batch, (first, tl.arange(0, count)[:, None]), head)
     return (
         load(qk_side, token + (tl.arange(0, config.head_dim)[None, :],), when=when),
         load(v_side, token + (tl.arange(0, config.head_dim_v)[None, :],), when=when),
@@ -67,7 +69,7 @@ def tile_p_and_ds(
     band: Band,
     score_args: ScoreArgs,
     coords: TileCoords,
-    problem: tl.constexpr,
+    problem: Record,
     needs_mask: tl.constexpr,
 ) -> tl.tuple:
     """A tile's p, ds and the soft cap's gradient, from two of `load_pair` and `load_rows`.
@@ -93,7 +95,7 @@ def tile_p_and_ds(
 
 @triton.jit
 def attention_backward_query(
-    grid: tl.constexpr,
+    grid: Record,
     query: View,
     key: View,
     value: View,
@@ -105,8 +107,8 @@ def attention_backward_query(
     d_query: View,
     d_slopes: View,
     d_logit_sums: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """`d_slopes` gets each query's part of its ALiBi slope's gradient. Any output may be None.
 
@@ -116,23 +118,22 @@ def attention_backward_query(
     batch, head, rank = coordinates(grid, work)
     first = (grid.shape[2] - 1 - rank) * config.block_q
     q_idx = first + tl.arange(0, config.block_q)
-    owned = load_pair(query, d_out, batch, q_idx, head, config)
+    owned = load_pair(query, d_out, batch, first, config.block_q, head, config)
     saved = load_rows(rows, batch, head, q_idx[:, None])
     band = band_of(mask_info, batch, problem)
-    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv)
+    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv, problem)
 
     dq = tl.zeros([config.block_q, config.head_dim], tl.float32)
     d_slope = tl.zeros([config.block_q], tl.float32)
-    ds_sum, mean_keys = d_slope, dq
-    for needs_mask in tl.static_range(2):
+    ds_sum, mean_keys, key_head = d_slope, dq, head // problem.gqa_group
+    for needs_mask in tl.static_range(2 if problem.has_partial_blocks else 1):
         for n in range(block_count(blocks, needs_mask)):
-            kv_idx = nth_block(blocks, n, needs_mask) * config.block_kv + tl.arange(
-                0, config.block_kv
-            )
+            start = nth_block(blocks, n, needs_mask) * config.block_kv
+            kv_idx = start + tl.arange(0, config.block_kv)
             coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
             is_read = load_mask(mask_info, band, batch, kv_idx, problem, needs_mask)
             visited = load_pair(
-                key, value, batch, kv_idx, head // problem.gqa_group, config, is_read
+                key, value, batch, start, config.block_kv, key_head, config, is_read
             )
             p, ds, cap_grad = tile_p_and_ds(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
@@ -159,7 +160,7 @@ def attention_backward_query(
 
 @triton.jit
 def attention_backward_key_value(
-    grid: tl.constexpr,
+    grid: Record,
     query: View,
     key: View,
     value: View,
@@ -169,22 +170,21 @@ def attention_backward_key_value(
     score_args: ScoreArgs,
     d_key: View,
     d_value: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """Scores are [keys, queries] here, so that no tile in registers is transposed."""
     work = tl.program_id(0)
     batch, key_head, key_block = coordinates(grid, work)
-    kv_idx = key_block * config.block_kv + tl.arange(0, config.block_kv)
-    owned = load_pair(key, value, batch, kv_idx, key_head, config)
+    start = key_block * config.block_kv
+    kv_idx = start + tl.arange(0, config.block_kv)
+    owned = load_pair(key, value, batch, start, config.block_kv, key_head, config)
     band = band_of(mask_info, batch, problem)
-    blocks = visible_blocks(
-        mask_info, band, batch, key_block * config.block_kv, config.block_kv, config.block_q
-    )
+    blocks = visible_blocks(mask_info, band, batch, start, config.block_kv, config.block_q, problem)
 
     dk = tl.zeros([config.block_kv, config.head_dim], tl.float32)
     dv = tl.zeros([config.block_kv, config.head_dim_v], tl.float32)
-    for needs_mask in tl.static_range(2):
+    for needs_mask in tl.static_range(2 if problem.has_partial_blocks else 1):
         steps = block_count(blocks, needs_mask) * problem.gqa_group
         for step in tl.range(steps, num_stages=config.masked_stages if needs_mask else None):
             head = key_head * problem.gqa_group + step % problem.gqa_group
@@ -192,7 +192,7 @@ def attention_backward_key_value(
             q_idx = first + tl.arange(0, config.block_q)
             coords = TileCoords(batch, head, q_idx[None, :], kv_idx[:, None], work)
             is_read = load_mask(mask_info, band, batch, q_idx, problem, needs_mask)
-            visited = load_pair(query, d_out, batch, q_idx, head, config, is_read)
+            visited = load_pair(query, d_out, batch, first, config.block_q, head, config, is_read)
             saved = load_rows(rows, batch, head, coords.query)
             p, ds, cap_grad = tile_p_and_ds(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
@@ -209,7 +209,7 @@ def attention_backward_key_value(
 
 @triton.jit
 def attention_backward_bias(
-    grid: tl.constexpr,
+    grid: Record,
     query: View,
     key: View,
     value: View,
@@ -218,9 +218,9 @@ def attention_backward_bias(
     mask_info: MaskInfo,
     score_args: ScoreArgs,
     d_bias: View,
-    steps: tl.constexpr,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    steps: Record,
+    problem: Record,
+    config: Record,
 ) -> None:
     """A program sums the tiles that share its part of the bias, which may be broadcast.
 
@@ -234,21 +234,24 @@ def attention_backward_bias(
         batch, head = part[0] * steps.shape[0] + within[0], part[1] * steps.shape[1] + within[1]
         first, block = (part[2] + within[2]) * config.block_q, part[3] + within[3]
         band = band_of(mask_info, batch, problem)
-        blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv)
+        blocks = visible_blocks(
+            mask_info, band, batch, first, config.block_q, config.block_kv, problem
+        )
         if (blocks.start <= block) & (block < blocks.stop):
             q_idx = first + tl.arange(0, config.block_q)
-            kv_idx = block * config.block_kv + tl.arange(0, config.block_kv)
+            start, key_head = block * config.block_kv, head // problem.gqa_group
+            kv_idx = start + tl.arange(0, config.block_kv)
             coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
-            owned = load_pair(query, d_out, batch, q_idx, head, config)
-            visited = load_pair(key, value, batch, kv_idx, head // problem.gqa_group, config)
+            owned = load_pair(query, d_out, batch, first, config.block_q, head, config)
+            visited = load_pair(key, value, batch, start, config.block_kv, key_head, config)
             saved = load_rows(rows, batch, head, coords.query)
             acc += tile_p_and_ds(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, True
             )[1]
 
-    if d_bias.layout.shape[2] == 1:
+    if is_one(d_bias.layout.shape[2]):
         acc = tl.sum(acc, 0, keep_dims=True)
-    if d_bias.layout.shape[3] == 1:
+    if is_one(d_bias.layout.shape[3]):
         acc = tl.sum(acc, 1, keep_dims=True)
     in_queries = part[2] * config.block_q + tl.arange(0, acc.shape[0])[:, None]
     in_keys = part[3] * config.block_kv + tl.arange(0, acc.shape[1])[None, :]

@@ -7,7 +7,8 @@ is read once. The keys are split among programs, and a second kernel combines th
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.addressing import coordinates, divide, is_within, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._ops.attention.kernels.masking import (
@@ -42,9 +43,9 @@ from jax_fused._ops.attention.kernels.softmax import (
 def _packed_rows(
     first: tl.tensor,
     gqa_split: tl.tensor,
-    queries: tl.constexpr,
+    queries: tl.tensor,
     group: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> tl.tuple:
     """Each row's query and head in the GQA group, and whether it is used. Spare rows repeat one."""
     rows = tl.arange(0, config.block_m)
@@ -55,11 +56,10 @@ def _packed_rows(
 
 
 @triton.jit
-def _split_range(blocks: Blocks, kv_split: tl.tensor, config: tl.constexpr) -> tl.tuple:
+def _split_range(blocks: Blocks, kv_split: tl.tensor, splits: Record, config: Record) -> tl.tuple:
     """A KV split's range of blocks. It follows the traced lengths, so a late one may be empty."""
-    each = tl.maximum(
-        tl.cdiv(blocks.stop - blocks.start, config.kv_splits), config.min_blocks_per_split
-    )
+    each = divide(blocks.stop - blocks.start + splits.size - 1, splits)[0]
+    each = tl.maximum(each, config.min_blocks_per_split)
     start = blocks.start + kv_split * each
     return start, tl.minimum(start + each, blocks.stop)
 
@@ -73,14 +73,15 @@ def _locate(
         return batch, kv_idx[:, None], is_read
     else:
         page_size: tl.constexpr = key.layout.shape[1]
-        page = load(page_table, (batch, kv_idx // page_size), when=is_read)
-        is_there = (page >= 0) & (page < key.layout.shape[0])
+        kv_idx = kv_idx.to(tl.uint32)  # Signed division takes more instructions.
+        page = load(page_table, (batch, kv_idx // page_size), when=is_read, covers=1)
+        is_there = is_within(page, key.layout.shape[0])
         return page[:, None], (kv_idx % page_size)[:, None], is_read & is_there
 
 
 @triton.jit
 def attention_decode(
-    grid: tl.constexpr,
+    grid: Record,
     query: View,
     key: View,
     value: View,
@@ -92,10 +93,10 @@ def attention_decode(
     out_low: View,
     row_max: View,
     row_sum: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
-    """Each result has the KV split in front."""
+    """Each result has an axis of KV splits, after those of the queries and the heads."""
     work = tl.program_id(0)
     batch, kv_split, query_tile, key_head, gqa_split = coordinates(grid, work)
     first = query_tile * config.block_q
@@ -108,14 +109,15 @@ def attention_decode(
     queries = load(query, (batch, q_idx[:, None], head[:, None], features))
     band = band_of(mask_info, batch, problem)
     first_key, key_stop = union_range(band, first, first + config.block_q - 1)
-    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv)
-    start, stop = _split_range(blocks, kv_split, config)
+    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv, problem)
+    start, stop = _split_range(blocks, kv_split, grid.divisors[1], config)
 
     softmax = init_softmax(tl.zeros([config.block_m], tl.float32), sinks, head, problem)
     softmax = Softmax(
         softmax.row_max, tl.where(kv_split == 0, softmax.row_sum, 0.0)
     )  # A sink counts once.
     accs = init_accs(softmax, config.head_dim_v, problem)
+    covers: tl.constexpr = 1 if page_table is None else 0
     for block in range(start, stop):
         kv_idx = block * config.block_kv + tl.arange(0, config.block_kv)
         coords = TileCoords(batch, head[:, None], q_idx[:, None], kv_idx[None, :], work)
@@ -123,7 +125,7 @@ def attention_decode(
         if mask_info.column_ids is not None:
             is_read &= is_real(mask_info.column_ids, band.columns, batch, kv_idx)
         outer, inner, is_read = _locate(key, page_table, batch, kv_idx, is_read)
-        keys = load(key, (outer, inner, key_head, features), when=is_read[:, None])
+        keys = load(key, (outer, inner, key_head, features), when=is_read[:, None], covers=covers)
         scores, _ = compute_scores(
             dot(queries, tl.trans(keys), None, problem.tf32), score_args, coords, problem
         )
@@ -131,19 +133,21 @@ def attention_decode(
         if page_table is not None:
             scores = tl.where(is_read[None, :], scores, float("-inf"))
         p, rescale, softmax = softmax_step(scores, softmax, problem)
-        values = load(value, (outer, inner, key_head, value_features), when=is_read[:, None])
+        values = load(
+            value, (outer, inner, key_head, value_features), when=is_read[:, None], covers=covers
+        )
         p_kept = apply_dropout(p, score_args, coords, problem)
         accs = accumulate_pv(accs, rescale, p, p_kept, values, problem)
 
-    in_out = (kv_split, batch, q_idx[:, None], head[:, None], value_features)
+    in_out = (batch, q_idx[:, None], head[:, None], kv_split, value_features)
     store_output(out, out_low, in_out, accs, softmax, problem, is_used[:, None])
-    store(row_max, (kv_split, batch, head, q_idx), softmax.row_max, when=is_used)
-    store(row_sum, (kv_split, batch, head, q_idx), saved_sum(softmax, problem), when=is_used)
+    store(row_max, (batch, head, q_idx, kv_split), softmax.row_max, when=is_used)
+    store(row_sum, (batch, head, q_idx, kv_split), saved_sum(softmax, problem), when=is_used)
 
 
 @triton.jit
 def attention_combine(
-    grid: tl.constexpr,
+    grid: Record,
     out_parts: View,
     out_low_parts: View,
     row_max_parts: View,
@@ -152,21 +156,21 @@ def attention_combine(
     out_low: View,
     row_max: View,
     row_sum: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """A program takes a slice of one row.
 
     Each KV split is weighted by its share of the softmax sum.
     """
     batch, q_idx, head, part = coordinates(grid, tl.program_id(0))
-    splits = tl.arange(0, triton.next_power_of_2(out_parts.layout.shape[0]))
-    features = part * config.merge_block + tl.arange(0, config.merge_block)
-    in_parts = (splits[:, None], batch, q_idx, head, features[None, :])
+    splits = tl.arange(0, config.block_splits)
+    features = part * config.block_v + tl.arange(0, config.block_v)
+    in_parts = (batch, q_idx, head, splits[:, None], features[None, :])
     outs = load(out_parts, in_parts)
-    maxima = load(row_max_parts, (splits, batch, head, q_idx))
-    sums = load(row_sum_parts, (splits, batch, head, q_idx))
-    maxima = tl.where(splits < config.kv_splits, maxima, float("-inf"))
+    maxima = load(row_max_parts, (batch, head, q_idx, splits))
+    sums = load(row_sum_parts, (batch, head, q_idx, splits))
+    maxima = tl.where(splits < out_parts.layout.shape[3], maxima, float("-inf"))
     maximum = tl.max(maxima, 0)
     weights = recompute_p(maxima - maximum, 0.0, problem, clamps=False) * sums
     total_weight = tl.sum(weights, 0)

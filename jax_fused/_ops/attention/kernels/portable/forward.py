@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._ops.attention.kernels.masking import (
@@ -33,7 +34,7 @@ from jax_fused._ops.attention.kernels.softmax import (
 
 @triton.jit
 def attention_forward(
-    grid: tl.constexpr,
+    grid: Record,
     query: View,
     key: View,
     value: View,
@@ -44,8 +45,8 @@ def attention_forward(
     out_low: View,
     row_max: View,
     row_sum: View,
-    problem: tl.constexpr,
-    config: tl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     work = tl.program_id(0)
     batch, head, rank = coordinates(grid, work)
@@ -56,17 +57,17 @@ def attention_forward(
     queries = load(query, (batch, q_idx[:, None], head, features))
     key_head = head // problem.gqa_group
     band = band_of(mask_info, batch, problem)
-    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv)
+    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv, problem)
 
     softmax = init_softmax(tl.zeros([config.block_q], tl.float32), sinks, head, problem)
     accs = init_accs(softmax, config.head_dim_v, problem)
-    for needs_mask in tl.static_range(2):
+    for needs_mask in tl.static_range(2 if problem.has_partial_blocks else 1):
         for n in range(block_count(blocks, needs_mask)):
-            kv_idx = nth_block(blocks, n, needs_mask) * config.block_kv + tl.arange(
-                0, config.block_kv
-            )
+            start = nth_block(blocks, n, needs_mask) * config.block_kv
+            kv_idx = start + tl.arange(0, config.block_kv)
+            in_kv = (batch, (start, tl.arange(0, config.block_kv)[:, None]), key_head)
             coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
-            keys = load(key, (batch, kv_idx[:, None], key_head, features))
+            keys = load(key, in_kv + (features,))
             qk = dot(queries, tl.trans(keys), None, problem.tf32)
             scores, _ = compute_scores(qk, score_args, coords, problem)
             if needs_mask:
@@ -75,7 +76,7 @@ def attention_forward(
                 )
             p, rescale, softmax = softmax_step(scores, softmax, problem)
             is_read = load_mask(mask_info, band, batch, kv_idx, problem, needs_mask)
-            values = load(value, (batch, kv_idx[:, None], key_head, value_features), when=is_read)
+            values = load(value, in_kv + (value_features,), when=is_read)
             p_kept = apply_dropout(p, score_args, coords, problem)
             accs = accumulate_pv(accs, rescale, p, p_kept, values, problem)
 

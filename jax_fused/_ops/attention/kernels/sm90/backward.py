@@ -41,7 +41,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from jax_fused._device.addressing import load
-from jax_fused._device.compat import reinterpret
+from jax_fused._device.compat import Record, reinterpret
 from jax_fused._device.sm90.pipeline import (
     Pipeline,
     allocate_barriers,
@@ -97,7 +97,7 @@ class Arrays(NamedTuple):
     d_out: Any
     rows: Any
     has_maximum: Any  # [B, N]. If False, `rows` has 0 for every maximum.
-    order: Any  # [B, blocks of keys], slowest first. None is their own order.
+    sorted_blocks: Any  # [B, blocks of keys], slowest first. None is their own order.
     d_key: Any
     d_value: Any
     d_query: Any  # None if another kernel makes it.
@@ -194,7 +194,7 @@ def _add_dq(
     row: gl.tensor,
     exchange: Exchange,
     half: gl.tensor,
-    config: gl.constexpr,
+    config: Record,
     wg: gl.constexpr,
 ) -> None:
     down: gl.constexpr = 64 * wg if config.head_dim == 64 else 0
@@ -207,7 +207,7 @@ def _add_dq(
 
 @gluon.jit
 def _row_statistic(
-    smem: gl.tuple, state: gl.tensor, which: gl.constexpr, config: gl.constexpr
+    smem: gl.tuple, state: gl.tensor, which: gl.constexpr, config: Record
 ) -> gl.tensor:
     """One of the three that `rows` holds for each query. Each of two stages has four rows."""
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -226,8 +226,8 @@ def _backward_step(
     smem: gl.tuple,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
     wg: gl.constexpr,
 ) -> gl.tuple:
     """Returns dk and dv with this block of queries added."""
@@ -249,9 +249,12 @@ def _backward_step(
     coords = TileCoords(own.batch, own.head, q_idx[None, :], own.kv_idx[:, None], own.work)
     scores, cap_grad = compute_scores(qk, score_args, coords, problem)
     if is_partial(own.blocks, block):
-        width: gl.constexpr = None if mask_info.row_ids is None else config.block_q
         scores = gl.where(
-            tile_mask(mask_info, own.band, coords, problem, width), scores, float("-inf")
+            tile_mask(
+                mask_info, own.band, coords, problem, None if mask_info.row_ids is None else row
+            ),
+            scores,
+            float("-inf"),
         )
     if own.has_maximum:
         scores -= _row_statistic(smem, state, 0, config)
@@ -281,39 +284,39 @@ def _backward_step(
 
 @gluon.jit
 def _work_tile(
-    grid: gl.constexpr,
-    run: gl.constexpr,
+    grid: Record,
     work: gl.tensor,
     arrays: Arrays,
     mask_info: MaskInfo,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> gl.tuple:
-    batch, gqa_split, rank = head_and_rank(grid, work, arrays.d_key.layout.shape[2], run)
-    block = rank if arrays.order is None else load(arrays.order, (batch, rank), work)
+    batch, gqa_split, rank = head_and_rank(grid, problem.order, work)
+    block = (
+        rank if arrays.sorted_blocks is None else load(arrays.sorted_blocks, (batch, rank), work)
+    )
     first = block * config.warpgroups * WGMMA_M
     band = band_of(mask_info, batch, problem, work)
     blocks = visible_blocks(
-        mask_info, band, batch, first, WGMMA_M, config.block_q, config.warpgroups, work
+        mask_info, band, batch, first, WGMMA_M, config.block_q, problem, config.warpgroups, work
     )
     return batch, gqa_split, first, band, blocks
 
 
 @gluon.jit
 def _producer(
-    grid: gl.constexpr,
-    run: gl.constexpr,
+    grid: Record,
     arrays: Arrays,
     mask_info: MaskInfo,
     smem: SharedStorage,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
-    split_heads: gl.constexpr = problem.heads // arrays.d_key.layout.shape[2]
+    split_heads = problem.order.split_heads
     work, iteration, state = gl.program_id(0), 0, 0
     while work < grid.total:
         batch, gqa_split, first, _, blocks = _work_tile(
-            grid, run, work, arrays, mask_info, problem, config
+            grid, work, arrays, mask_info, problem, config
         )
         for wg in gl.static_range(config.warpgroups):
             coords = (batch, gqa_split * split_heads // problem.gqa_group, first + wg * WGMMA_M, 0)
@@ -336,7 +339,7 @@ def _producer(
 
 
 @gluon.jit
-def _own_keys(first: gl.tensor, band: Band, key: View, config: gl.constexpr) -> gl.tuple:
+def _own_keys(first: gl.tensor, band: Band, key: View, config: Record) -> gl.tuple:
     """A warpgroup past the last key still takes every step, on key 0 and fully masked."""
     is_past = first >= key.layout.shape[1]
     by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(4, config.block_q))
@@ -354,8 +357,8 @@ def _wait_keys(
     key: View,
     mask_info: MaskInfo,
     smem: SharedStorage,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
     wg: gl.constexpr,
 ) -> None:
     """A warpgroup multiplies its own values, and for dq every warpgroup's keys."""
@@ -371,27 +374,28 @@ def _wait_keys(
 
 @gluon.jit
 def _consumer(
-    grid: gl.constexpr,
-    run: gl.constexpr,
+    grid: Record,
     arrays: Arrays,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
     smem: SharedStorage,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
     wg: gl.constexpr,
 ) -> None:
-    split_heads: gl.constexpr = problem.heads // arrays.d_key.layout.shape[2]
+    split_heads = problem.order.split_heads
     work, iteration, state = gl.program_id(0), 0, 0
     while work < grid.total:
         batch, gqa_split, first, band, loaded = _work_tile(
-            grid, run, work, arrays, mask_info, problem, config
+            grid, work, arrays, mask_info, problem, config
         )
         _wait_keys(
             first, batch, band, work, iteration, arrays.key, mask_info, smem, problem, config, wg
         )
         first += wg * WGMMA_M
-        blocks = visible_blocks(mask_info, band, batch, first, WGMMA_M, config.block_q, 1, work)
+        blocks = visible_blocks(
+            mask_info, band, batch, first, WGMMA_M, config.block_q, problem, 1, work
+        )
         kv_idx, band = _own_keys(first, band, arrays.key, config)
 
         accs = (zeros(config.head_dim), zeros(config.head_dim))
@@ -419,7 +423,7 @@ def _consumer(
         consumer_release(smem.pipeline_v, iteration * config.warpgroups + wg)
         accs = (accs[0] * problem.scale, accs[1] * problem.dropout_factor)
         _epilogue(arrays, (batch, gqa_split, first, 0), work, smem.exchange.staging.index(wg), accs)
-        work = consumer_next_work(smem.scheduler, arrays.counter, iteration, work)
+        work = consumer_next_work(smem.scheduler, iteration)
         iteration += 1
     tma.store_wait(0)
 
@@ -441,13 +445,12 @@ def _epilogue(
 
 @gluon.jit
 def attention_backward_sm90(
-    grid: gl.constexpr,
+    grid: Record,
     arrays: Arrays,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
-    run: gl.constexpr,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     gl.static_assert(config.warpgroups == 2)
     queries = allocate_pipeline(arrays.query, config.stages, config.warpgroups)
@@ -465,13 +468,13 @@ def attention_backward_sm90(
         [
             (
                 _consumer,
-                (grid, run, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(0)),
+                (grid, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(0)),
             ),
             (
                 _consumer,
-                (grid, run, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(1)),
+                (grid, arrays, mask_info, score_args, smem, problem, config, gl.constexpr(1)),
             ),
-            (_producer, (grid, run, arrays, mask_info, smem, problem, config)),
+            (_producer, (grid, arrays, mask_info, smem, problem, config)),
         ],
         worker_warps(config.warpgroups),
         worker_registers(config.warpgroups, arrays.key.layout),

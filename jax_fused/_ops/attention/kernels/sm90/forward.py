@@ -32,6 +32,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from jax_fused._device.addressing import store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import rounded
 from jax_fused._device.sm90.pipeline import (
     allocate_pipeline,
@@ -143,20 +144,9 @@ def skip_stages(smem: gl.tuple, state: gl.tensor, count: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def _release_queries(
-    rows: QueryTile, smem: gl.tuple, config: gl.constexpr, when: gl.tensor
-) -> None:
+def _release_queries(rows: QueryTile, smem: gl.tuple, config: Record, when: gl.tensor) -> None:
     if config.staging_tiles > 0:
         consumer_release(smem.pipeline_q, rows.q_state, when)
-
-
-@gluon.constexpr_function
-def _band_hides_keys(problem: Any, width: int) -> bool:
-    """Whether any block of `width` may need the band's mask. Even an unused mask costs time."""
-    if problem.has_lowest.value or len(problem.band) == 0:
-        return True
-    _, keys, _, highest = (bound.value for bound in problem.band)
-    return highest < keys or keys % width != 0
 
 
 @gluon.jit
@@ -168,17 +158,19 @@ def _softmax_block(
     mask_info: MaskInfo,
     score_args: ScoreArgs,
     dtype: gl.constexpr,
-    problem: gl.constexpr,
+    problem: Record,
 ) -> gl.tuple:
     """Returns p for each accumulator, the factor for earlier blocks, and the softmax."""
     width: gl.constexpr = qk.shape[1]
     kv_idx = block * width + gl.arange(0, width, gl.SliceLayout(0, qk.type.layout))
     coords = TileCoords(rows.batch, rows.head, rows.q_idx[:, None], kv_idx[None, :], rows.work)
     scores, _ = compute_scores(qk, score_args, coords, problem)
-    if mask_info.row_ids is not None or _band_hides_keys(problem, width):
+    if problem.has_partial_blocks:
         if is_partial(rows.blocks, block):
             scores = gl.where(
-                tile_mask(mask_info, rows.band, coords, problem, width), scores, float("-inf")
+                tile_mask(mask_info, rows.band, coords, problem, block * width),
+                scores,
+                float("-inf"),
             )
     p, rescale, softmax = softmax_step(scores, softmax, problem, is_lazy=True)
     if score_args.query_noise is None:
@@ -238,7 +230,7 @@ def _zero_padded_values(
     state: gl.tensor,
     smem: gl.tuple,
     mask_info: MaskInfo,
-    problem: gl.constexpr,
+    problem: Record,
 ) -> None:
     """Padded keys and queries only reach scores, which the mask replaces."""
     if problem.has_padded_columns:
@@ -258,8 +250,8 @@ def _mainloop_serial(
     smem: gl.tuple,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> gl.tuple:
     """Needs few registers. Other warpgroups must keep the tensor cores busy during the softmax."""
     start, stop = rows.blocks.start, rows.blocks.stop
@@ -269,7 +261,7 @@ def _mainloop_serial(
     promoted = gl.zeros_like(softmax.row_sum)
     for block in range(stop - 1, start - 1, -1):
         if problem.promotes:
-            accs, promoted = promote_if_due(accs, promoted, buffer, stop - 1 - block, config)
+            accs, promoted = promote_if_due(accs, promoted, buffer, stop - 1 - block, problem)
         started = start_mma(queries, consumer_wait(smem.pipeline_k, state))
         values = consumer_wait(smem.pipeline_v, state)
         _zero_padded_values(rows, block, state, smem, mask_info, problem)
@@ -285,7 +277,7 @@ def _mainloop_serial(
             promoted *= rescale
         state += 1
     if problem.promotes:
-        accs = with_promoted(accs, promoted, buffer, stop - start, config)
+        accs = with_promoted(accs, promoted, buffer, stop - start, problem)
     return accs, softmax
 
 
@@ -299,8 +291,8 @@ def _mainloop_overlapped(
     smem: gl.tuple,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> gl.tuple:
     """Takes one block's softmax while the tensor cores sum the values of the block before."""
     start, stop = rows.blocks.start, rows.blocks.stop
@@ -336,38 +328,38 @@ def _mainloop_overlapped(
             accs = _rescaled(accs, rescale)
             if problem.promotes:
                 accs, promoted = promote_if_due(
-                    accs, promoted * rescale, buffer, stop - 1 - block, config
+                    accs, promoted * rescale, buffer, stop - 1 - block, problem
                 )
             state += 1
         accs = _wait_pv(_start_pv(accs, p, consumer_wait(smem.pipeline_v, state), smem, state))
         consumer_release(smem.pipeline_v, state)
         if problem.promotes:
-            accs = with_promoted(accs, promoted, buffer, stop - start, config)
+            accs = with_promoted(accs, promoted, buffer, stop - start, problem)
     _release_queries(rows, smem, config, stop - start <= 1)
     return accs, softmax
 
 
-@gluon.constexpr_function
-def _end(layout: Any) -> int:
+@gluon.jit
+def _end(query: View) -> gl.tensor:
     """The number of queries, rounded up to whole warpgroups."""
-    return -(-layout.shape[1] // 64) * 64
+    return (query.layout.shape[1] + (WGMMA_M - 1)) & -WGMMA_M
 
 
 @gluon.jit
 def _work_tile(
-    grid: gl.constexpr,
+    grid: Record,
     work: gl.tensor,
     query: View,
     mask_info: MaskInfo,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> gl.tuple:
     """Tiles count back from the last query, so a causal mask makes the ragged one the cheapest."""
-    batch, head, rank = head_and_rank(grid, work, problem.heads, 1)
-    first = _end(query.layout) - (rank + 1) * config.warpgroups * WGMMA_M
+    batch, head, rank = head_and_rank(grid, problem.order, work)
+    first = _end(query) - (rank + 1) * config.warpgroups * WGMMA_M
     band = band_of(mask_info, batch, problem, work)
     blocks = visible_blocks(
-        mask_info, band, batch, first, WGMMA_M, config.block_kv, config.warpgroups, work
+        mask_info, band, batch, first, WGMMA_M, config.block_kv, problem, config.warpgroups, work
     )
     return batch, head, first, band, blocks
 
@@ -376,17 +368,17 @@ def _work_tile(
 def _first_row(first: gl.tensor, wg: gl.constexpr, query: View) -> gl.tensor:
     """A warpgroup that would start before row 0 is sent past the end, and so stays idle."""
     first += wg * WGMMA_M
-    return gl.where(first < 0, _end(query.layout), first)
+    return gl.where(first < 0, _end(query), first)
 
 
 @gluon.jit
 def _producer(
-    grid: gl.constexpr,
+    grid: Record,
     arrays: Arrays,
     mask_info: MaskInfo,
     smem: SharedStorage,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     """Loads tiles in the order in which the consumers need them."""
     keys_first: gl.constexpr = config.warpgroups == 2  # Overlapped steps need the next keys sooner.
@@ -426,8 +418,8 @@ def _epilogue(
     smem: SharedStorage,
     accs: gl.tuple,
     softmax: Softmax,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
     wg: gl.constexpr,
 ) -> None:
     mean = scale_rows(accs[0], normalizer(softmax.row_sum, problem))
@@ -447,13 +439,13 @@ def _epilogue(
 
 @gluon.jit
 def _consumer(
-    grid: gl.constexpr,
+    grid: Record,
     arrays: Arrays,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
     smem: SharedStorage,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
     wg: gl.constexpr,
 ) -> None:
     by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(4, config.block_kv))
@@ -463,9 +455,13 @@ def _consumer(
             grid, work, arrays.query, mask_info, problem, config
         )
         first = _first_row(first, wg, arrays.query)
-        blocks = visible_blocks(mask_info, band, batch, first, WGMMA_M, config.block_kv, 1, work)
+        blocks = visible_blocks(
+            mask_info, band, batch, first, WGMMA_M, config.block_kv, problem, 1, work
+        )
         stop = clamp(blocks.stop, loaded.start, loaded.stop)
-        start = clamp(blocks.start, loaded.start, stop)
+        start = loaded.start
+        if problem.has_lowest or mask_info.doc_ranges is not None:
+            start = clamp(blocks.start, start, stop)
         q_idx = first + gl.arange(0, WGMMA_M, by_row)
         rows = QueryTile(batch, head, q_idx, work, band, blocks, iteration * config.warpgroups + wg)
         in_promoted = (batch, head, first // WGMMA_M)
@@ -495,7 +491,7 @@ def _consumer(
         has_rows = first < arrays.query.layout.shape[1]
         store(arrays.row_max, (batch, head, q_idx), softmax.row_max, work, has_rows)
         store(arrays.row_sum, (batch, head, q_idx), saved_sum(softmax, problem), work, has_rows)
-        work = consumer_next_work(smem.scheduler, arrays.counter, iteration, work)
+        work = consumer_next_work(smem.scheduler, iteration)
         iteration += 1
     tma.store_wait(0)
 
@@ -514,12 +510,12 @@ def _constants(keys: gl.constexpr, dtype: gl.constexpr) -> Any:
 
 @gluon.jit
 def attention_forward_sm90(
-    grid: gl.constexpr,
+    grid: Record,
     arrays: Arrays,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
-    problem: gl.constexpr,
-    config: gl.constexpr,
+    problem: Record,
+    config: Record,
 ) -> None:
     queries = allocate_pipeline(
         arrays.query, config.warpgroups, 1

@@ -45,7 +45,7 @@ def zero_padding(
             own = first + start + gl.arange(0, rows, gl.SliceLayout(1, layout))
             if ids is not None:
                 # A part may start past the end, where `load` masks nothing if the parts are whole.
-                if ids.layout.shape[1] % tokens != 0 and ids.layout.shape[1] % rows == 0:
+                if ids.layout.multiples[1] % tokens != 0 and ids.layout.multiples[1] % rows == 0:
                     own = gl.minimum(own, ids.layout.shape[1] - 1)
             kept_bits = -is_real(ids, length, batch, own, work).to(gl.int16)[:, None]
             for i in gl.static_range(len(tiles)):

@@ -1,7 +1,7 @@
 """Promotion for the forward kernel: moves the accumulator's high bits out of the tensor cores.
 
 They truncate each addition, which costs little while the accumulator is small. No registers are
-left for a second one. So every `config.promotion_blocks`, a warpgroup splits its accumulator into
+left for a second one. So every `problem.promotion_blocks`, a warpgroup splits its accumulator into
 `mean * mean_weight + rest`, and goes on from the rest. The 16-bit mean waits in the warpgroup's
 staging tile, or in `promoted` if it has none. Its weight is the row sum, which restarts from 0.
 """
@@ -12,7 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jax_fused._device.addressing import load, store
+from jax_fused._device.addressing import divide, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import rounded
 from jax_fused._device.sm90.pipeline import as_matrix
 from jax_fused._device.sm90.wgmma import WGMMA_M, scale_rows
@@ -46,11 +47,11 @@ def with_promoted(
     mean_weight: gl.tensor,
     buffer: MeanBuffer,
     summed: gl.tensor,
-    config: gl.constexpr,
+    problem: Record,
 ) -> gl.tuple:
     """The whole accumulators of the `summed` blocks."""
     acc, row_sums = accs
-    if summed > config.promotion_blocks:
+    if summed > problem.promotion_blocks.size:
         if buffer.promoted is None:
             mean = as_matrix(buffer.tile).load(acc.type.layout)
         else:
@@ -66,11 +67,11 @@ def promote_if_due(
     mean_weight: gl.tensor,
     buffer: MeanBuffer,
     summed: gl.tensor,
-    config: gl.constexpr,
+    problem: Record,
 ) -> gl.tuple:
     """Before another block is added to the `summed` ones. Returns `accs` and the weight."""
-    if (summed > 0) & (summed.to(gl.uint32) % config.promotion_blocks == 0):
-        acc, row_sums = with_promoted(accs, mean_weight, buffer, summed, config)
+    if (summed > 0) & (divide(summed, problem.promotion_blocks)[1] == 0):
+        acc, row_sums = with_promoted(accs, mean_weight, buffer, summed, problem)
         mean_weight = gl.convert_layout(gl.max(row_sums, 1), mean_weight.type.layout)
         mean = scale_rows(acc, gl.where(mean_weight == 0, 0.0, 1 / mean_weight))
         if buffer.promoted is None:

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.addressing import coordinates, is_within, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
-from jax_fused._ops.scan.conv.kernels.window import is_within, load_rows, neighbour
+from jax_fused._ops.scan.conv.kernels.window import load_rows, neighbour
 
 
 @triton.jit
@@ -17,18 +18,18 @@ def _store_rows(
 
 @triton.jit
 def causal_conv1d_backward_inputs(
-    grid: tl.constexpr,
+    grid: Record,
     weight: View,
     later: View,
     d_linear: View,
     d_final_state: View,
     d_x: View,
     d_initial_state: View,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
     width: tl.constexpr = weight.layout.shape[0]
     first_slot: tl.constexpr = width if d_initial_state is None else 1
-    last_slot: tl.constexpr = width + d_x.layout.shape[1]  # The final state is its window.
+    last_slot = width + d_x.layout.shape[1]  # The final state is its window.
     batch, chunk, block = coordinates(grid, tl.program_id(0))
     own = (first_slot + chunk * config.block_t + tl.arange(0, config.block_t))[:, None]
     channel = (block * config.block_d + tl.arange(0, config.block_d))[None, :]

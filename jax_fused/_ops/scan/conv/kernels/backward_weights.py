@@ -6,7 +6,8 @@ Each program takes a block of channels through a time slice, and computes its ou
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.time_slices import slice_bounds
 from jax_fused._ops.scan.common.kernels.tokens import through_silu
@@ -23,7 +24,7 @@ def _plus_products(sums: tl.tuple, tiles: tl.tuple, factor: tl.tensor) -> tl.tup
 
 @triton.jit
 def causal_conv1d_backward_weights(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     weight: View,
     bias: View,
@@ -33,7 +34,7 @@ def causal_conv1d_backward_weights(
     d_linear: View,
     d_weight: View,
     d_bias: View,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
     """`d_linear` is the gradient before SiLU. Without an activation it is None."""
     width: tl.constexpr = weight.layout.shape[0]
@@ -46,7 +47,9 @@ def causal_conv1d_backward_weights(
     for _ in tl.static_range(width):
         d_weights = d_weights + (d_offset,)
 
-    for start in range(first, end, config.block_t):
+    for start in tl.range(
+        first, end, config.block_t, num_stages=loop_stages(x.layout, config.num_stages)
+    ):
         time = (start + tl.arange(0, config.block_t))[:, None]
         inputs, is_real = load_window(x, initial_state, earlier, batch, time, channel, width)
         d_out = load(d_y, (batch, time, channel), when=is_real).to(tl.float32)

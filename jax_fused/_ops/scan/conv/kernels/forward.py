@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import silu
 from jax_fused._ops.scan.conv.kernels.window import (
@@ -17,7 +18,7 @@ from jax_fused._ops.scan.conv.kernels.window import (
 
 @triton.jit
 def causal_conv1d_forward(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     weight: View,
     bias: View,
@@ -26,7 +27,7 @@ def causal_conv1d_forward(
     y: View,
     final_state: View,
     has_silu: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
     width: tl.constexpr = weight.layout.shape[0]
     batch, chunk, block = coordinates(grid, tl.program_id(0))

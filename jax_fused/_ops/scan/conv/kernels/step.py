@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import silu
 from jax_fused._ops.scan.conv.kernels.window import convolve_window, load_weights
@@ -11,7 +12,7 @@ from jax_fused._ops.scan.conv.kernels.window import convolve_window, load_weight
 
 @triton.jit
 def causal_conv1d_step(
-    grid: tl.constexpr,
+    grid: Record,
     state: View,
     x: View,
     weight: View,
@@ -19,7 +20,7 @@ def causal_conv1d_step(
     y: View,
     new_state: View,
     has_silu: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
     rows: tl.constexpr = state.layout.shape[1]
     batch, block = coordinates(grid, tl.program_id(0))

@@ -3,21 +3,16 @@
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import load
+from jax_fused._device.addressing import is_within, load
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import load_or_zero
-
-
-@triton.jit
-def is_within(index: tl.tensor, size: tl.constexpr) -> tl.tensor:
-    return (index >= 0) & (index < size)
 
 
 @triton.jit
 def load_rows(view: View, batch: tl.tensor, row: tl.tensor, channel: tl.tensor) -> tl.tensor:
     """Any rows of an array [b, rows, d], as float32. Those that it lacks are 0."""
     has_row = is_within(row, view.layout.shape[1])
-    return load(view, (batch, row, channel), when=has_row).to(tl.float32)
+    return load(view, (batch, row, channel), when=has_row, covers=1).to(tl.float32)
 
 
 @triton.jit

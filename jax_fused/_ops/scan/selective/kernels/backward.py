@@ -11,7 +11,8 @@ a chunk of B and one of C in each row: of a shorter row, every thread would fetc
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.addressing import coordinates, load, loop_stages, prefetch_entries, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.time_slices import slice_bounds
@@ -64,8 +65,30 @@ def _sum_over_channels(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _prefetch_chunk(
+    by_time: tl.tuple,
+    checkpoints: View,
+    batch: tl.tensor,
+    chunk: tl.tensor,
+    group: tl.tensor,
+    block: tl.tensor,
+    config: Record,
+) -> None:
+    """A thread takes half a row."""
+    chunk, channels = tl.maximum(chunk, 0), checkpoints.layout.shape[4]
+    rows = tl.arange(0, 2 * config.block_t) // 2
+    halves = block * 2 + tl.arange(0, 2 * config.block_t) % 2
+    channel = tl.minimum(halves * (config.block_d // 2), channels - 1)
+    time = tl.minimum(chunk * config.block_t + rows, by_time[0].layout.shape[1] - 1)
+    for i in tl.static_range(5):
+        prefetch_entries(by_time[i], (batch, time, group, channel))
+    n = tl.minimum(rows, checkpoints.layout.shape[3] - 1)
+    prefetch_entries(checkpoints, (batch, chunk, group, n, channel))
+
+
+@triton.jit
 def selective_scan_backward(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     dt: View,
     A: View,
@@ -87,9 +110,10 @@ def selective_scan_backward(
     d_dt_bias: View,
     d_state: View,
     softplus: tl.constexpr,
-    config: tl.constexpr,
+    has_ptx: tl.constexpr,
+    config: Record,
 ) -> None:
-    length: tl.constexpr = x.layout.shape[1]
+    length = x.layout.shape[1]
     state_size: tl.constexpr = A.layout.shape[1]
     batch, time_slice, group, block = coordinates(grid, tl.program_id(0))
     first_chunk, end = slice_bounds(
@@ -113,10 +137,15 @@ def selective_scan_backward(
 
     for done in tl.range(end - first_chunk, num_stages=1):  # A prefetch would read stale gradients.
         chunk = end - 1 - done
-        time = (chunk * config.block_t + tl.arange(0, config.block_t))[:, None]
-        by_channel, mark = (batch, time, group, channel), load_marks(marks, batch, time)
+        rows = (chunk * config.block_t, tl.arange(0, config.block_t)[:, None])
+        time = rows[0] + rows[1]
+        by_channel, mark = (batch, rows, group, channel), load_marks(marks, batch, time)
+        if has_ptx:  # This loop is not pipelined, so its loads should at least hit L2.
+            _prefetch_chunk(
+                (x, dt, d_y, z, ungated), checkpoints, batch, chunk - 1, group, block, config
+            )
         x_tile = load_real(x, by_channel, mark)
-        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
+        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, dt, softplus)
         d_out = load(d_y, by_channel).to(tl.float32)
         if z is not None:
             gate = load(z, by_channel).to(tl.float32)

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import slice_bounds
+from jax_fused._ops.scan.common.kernels.time_slices import load_entering, slice_bounds
 from jax_fused._ops.scan.common.kernels.tokens import (
     load_marks,
     load_or_zero,
@@ -22,7 +23,7 @@ _CHUNK = tl.constexpr(CHUNK)
 
 @triton.jit
 def selective_scan_forward(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     dt: View,
     A: View,
@@ -38,9 +39,9 @@ def selective_scan_forward(
     checkpoints: View,
     ungated: View,
     softplus: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
-    length: tl.constexpr = x.layout.shape[1]
+    length = x.layout.shape[1]
     batch, time_slice, group, block = coordinates(grid, tl.program_id(0))
     first, end = slice_bounds(time_slice, config.slice_len, length)
     channel = (block * config.block_d + tl.arange(0, config.block_d))[None, :]
@@ -48,9 +49,7 @@ def selective_scan_forward(
     in_state = (group, channel, n[:, None])
     rates = (load(A, in_state) * LOG2_E)[None, :, :]
     bias, skip = load_or_zero(dt_bias, (group, channel)), load_or_zero(D, (group, channel))
-    state = tl.zeros_like(rates)
-    if entering is not None:
-        state = load(entering, (batch, time_slice) + in_state)[None, :, :]
+    state = load_entering(entering, (batch, time_slice) + in_state)[None, :, :]
 
     for start in tl.range(
         first, end, config.block_t, num_stages=loop_stages(x.layout, config.num_stages)
@@ -59,11 +58,12 @@ def selective_scan_forward(
             if start % _CHUNK.value == 0:
                 chunk = start // _CHUNK.value
                 store(checkpoints, (batch, chunk, group, n[:, None], channel), tl.sum(state, 0))
-        time = (start + tl.arange(0, config.block_t))[:, None]
-        by_channel, by_n = (batch, time, group, channel), (batch, time, group, n[None, :])
+        rows = (start, tl.arange(0, config.block_t)[:, None])
+        time = rows[0] + rows[1]
+        by_channel, by_n = (batch, rows, group, channel), (batch, rows, group, n[None, :])
         mark = load_marks(marks, batch, time)
         x_tile = load_real(x, by_channel, mark)
-        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
+        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, dt, softplus)
         states, _, _ = advance(state, rates, step, mark, x_tile, load(B, by_n))
         state = states[config.block_t - 1]
         out = tl.sum(stack(states) * load(C, by_n)[:, :, None], 1)

@@ -7,6 +7,7 @@ steps of its entries, and the recurrence is plain arithmetic on registers in eit
 import triton
 import triton.language as tl
 
+from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import (
     RESTARTS,
     decay,
@@ -42,13 +43,13 @@ def step_size(
     biased_dt: tl.tensor,
     time: tl.tensor,
     mark: tl.tensor,
-    length: tl.constexpr,
+    dt: View,
     softplus: tl.constexpr,
 ) -> tl.tensor:
     """At padding and past the end it is 0, which leaves the state as it is."""
     step = precise_softplus(biased_dt) if softplus else biased_dt
-    if length % time.numel.value != 0:
-        step = tl.where(time < length, step, 0.0)
+    if dt.layout.multiples[1] % time.numel.value != 0:
+        step = tl.where(time < dt.layout.shape[1], step, 0.0)
     return without_padding(step, mark)
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.time_slices import summarised_slice
@@ -27,7 +28,7 @@ def _added(acc: tl.tensor, entry: tl.tensor, exponent: tl.tensor, passed: tl.ten
 
 @triton.jit
 def selective_scan_summary(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     dt: View,
     A: View,
@@ -39,14 +40,13 @@ def selective_scan_summary(
     slice_decays: View,
     softplus: tl.constexpr,
     reverse: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
     """With `reverse`, x is y's gradient, and B is C."""
-    length: tl.constexpr = dt.layout.shape[1]
+    length = dt.layout.shape[1]
     batch, index, group, block = coordinates(grid, tl.program_id(0))
     first, end = summarised_slice(index, sums, config.slice_len, length, reverse)
-    if not reverse and sums.layout.shape[1] * config.slice_len > length:
-        # Whole tiles, or one would start early.
+    if not reverse:  # Whole tiles, or one would start early.
         end = first + tl.cdiv(end - first, config.block_t) * config.block_t
     channel = (block * config.block_d + tl.arange(0, config.block_d))[None, :]
     n = tl.arange(0, config.block_n)
@@ -61,15 +61,16 @@ def selective_scan_summary(
         0, end - first, config.block_t, num_stages=loop_stages(dt.layout, config.num_stages)
     ):
         start = first + done if reverse else end - config.block_t - done
-        time = (start + tl.arange(0, config.block_t))[:, None]
-        by_channel, mark = (batch, time, group, channel), load_marks(marks, batch, time)
-        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, length, softplus)
+        rows = (start, tl.arange(0, config.block_t)[:, None])
+        time = rows[0] + rows[1]
+        by_channel, mark = (batch, rows, group, channel), load_marks(marks, batch, time)
+        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, dt, softplus)
         drive = load_real(x, by_channel, mark)
         if not reverse:
             drive *= step
         if z is not None:
             drive *= silu(load_real(z, by_channel, mark))
-        B_tile = load(B, (batch, time, group, n[None, :]))
+        B_tile = load(B, (batch, rows, group, n[None, :]))
         inputs = unstack(drive[:, None, :] * B_tile[:, :, None])
         steps = unstack(step[:, None, :])
         restarts = unstack(tl.where(mark == RESTARTS, 1.0, 0.0)[:, :, None])

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks
@@ -45,7 +46,7 @@ def _sum_over_time(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ssd_scan_backward_pairs(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     decays: View,
     B: View,
@@ -58,16 +59,16 @@ def ssd_scan_backward_pairs(
     d_exponent: View,
     d_D: View,
     tf32: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
-    heads: tl.constexpr = x.layout.shape[3] // grid.shape[3]
+    heads = x.layout.shape[3] // grid.shape[3]
     blocks: tl.constexpr = d_step.layout.shape[0]
     is_packed: tl.constexpr = marks is not None
     batch, chunk, group, part = coordinates(grid, tl.program_id(0))
     steps = tl.arange(0, config.chunk)
-    time = (chunk * config.chunk + steps)[:, None]
+    time = (chunk * config.chunk, steps[:, None])
     by_n = (batch, time, group, tl.arange(0, config.block_n)[None, :])
-    is_real = load_marks(marks, batch, time) != PADDING
+    is_real = load_marks(marks, batch, time[0] + time[1]) != PADDING
     overlaps = dot(load(B, by_n), tl.trans(load(C, by_n)), None, tf32)
     acc = tl.zeros_like(overlaps)
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks
@@ -28,7 +29,7 @@ def _sum_over_n(gradient: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ssd_scan_backward_states(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     decays: View,
     B: View,
@@ -44,17 +45,17 @@ def ssd_scan_backward_states(
     from_start: View,
     to_end: View,
     tf32: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
     """`from_start` has the paths to each output, and `to_end` from each input, per unit step."""
-    heads: tl.constexpr = x.layout.shape[3] // grid.shape[3]
+    heads = x.layout.shape[3] // grid.shape[3]
     blocks: tl.constexpr = to_end.layout.shape[0] // grid.shape[4]
     is_packed: tl.constexpr = marks is not None
     batch, chunk, group, part, n_block = coordinates(grid, tl.program_id(0))
     steps = tl.arange(0, config.chunk)
-    time = (chunk * config.chunk + steps)[:, None]
+    time = (chunk * config.chunk, steps[:, None])
     n = (n_block * config.block_n + tl.arange(0, config.block_n))[None, :]
-    by_n, is_real = (batch, time, group, n), load_marks(marks, batch, time) != PADDING
+    by_n, is_real = (batch, time, group, n), load_marks(marks, batch, time[0] + time[1]) != PADDING
     B_tile, C_tile = load(B, by_n), load(C, by_n)
     pairs = load(d_overlaps, (part, batch, chunk, group, steps[:, None], steps[None, :]))
     zeros = tl.zeros([config.chunk, config.block_n], tl.float32)

@@ -123,9 +123,9 @@ def update_state(
     columns: Steps,
     gains: View,
     at: tl.tuple,
-    reverse: tl.constexpr,
+    reverse: tl.tensor,
     tf32: tl.constexpr,
 ) -> tl.tensor:
     """The state after the chunk: what is `kept` of it, and shares of `x` [columns, steps]."""
-    shares = since_start(columns) if reverse else columns.until_end * columns.size
+    shares = tl.where(reverse != 0, since_start(columns), columns.until_end * columns.size)
     return dot_of_wide_left(x.to(tl.float32) * with_gains(shares, gains, at, 1), B, kept, tf32)

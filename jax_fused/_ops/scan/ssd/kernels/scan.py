@@ -8,10 +8,16 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, loop_stages, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import slice_bounds
-from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks, load_or_zero
+from jax_fused._ops.scan.common.kernels.time_slices import load_entering, slice_bounds
+from jax_fused._ops.scan.common.kernels.tokens import (
+    PADDING,
+    decayed,
+    load_marks,
+    load_or_zero,
+)
 from jax_fused._ops.scan.ssd.kernels.chunk import (
     across,
     between,
@@ -27,7 +33,7 @@ from jax_fused._ops.scan.ssd.kernels.chunk import (
 
 @triton.jit
 def ssd_scan_chunks(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     decays: View,
     gains: View,
@@ -41,9 +47,9 @@ def ssd_scan_chunks(
     checkpoints: View,
     reverse: tl.constexpr,
     tf32: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
-    chunks: tl.constexpr = decays.layout.shape[3]
+    chunks = decays.layout.shape[3]
     is_packed: tl.constexpr = marks is not None
     batch, time_slice, group, head, block = coordinates(grid, tl.program_id(0))
     first, end = slice_bounds(time_slice, config.slice_chunks, chunks)
@@ -51,20 +57,19 @@ def ssd_scan_chunks(
     n = tl.arange(0, config.block_n)[None, :]
     in_state = (group, head, column[:, None], n)
     skip = load_or_zero(D, (group, head, column[None, :]))
-    state = tl.zeros([config.block_p, config.block_n], tl.float32)
-    if entering is not None:
-        state = load(entering, (batch, time_slice) + in_state)
+    state = load_entering(entering, (batch, time_slice) + in_state)
 
     stages: tl.constexpr = loop_stages(x.layout, config.num_stages)
     for done in tl.range(end - first, num_stages=stages, disable_licm=True):  # Hoisting spills.
         chunk = end - 1 - done if reverse else first + done
         if checkpoints is not None:
             store(checkpoints, (batch, chunk) + in_state, state)
-        time, at = chunk * config.chunk + tl.arange(0, config.chunk), (batch, group, head, chunk)
-        by_column = (batch, time[:, None], group, head, column[None, :])
-        is_real = load_marks(marks, batch, time[:, None]) != PADDING
+        start, steps = chunk * config.chunk, tl.arange(0, config.chunk)
+        at = (batch, group, head, chunk)
+        by_column = (batch, (start, steps[:, None]), group, head, column[None, :])
+        is_real = load_marks(marks, batch, start + steps[:, None]) != PADDING
         x_tile = load(x, by_column, when=is_real)
-        by_n = (batch, time[:, None], group, n)
+        by_n = (batch, (start, steps[:, None]), group, n)
         B_tile, C_tile = load(B, by_n), load(C, by_n)
         rows, columns = steps_as_rows(decays, at), steps_as_columns(decays, at)
 
@@ -76,7 +81,7 @@ def ssd_scan_chunks(
         weights = decayed(dot(C_tile, tl.trans(B_tile), None, tf32), shares, is_packed)
         out = dot_of_wide_left(weights, x_tile, out, tf32)
         # A second load, since Triton does not prefetch a tile that is also used transposed.
-        by_time = (batch, time[None, :], group, head, column[:, None])
+        by_time = (batch, (start, steps[None, :]), group, head, column[:, None])
         transposed = load(x, by_time, when=tl.trans(is_real))
         kept = decayed(state, across(decays, at), is_packed)
         state = update_state(kept, transposed, B_tile, columns, gains, at, reverse, tf32)

@@ -4,15 +4,16 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, store
+from jax_fused._device.compat import Record
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import summarised_slice
+from jax_fused._ops.scan.common.kernels.time_slices import nth, summarised_slice
 from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks
 from jax_fused._ops.scan.ssd.kernels.chunk import across, steps_as_columns, update_state
 
 
 @triton.jit
 def ssd_scan_summary(
-    grid: tl.constexpr,
+    grid: Record,
     x: View,
     decays: View,
     gains: View,
@@ -20,9 +21,9 @@ def ssd_scan_summary(
     marks: View,
     sums: View,
     slice_decays: View,
-    reverse: tl.constexpr,
+    reverse: tl.tensor,
     tf32: tl.constexpr,
-    config: tl.constexpr,
+    config: Record,
 ) -> None:
     """With `reverse`, x is the ungated output's gradient, and B is C."""
     batch, index, group, head, block = coordinates(grid, tl.program_id(0))
@@ -33,11 +34,14 @@ def ssd_scan_summary(
     kept = tl.full([], 1.0, tl.float32)
 
     for done in range(end - first):
-        chunk = end - 1 - done if reverse else first + done
-        time, at = chunk * config.chunk + tl.arange(0, config.chunk), (batch, group, head, chunk)
-        is_real = load_marks(marks, batch, time[None, :]) != PADDING
-        x_tile = load(x, (batch, time[None, :], group, head, column[:, None]), when=is_real)
-        B_tile, decay = load(B, (batch, time[:, None], group, n)), across(decays, at)
+        chunk = nth(done, first, end, reverse)
+        start, steps = chunk * config.chunk, tl.arange(0, config.chunk)
+        at = (batch, group, head, chunk)
+        is_real = load_marks(marks, batch, start + steps[None, :]) != PADDING
+        x_tile = load(
+            x, (batch, (start, steps[None, :]), group, head, column[:, None]), when=is_real
+        )
+        B_tile, decay = load(B, (batch, (start, steps[:, None]), group, n)), across(decays, at)
         acc = decayed(acc, decay, marks is not None)
         columns = steps_as_columns(decays, at)
         acc = update_state(acc, x_tile, B_tile, columns, gains, at, reverse, tf32)

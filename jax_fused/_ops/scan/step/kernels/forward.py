@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import coordinates, load, load_broadcast, store
+from jax_fused._device.compat import Record
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.tokens import decay, precise_softplus, silu
@@ -11,7 +12,7 @@ from jax_fused._ops.scan.common.kernels.tokens import decay, precise_softplus, s
 
 @triton.jit
 def scan_step(
-    grid: tl.constexpr,
+    grid: Record,
     state: View,
     x: View,
     dt: View,
@@ -24,9 +25,9 @@ def scan_step(
     y: View,
     new_state: View,
     softplus: tl.constexpr,
-    lowest: tl.constexpr,
-    highest: tl.constexpr,
-    config: tl.constexpr,
+    lowest: tl.tensor,
+    highest: tl.tensor,
+    config: Record,
 ) -> None:
     batch, group, head, block = coordinates(grid, tl.program_id(0))
     n = tl.arange(0, config.block_n)[None, :]
