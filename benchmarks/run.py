@@ -16,6 +16,7 @@ from ops import (
     attention_accuracy,
     attention_long_rows,
     attention_memory,
+    binaries,
     launch_cost,
     lowering,
     peers,
@@ -23,6 +24,7 @@ from ops import (
     scan_steps,
     serving,
     sharded_time,
+    tuning,
 )
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -33,7 +35,7 @@ SUITES = [
     for module in (
         *(peers, attention_accuracy, attention_long_rows, attention_memory),
         *(scan_scaling, scan_steps, launch_cost, training),
-        *(serving, elementwise, adapters, sharded_time, lowering),
+        *(serving, elementwise, adapters, tuning, sharded_time, lowering, binaries),
     )
 ]
 

@@ -19,7 +19,7 @@ def local_architecture() -> str | None:
 def processes() -> Iterator[concurrent.futures.Executor]:
     context = multiprocessing.get_context("spawn")
     with (
-        mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"),
+        mock.patch.dict(os.environ, JAX_PLATFORMS="cpu", JAX_FUSED_COMPILE_WORKERS="0"),
         concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool,
     ):
         yield pool

@@ -3,6 +3,7 @@
 import concurrent.futures
 import multiprocessing
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -19,8 +20,8 @@ from ops import cases
 LAYERS = 32
 WARM_RUNS = 5
 HEADER = """\
-| Program, forward and backward | Distinct kernels | Compilations | Cold, s | Warm, s |
-|---|--:|--:|--:|--:|"""
+| Program, forward and backward | Binaries | Cold, s | Warm, s |
+|---|--:|--:|--:|"""
 
 
 def _one_of_each(small: bool) -> dict[str, Case]:
@@ -38,54 +39,40 @@ def _model(chosen: list[Case], layers: int) -> tuple[Callable, Any]:
     return jax.value_and_grad(loss), [[jax.eval_shape(x.make_inputs) for x in chosen]] * layers
 
 
-def _count_compilations() -> list[None]:
-    """Returns a list that grows at each call of Triton's compiler, even if its cache serves it."""
-    import triton
-
-    calls: list[None] = []
-    triton.knobs.compilation.listener = lambda **_: calls.append(None)
-    return calls
+def images_in(lowered: jax.stages.Lowered) -> set[str]:
+    return set(re.findall(r'\bimage = "(.*?)"', lowered.as_text()))
 
 
-def _lower(
-    names: list[str], layers: int, small: bool, cache: str, is_cold: bool
-) -> dict[str, float]:
+def _lower(names: list[str], layers: int, small: bool, cache: str) -> dict[str, float]:
     """Runs in a fresh process, so that the time has every import that lowering needs."""
     os.environ["TRITON_CACHE_DIR"] = cache
     jax.config.update("jax_platforms", "cpu")
     function, arguments = _model([_one_of_each(small)[name] for name in names], layers)
     jax.jit(lambda x: x + 1).lower(1.0)  # JAX's own start-up is not the op's.
     start = time.perf_counter()
-    compilations = _count_compilations() if is_cold else []
     with jax_fused.compile_for("sm_90"):
         traced = jax.jit(function).trace(arguments)
     lowered = traced.lower(lowering_platforms=("cuda",))
-    seconds = time.perf_counter() - start
-    calls = [x for x in lowered.as_text().splitlines() if "@jax_fused_launch" in x]
-    return {
-        "seconds": seconds,
-        "distinct": len({call.partition('plan = "')[2].partition('"')[0] for call in calls}),
-        "compilations": len(compilations),
-    }
+    return {"seconds": time.perf_counter() - start, "binaries": len(images_in(lowered))}
 
 
-def _in_fresh_process(*arguments: Any) -> dict[str, float]:
+def in_fresh_process(function: Callable, *arguments: Any) -> Any:
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_lower, *arguments).result()
+        return pool.submit(function, *arguments).result()
 
 
 def measure(program: str, names: list[str], layers: int, small: bool) -> Row:
     with tempfile.TemporaryDirectory() as cache:
-        cold = _in_fresh_process(names, layers, small, cache, True)
+        cold = in_fresh_process(_lower, names, layers, small, cache)
         runs = range(1 if small else WARM_RUNS)
-        warm = [_in_fresh_process(names, layers, small, cache, False)["seconds"] for _ in runs]
+        warm = [in_fresh_process(_lower, names, layers, small, cache)["seconds"] for _ in runs]
     return {"program": program, **cold, "warm_seconds": statistics.median(warm)}
 
 
 def cells(row: Row) -> list[Any]:
     times = f"{row['seconds']:.1f}", f"{row['warm_seconds']:.3f}"
-    return [row["program"], row["distinct"], row["compilations"], *times]
+    return [row["program"], row["binaries"], *times]
 
 
 def _jobs(small: bool) -> dict[str, tuple]:

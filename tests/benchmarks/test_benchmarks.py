@@ -1,18 +1,12 @@
 import json
-import types
 
-import jax
 import numpy as np
 import pytest
 
 import run
-import studies
-import tune
 from harness import measure
 from models import training
 from ops import adapter_cases
-
-STEP_STUDY = next(name for name in studies.all_studies(True) if "ssd_step" in name)
 
 
 @pytest.fixture
@@ -43,8 +37,12 @@ def test_each_op_is_timed_beside_its_peer(op, rows_of):
     assert all(row[side]["ms"] > 0 for row in rows for side in ("ours", "peer"))
 
 
-def test_the_lowering_benchmark_counts_compilations(rows_of):
-    assert [row["compilations"] for row in rows_of("lowering/lora")] == [2]
+def test_the_lowering_benchmark_counts_binaries(rows_of):
+    assert [row["binaries"] for row in rows_of("lowering/lora")] == [2]
+
+
+def test_a_second_length_takes_no_more_binaries(rows_of):
+    assert [(row["binaries"], len(row["new"])) for row in rows_of("binaries/conv")] == [(3, 1)]
 
 
 @pytest.mark.gpu
@@ -116,37 +114,9 @@ def test_a_filter_that_matches_nothing_is_refused(capsys):
     assert "--list prints the names" in capsys.readouterr().err
 
 
-def test_a_candidate_changes_the_program_and_nothing_after_it():
-    def program(**changes):
-        stored = tune.exported(STEP_STUDY, True, "sm_90", changes)
-        return jax.export.deserialize(stored).mlir_module()
-
-    first, *changed, last = [program(**x) for x in [{}, {"block_p": 4}, {"num_warps": 8}, {}]]
-    assert first == last
-    assert len({first, *changed}) == 3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("study", ["ssd_scan_backward_pairs", "causal_conv1d_forward"])
-def test_the_tuning_script_times_a_candidate_beside_the_heuristic(study, capsys):
-    tune.main(["--small", study])
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
-    assert sorted(row[1] == "none" for row in rows) == [False, True]
-
-
-def test_the_tuning_script_ranks_what_fits_and_refuses_what_is_wrong(monkeypatch):
-    study, times = studies.all_studies(True)[STEP_STUDY], {"none": 2.0, "slow": 3.0, "fast": 1.0}
-    monkeypatch.setattr(tune, "device_milliseconds", lambda calls, *_, **__: times)
-
-    def program(factor):
-        export = jax.export.export(jax.jit(lambda arrays: arrays["x"] * factor))
-        stored = factor and export(study.case.make_inputs()).serialize()
-        return types.SimpleNamespace(result=lambda: stored)
-
-    programs = dict.fromkeys(times, program(1)) | {"too large": program(None)}
-    assert [row["changes"] for row in tune._ranked(study, programs)] == ["fast", "none", "slow"]
-    with pytest.raises(RuntimeError, match="fast is wrong"):
-        list(tune._ranked(study, programs | {"fast": program(2)}))
+def test_the_tuner_is_timed_beside_both_heuristics(rows_of):
+    (row,) = rows_of("tuning/")
+    assert list(row["ms"]) == ["hand-tuned", "small", "tuned"]
 
 
 @pytest.mark.parametrize("wrong", [1.05, np.nan])
