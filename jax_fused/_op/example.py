@@ -1,8 +1,11 @@
-"""A call of an op on random operands, as small as it can be while it runs the same binaries."""
+"""A small and typical call of an op on random operands, which runs another call's binaries.
+
+The first call may be a poor witness for all that share them: one token long, or with a scale of 0.
+"""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -50,16 +53,23 @@ class Example:
         return {x.name: self._drawn(x, own) for x, own in zip(self._operands, keys, strict=True)}
 
     def smallest(self, backend: Backend, wanted: frozenset[Specialization]) -> "Example":
-        """Shrinks one factor after another, as far as that loses none of the `wanted` binaries."""
+        """Changes one thing after another, where that loses none of the `wanted` binaries."""
         is_sharded = self.op.rule.time_shards.count > 1
         example = self._on_one_device() if is_sharded else self
         covered = wanted & example.binaries(backend)
-        for factor in example._factors():
-            for size in example._smaller(factor, fewest=1 if is_sharded else 2):
-                trial = example._resized({factor: size})
+
+        def take_first(trials: Iterable[Example]) -> None:
+            nonlocal example, covered
+            for trial in trials:
                 if (own := wanted & trial.binaries(backend)) >= covered:
                     example, covered = trial, own
-                    break
+                    return
+
+        if hasattr(self.op.options, "typical"):
+            take_first([example._with_options(example.op.options.typical())])
+        for factor in example._factors():
+            sizes = example._sizes_for(factor, 1 if is_sharded else 2, not backend.interpreted)
+            take_first([example._resized({factor: size}) for size in sizes])
         return example
 
     @property
@@ -76,14 +86,21 @@ class Example:
         every = dict.fromkeys("".join(x.factors for x in self._operands))
         return [factor for factor in every if factor not in fixed]
 
-    def _smaller(self, factor: str, fewest: int) -> Iterator[int]:
-        """A batch may be very short. Any other axis keeps a few tiles."""
+    def _sizes_for(self, factor: str, fewest: int, may_grow: bool) -> Iterator[int]:
+        """Shortest first. A batch may be very short, and any other axis gets a few tiles."""
         first, size = self._operands[0].factors, self._sizes[factor]
         is_batch = factor.isupper() or factor in first[:-2][: len(self.op.vmaps) + 1]
+        shortest = fewest if is_batch else _SHORTEST
+        is_length = factor in (self.op.rule.time or self.op.rule.split[: len(first) - 1])
+        if size < shortest and may_grow and (is_batch or is_length):
+            yield shortest + size % _TILE * (not is_batch)
         for power in (2**n for n in range(size.bit_length())):
-            candidate = power + size % _TILE * (power >= _TILE)
-            if (fewest if is_batch else _SHORTEST) <= candidate < size:
+            if shortest <= (candidate := power + size % _TILE * (power >= _TILE)) < size:
                 yield candidate
+
+    def _with_options(self, options: Any) -> "Example":
+        forward = self.forward and dataclasses.replace(self.forward, options=options)
+        return Example(dataclasses.replace(self.op, options=options), forward, self.types)
 
     def _resized(self, changes: dict[str, int]) -> "Example":
         sizes = self._sizes | changes

@@ -25,6 +25,7 @@ from jax_fused._runtime.threads import outside_any_trace
 # A wrong binary is off by far more. A right one must never be taken for it.
 _LIMIT, _BFLOAT16_LIMIT = 0.02, 0.05
 _DRAWS = 3  # Together, since a small gradient may cancel in one.
+_ZERO = 1e-5  # Such as dq where a query sees one key. Its error is held against the operands' size.
 _PASSED = "passed"
 # XLA's own tuning is slow, and may wait for other processes.
 _UNTUNED = {
@@ -100,7 +101,14 @@ def _wrong_results(example: Example, backend: Backend) -> list[str]:
     def check() -> dict[str, Any]:
         actual, expected = jax.lax.map(both, jax.random.split(jax.random.key(0), _DRAWS))
         compared = (result for result in rule.results if result.is_unique)
-        return {x.name: differs(rule, x, actual, expected, limit) for x in compared}
+        return {
+            x.name: jnp.where(
+                jnp.abs(expected[x.name]).max() < _ZERO,
+                ~(jnp.abs(actual[x.name]).max() < limit),
+                differs(rule, x, actual, expected, limit),
+            )
+            for x in compared
+        }
 
     with jax.default_device(_device(backend)), jax.disable_jit(False):
         return [name for name, is_wrong in check().items() if is_wrong]

@@ -91,6 +91,13 @@ def test_right_kernels_pass(checked, op, implementation):
     assert set(first_use._verdicts.values()) == {"passed"}
 
 
+@pytest.mark.parametrize("options", [{"local_window_size": 0}, {"scale": 300.0}, {"scale": 1e-9}])
+def test_right_kernels_pass_where_gradients_vanish(checked, options):
+    attend = functools.partial(ATTENTION.using("interpret"), **options)
+    jax.jit(with_gradients(attend)).lower(accuracy.attention_inputs(1, 20, 20, 1, 1, 8, "float16"))
+    assert list(first_use._verdicts.values()) == ["passed"] * 2
+
+
 def test_a_wrong_kernel_gives_way_to_xla_or_raises(checked, default):
     arrays = CONV.inputs("float32")
     with planted(configs.FORWARD, "convolution_that_drops_a_token"):
@@ -196,6 +203,19 @@ def test_the_example_is_small_and_runs_the_same_binaries(examples, op, length):
     for small, missed in examples:
         assert not missed
         assert max(np.prod(x.shape[:2]) for x in small.types.values()) <= 2 * 8320
+
+
+def test_a_poor_witness_gives_way_to_a_typical_call(examples):
+    attend = functools.partial(ATTENTION.using("triton"), scale=1e-9, query_offset=-500)
+    lowered_for("gfx942", attend, **like(ATTENTION, b=1, t=20, s=3))
+    lowered_for("gfx942", functools.partial(LORA.using("triton"), scale=0.0), **like(LORA, t=30))
+    (attention, missed), (lora, also_missed) = examples
+    assert not missed | also_missed
+    assert [attention.types[x].shape[:2] for x in ("query", "key")] == [(2, 276), (2, 259)]
+    assert (
+        min(attention.op.options.scale, attention.op.options.highest, lora.op.options.scale) > 0.1
+    )
+    assert lora.types["x"].shape[1] > 256
 
 
 @for_each([ATTENTION, SCAN, SSD, CONV])

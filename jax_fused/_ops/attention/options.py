@@ -29,6 +29,14 @@ class Options:
         """The stretches of time that one shard holds."""
         return 2 if self.is_balanced else 1
 
+    def typical(self) -> "Options":
+        """With run-time numbers under which every key counts, and both edges of a band show."""
+        lowest, highest = self.lowest and -100, self.highest and 50
+        rate = self.dropout_rate and 0.1
+        return dataclasses.replace(
+            self, scale=0.125, lowest=lowest, highest=highest, query_offset=0, dropout_rate=rate
+        )
+
     def unit(self, is_biased: bool) -> float:
         """A logit is this times a score. A last factor waits until the maximum is subtracted."""
         return 1.0 if is_biased else self.soft_cap or self.scale
