@@ -20,7 +20,9 @@ Device = collections.namedtuple(
 
 
 def variables_for(host):
-    return host.variables(platform=host.platform, driver=host.driver) | {"JAX_PLATFORMS": "cpu"}
+    """A stand-in computes nothing, so no kernel could pass its check there."""
+    own = {"JAX_PLATFORMS": "cpu", "JAX_FUSED_CHECK_FIRST_USE": "0"}
+    return host.variables(platform=host.platform, driver=host.driver) | own
 
 
 def pretend():
