@@ -27,6 +27,11 @@ def widened(inputs: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype in narrow else x, inputs)
 
 
+def compiled(run: Callable, function: Callable, *inputs: Any) -> jax.stages.Compiled:
+    """`run` is a pass, such as `forward`."""
+    return jax.jit(functools.partial(run, function)).lower(*inputs).compile()
+
+
 def compiled_reference(case: Case, run: Callable, *inputs: Any) -> Callable:
     """It takes the `widened` inputs."""
     with jax.default_matmul_precision("highest"):

@@ -1,8 +1,10 @@
 """A benchmark as the command sees it: named jobs that give rows, and tables of those rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from harness.workers import in_threads
 
 Row = dict[str, Any]  # Plain JSON.
 Table = Callable[[Sequence[Row]], str]  # To Markdown.
@@ -22,6 +24,14 @@ class Suite:
 def each(measure: Callable[[Any], Iterable[Row]]) -> Callable:
     """For a suite whose jobs have nothing to share."""
     return lambda jobs, _: (list(measure(job)) for job in jobs)
+
+
+def compiled_first(prepare: Callable[[Any], Iterator[Row]]) -> Callable:
+    """`prepare` compiles a job's programs, and returns a generator that checks and times them.
+
+    Jobs compile side by side, and all before any timing: XLA runs on the GPU to choose its kernels.
+    """
+    return lambda jobs, _: map(list, in_threads(prepare, jobs))
 
 
 def markdown(header: str, lines: Iterable[Iterable[Any]]) -> str:

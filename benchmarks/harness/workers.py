@@ -1,13 +1,18 @@
-"""Processes that compile kernels for this host's GPU side by side, without opening it."""
+"""Compiles side by side: XLA's programs in threads, and our kernels in processes."""
 
 import concurrent.futures
 import contextlib
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from unittest import mock
 
 from jax_fused._runtime.targets import PLATFORMS, local_gpus, local_target
+
+
+def in_threads(function: Callable, *arguments: Iterable, most: int | None = None) -> list:
+    with concurrent.futures.ThreadPoolExecutor(most) as threads:
+        return list(threads.map(function, *arguments))
 
 
 def local_architecture() -> str | None:
@@ -17,6 +22,7 @@ def local_architecture() -> str | None:
 
 @contextlib.contextmanager
 def processes() -> Iterator[concurrent.futures.Executor]:
+    """They do not open the GPU."""
     context = multiprocessing.get_context("spawn")
     with (
         mock.patch.dict(os.environ, JAX_PLATFORMS="cpu", JAX_FUSED_COMPILE_WORKERS="0"),

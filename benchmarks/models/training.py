@@ -11,7 +11,8 @@ import optax
 
 from harness.measure import bytes_on_a_device, kernel_milliseconds
 from harness.passes import UNTIMED, widened
-from harness.suite import Row, Suite, each, markdown, table
+from harness.suite import Row, Suite, compiled_first, markdown, table
+from harness.workers import in_threads
 from jax_fused._tune.timing import median_milliseconds
 from models import cases
 
@@ -41,16 +42,20 @@ def check_errors(name: str, errors: dict[str, float]) -> None:
         raise RuntimeError(f"{name} is wrong: its gradients' relative errors are {errors}.")
 
 
-def measure(model: cases.Model) -> Iterator[Row]:
+def prepare(model: cases.Model) -> Iterator[Row]:
     trained, rest = model.make_inputs()
     inputs = trained, rest, _OPTIMIZER.init(trained)
     with jax.default_matmul_precision("highest"):
         reference = jax.jit(functools.partial(_step, model.reference), compiler_options=UNTIMED)
-        _, exact = reference(*widened(inputs))
-    steps = {
-        way: jax.jit(functools.partial(_step, loss)).lower(*inputs).compile()
-        for way, loss in ({"ours": model.ours} | model.peers).items()
-    }
+        lowered = [reference.lower(*jax.eval_shape(widened, inputs))]
+    ways = {"ours": model.ours} | model.peers
+    lowered += [jax.jit(functools.partial(_step, loss)).lower(*inputs) for loss in ways.values()]
+    exact_step, *steps = in_threads(jax.stages.Lowered.compile, lowered)
+    return _measure(model, dict(zip(ways, steps, strict=True)), exact_step, inputs)
+
+
+def _measure(model: cases.Model, steps: dict, reference: Callable, inputs: tuple) -> Iterator[Row]:
+    _, exact = reference(*widened(inputs))
     errors = {way: float(_error(step(*inputs)[1], exact)) for way, step in steps.items()}
     check_errors(model.name, errors)
     calls = {way: functools.partial(step, *inputs) for way, step in steps.items()}
@@ -89,4 +94,4 @@ def _jobs(small: bool) -> dict[str, cases.Model]:
 
 
 _TABLE = table(HEADER, cells)
-SUITE = Suite("models", _jobs, each(measure), _TABLE, (_TABLE, _longest_kernels))
+SUITE = Suite("models", _jobs, compiled_first(prepare), _TABLE, (_TABLE, _longest_kernels))

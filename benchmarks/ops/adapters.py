@@ -1,6 +1,5 @@
 """Sweeps each kind of adapter over sizes: the default, the kernels, XLA and the bare matmul."""
 
-import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -99,10 +98,8 @@ def _measure(points: Sequence[Point], small: bool) -> Iterator[list[Row]]:
     with contextlib.closing(_ways_of(points)) as ways:
         for start in range(0, len(points), _POINTS_AT_ONCE):
             batch = points[start : start + _POINTS_AT_ONCE]
-            with concurrent.futures.ThreadPoolExecutor() as threads:
-                programs = list(threads.map(_compiled, batch, ways))
-            with concurrent.futures.ThreadPoolExecutor(_CHECKS_AT_ONCE) as threads:
-                list(threads.map(_check, batch, programs))
+            programs = workers.in_threads(_compiled, batch, ways)
+            workers.in_threads(_check, batch, programs, most=_CHECKS_AT_ONCE)
             yield from ([row] for row in map(_timed, batch, programs))
 
 

@@ -1,14 +1,12 @@
 """Times decoding and per-token adapters on the device, beside their peers and their floor."""
 
-import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
-from harness.case import Case
+from harness.case import Arrays, Case
 from harness.measure import checked_error, copy_bytes_per_microsecond
-from harness.passes import compiled_reference, forward, widened
-from harness.suite import Row, Suite, each, table
+from harness.passes import compiled, compiled_reference, forward, widened
+from harness.suite import Row, Suite, compiled_first, table
 from jax_fused._tune.timing import device_milliseconds
 from ops import serving_cases
 
@@ -17,20 +15,23 @@ HEADER = """\
 |---|---|--:|---|--:|--:|--:|--:|"""
 
 
-def measure(case: Case) -> Row:
+def prepare(case: Case) -> Iterator[Row]:
     arrays = case.make_inputs()
-    expected = compiled_reference(case, forward, arrays)(widened(arrays))
-    peers = {case.peer_name: case.peer, **case.variants}
-    programs = {}
-    for name, function in ({"ours": case.ours} | peers).items():
-        programs[name] = jax.jit(functools.partial(forward, function))
-        checked_error(f"{case.name}, {name}", programs[name](arrays), expected)
+    ways = {"ours": case.ours, case.peer_name: case.peer, **case.variants}
     if "w" in arrays:
-        programs["floor"] = jax.jit(lambda arrays: arrays["x"] @ arrays["w"])
+        ways["floor"] = lambda x, w, **_: x @ w
+    programs = {name: compiled(forward, function, arrays) for name, function in ways.items()}
+    return _measure(case, programs, compiled_reference(case, forward, arrays), arrays)
+
+
+def _measure(case: Case, programs: dict, reference: Callable, arrays: Arrays) -> Iterator[Row]:
+    expected, peers = reference(widened(arrays)), [case.peer_name, *case.variants]
+    for name in ("ours", *peers):
+        checked_error(f"{case.name}, {name}", programs[name](arrays), expected)
     us = {name: 1e3 * ms for name, ms in device_milliseconds(programs, (arrays,), 5).items()}
     if "floor" not in us:
         us["floor"] = serving_cases.cached_bytes(arrays) / copy_bytes_per_microsecond()
-    return {"case": case.name, "shape": case.shape, "us": us, "best": min(peers, key=us.get)}
+    yield {"case": case.name, "shape": case.shape, "us": us, "best": min(peers, key=us.__getitem__)}
 
 
 def cells(row: Row) -> list[Any]:
@@ -50,4 +51,4 @@ def _jobs(small: bool) -> dict[str, Case]:
     return {x.name: x for x in (*serving_cases.decoding(small), *serving_cases.adapters(small))}
 
 
-SUITE = Suite("serving", _jobs, each(lambda case: [measure(case)]), table(HEADER, cells))
+SUITE = Suite("serving", _jobs, compiled_first(prepare), table(HEADER, cells))
