@@ -74,9 +74,11 @@ def head_splits(backend: Backend, heads: int, programs: int) -> int:
     return max(splits for splits in range(1, most + 1) if heads % splits == 0)
 
 
-# b is the batch, t time, c its chunks, s its slices, and h the splits of a group's heads.
+# b is the batch, t time, w time in whole chunks, c its chunks, s its slices, and h the splits of a
+# group's heads.
 _AXES = {
-    "bt": "x B C marks y d_ungated",
+    "bt": "x marks y d_ungated",
+    "bw": "B C",
     "hbt": "d_B d_C",
     "bc": "checkpoints d_checkpoints",
     "hbc": "d_overlaps",
@@ -86,8 +88,9 @@ _AXES = {
     "b": "final_state",
     "*": "d_D",
 }
-_through_time = functools.partial(Kernel, axes=_AXES | {"**": "grid"}, scalars=["slice_chunks"])
-_through_heads = functools.partial(Kernel, axes=_AXES | {"**.*": "grid"})
+_by_chunks = functools.partial(Kernel, multiples=lambda config, _: {"w": [config.chunk]})
+_through_time = functools.partial(_by_chunks, axes=_AXES | {"**": "grid"}, scalars=["slice_chunks"])
+_through_heads = functools.partial(_by_chunks, axes=_AXES | {"**.*": "grid"})
 
 SCAN = _through_time(
     f"{_KERNELS}.scan:ssd_scan_chunks",
@@ -97,7 +100,7 @@ SCAN = _through_time(
         *sweep(block_p=(32,), num_warps=(2,)),  # Too few warps for wgmma.
         *sweep(slice_chunks=(4, 16)),
     ],
-    multiples=lambda config, _: {"t": [config.chunk]},  # Masks would make it spill.
+    multiples=lambda config, _: {x: [config.chunk] for x in "tw"},  # Masks make it spill.
     only_kept=["checkpoints"],
 )
 SUMMARY = _through_time(f"{_KERNELS}.summary:ssd_scan_summary", SCAN.config)

@@ -20,7 +20,7 @@ from jax_fused._kernel.launch import float32, launch
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.scan.common.documents import marks_of, without_padding
 from jax_fused._ops.scan.common.options import Options
-from jax_fused._ops.scan.common.reference import gated, inner_dtype
+from jax_fused._ops.scan.common.reference import gated, inner_dtype, with_length
 from jax_fused._ops.scan.common.time_slices import entering_states
 from jax_fused._ops.scan.ssd import configs
 from jax_fused._ops.scan.ssd.decays import by_chunk, running_sums, step_gradients
@@ -133,9 +133,15 @@ def _scaled_into_float16(arrays: Arrays, marks: jax.Array | None, d_ungated: jax
 def _prepared(
     arrays: Arrays, marks: jax.Array | None, step: jax.Array, exponent: jax.Array
 ) -> Arrays:
+    """B and C are small, and get whole chunks: their masks would make the scan's kernel spill."""
     dtype = arrays["x"].dtype
-    shared = {name: without_padding(arrays[name], marks).astype(dtype) for name in "BC"}
-    decays = running_sums(step, exponent, configs.chunk_size(dtype, arrays["B"].shape[-1]))
+    chunk = configs.chunk_size(dtype, arrays["B"].shape[-1])
+    length = cdiv(arrays["x"].shape[1], chunk) * chunk
+    shared = {
+        name: with_length(without_padding(arrays[name], marks).astype(dtype), length, 1)
+        for name in "BC"
+    }
+    decays = running_sums(step, exponent, chunk)
     return arrays | shared | {"decays": decays} | ({} if marks is None else {"marks": marks})
 
 
@@ -202,7 +208,7 @@ def _sum_over_heads(call: _Call, d_checkpoints: jax.Array) -> Arrays:
     inputs |= call.pick("checkpoints")
     inputs |= {"d_checkpoints": d_checkpoints, "d_overlaps": of_pairs["d_overlaps"]}
     outputs = {
-        **dict.fromkeys(["d_B", "d_C"], float32(parts, *arrays["B"].shape)),
+        **dict.fromkeys(["d_B", "d_C"], float32(parts, *x.shape[:3], state_size)),
         **dict.fromkeys(["from_start", "to_end"], by_step),
     }
     grid = (*chunks, parts, n_blocks)

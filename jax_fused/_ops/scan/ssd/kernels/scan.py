@@ -11,7 +11,7 @@ from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import load_entering, slice_bounds
+from jax_fused._ops.scan.common.kernels.time_slices import load_entering, nth, slice_bounds
 from jax_fused._ops.scan.common.kernels.tokens import (
     PADDING,
     decayed,
@@ -61,7 +61,7 @@ def ssd_scan_chunks(
 
     stages: tl.constexpr = loop_stages(x.layout, config.num_stages)
     for done in tl.range(end - first, num_stages=stages, disable_licm=True):  # Hoisting spills.
-        chunk = end - 1 - done if reverse else first + done
+        chunk = nth(done, first, end, reverse)
         if checkpoints is not None:
             store(checkpoints, (batch, chunk) + in_state, state)
         start, steps = chunk * config.chunk, tl.arange(0, config.chunk)
