@@ -20,8 +20,8 @@ class Options:
     rounds_products: bool = False  # XLA rounds each one to x's dtype, and so writes half the bytes.
 
     def typical(self) -> "Options":
-        """With run-time numbers under which the update weighs about as much as the base."""
-        return dataclasses.replace(self, scale=4.0, dropout_rate=self.dropout_rate and 0.1)
+        """With a scale under which the update weighs about as much as the base."""
+        return dataclasses.replace(self, scale=4.0)
 
 
 @dataclasses.dataclass(frozen=True)

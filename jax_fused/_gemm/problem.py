@@ -24,7 +24,7 @@ class Problem:
     tf32: bool
     scale: float  # For the kernels that multiply by a.
     w_format: str
-    dropout_threshold: int
+    dropout_threshold: int  # A constant, or Triton sends masked tiles through shared memory.
     has_fp8: bool
     has_ptx: bool
     last_group: Divisor | None = None  # For `scheduler.tile_origin`: its tiles of rows.
@@ -75,7 +75,7 @@ def problem_for(
         tf32=backend.uses_tf32(dtype, options.precision),
         scale=run_time(options.scale),
         w_format=w_format.name,
-        dropout_threshold=run_time(int(dropout.threshold(options.dropout_rate)), type="u32"),
+        dropout_threshold=int(dropout.threshold(options.dropout_rate)),
         has_fp8=backend.target.platform == "cuda" and backend.target.capability >= 89,
         has_ptx=backend.target.platform == "cuda" and not backend.interpreted,
     )

@@ -3,12 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jax_fused._gemm.configs import (
-    SplitKConfig,
-    fitting_stages,
-    k_per_split,
-    rank_block,
-)
+from jax_fused._gemm.configs import SplitKConfig, fitting_stages, k_per_split, rank_block
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Kernel, sweep
 from jax_fused._op.rule import Arrays

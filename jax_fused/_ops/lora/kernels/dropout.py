@@ -28,14 +28,11 @@ def lora_dropout_matmul(
     acc = tl.zeros([config.block_m, config.block_n], tl.float32)
     first, end = k_range(split, thin.layout.shape[0], config)
     for start in range(first, end, config.block_k):
-        steps = tl.arange(0, config.block_k)
-        start = tl.multiple_of(start, config.block_k)
+        k_idx = tl.multiple_of(start, config.block_k) + tl.arange(0, config.block_k)
         if problem.transposed:
-            tile = load(x, ((start, steps[None, :]), rows[:, None]))
-            kept = apply_dropout(tile, noise, start + steps[None, :], rows[:, None], None, problem)
+            at = (k_idx[None, :], rows[:, None])
         else:
-            tile = load(x, (rows[:, None], (start, steps[None, :])))
-            kept = apply_dropout(tile, noise, rows[:, None], start + steps[None, :], None, problem)
-        right = load(thin, ((start, steps[:, None]), columns[None, :]))
-        acc = dot(kept, right, acc, problem.tf32)
+            at = (rows[:, None], k_idx[None, :])
+        kept = apply_dropout(load(x, at), noise, at[0], at[1], None, problem)
+        acc = dot(kept, load(thin, (k_idx[:, None], columns[None, :])), acc, problem.tf32)
     store(parts, (split, rows[:, None], columns[None, :]), acc * problem.scale)
