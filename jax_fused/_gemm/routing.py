@@ -25,7 +25,8 @@ class RouteConfig(Config):
 
 def _heuristic(backend: Backend, tokens: int, groups: int) -> RouteConfig:
     """It depends on nothing else, so that XLA can route once for all of a layer's matmuls."""
-    block_m = 32 if tokens >= 64 * groups else 16  # A group's last slot is half empty.
+    # A group's last slot is half empty, and a few thousand tokens need the programs.
+    block_m = 32 if tokens >= 64 * groups and tokens > _ID_BLOCKS[-1] else 16
     block_ids = next((size for size in _ID_BLOCKS if tokens <= size), _ID_BLOCKS[-1])
     warps = min(cdiv(block_ids, _IDS_PER_WARP), 8)
     return RouteConfig(block_m, block_ids, num_warps=warps, maxnreg=MAXNREG)

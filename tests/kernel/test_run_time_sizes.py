@@ -81,7 +81,7 @@ def ssd_step(_, b):
         ("sm_90", paged, 8),
         ("sm_90", lora, 8),
         ("gfx942", lora, 4),
-        ("sm_90", multi_lora, 25),
+        ("sm_90", multi_lora, 20),
         ("sm_90", selective_scan, 8),
         ("sm_90", ssd_scan, 8),
         ("sm_90", convolution, 3),

@@ -70,15 +70,16 @@ def serving_cases():
     cached = functools.partial(attend, query_offset=[697, 6], key_value_seq_lengths=[701, 9])
     table = accuracy.shuffled_table(2, 15) - 1  # The pool lacks the first id and the last.
     paged = functools.partial(jax_fused.paged_attention, page_table=table, lengths=[800, 9])
-    mixed, few_mixed = (
+    mixed, few_mixed, many_mixed = (
         functools.partial(jax_fused.multi_lora_matmul, adapter_ids=accuracy.random_ids(rows, 3))
-        for rows in (131, 19)
+        for rows in (131, 19, 4099)
     )
     return [
         (cached, accuracy.attention_inputs(2, 3, 701, 3, 1, 40, "bfloat16"), False),
         (paged, accuracy.paged_inputs(2, 3, 28, 48, 3, 1, 40, "bfloat16"), False),
         (mixed, accuracy.multi_lora_inputs((131,), 601, 67, 3, 19, "bfloat16"), False),
         (few_mixed, accuracy.multi_lora_inputs((19,), 601, 67, 3, 19, "bfloat16"), False),
+        (many_mixed, accuracy.multi_lora_inputs((4099,), 601, 67, 3, 19, "bfloat16"), False),
     ]
 
 
@@ -98,7 +99,7 @@ def adapter_cases():
 
 def scan_cases():
     documents = {"segment_ids": accuracy.document_ids(1000, -3, 298)}
-    recurrences = [  # Long enough to be split into spans.
+    recurrences = [  # Long enough to be cut into time slices.
         (SCAN, SCAN_STEP, accuracy.scan_inputs(1, 1301, 42, 5, 2, "bfloat16")),
         (SSD, SSD_STEP, accuracy.ssd_inputs(1, 1301, 6, 20, 5, 2, "bfloat16")),
         (CONV, CONV_STEP, accuracy.conv_inputs(1, 1301, 42, 4, "bfloat16")),

@@ -25,7 +25,8 @@ def _shrink(backend: Backend, size: Size, slots: int, block_m: int) -> SplitKCon
     block_r, target = rank_block(size.rank), backend.target
     block_k = (256 if block_r <= 32 else 128) // size.x_bytes
     programs = slots * cdiv(size.rank, block_r)
-    splits = 8 if programs <= 2 * target.sms else 2  # Each count costs two binaries a pass.
+    # Each pair of a slot size and a count costs two binaries a pass.
+    splits = 8 if block_m == 16 and programs <= 4 * target.sms else 2
     stage_bytes = block_k * (block_m * size.x_bytes + block_r * _WEIGHT_BYTES)
     return SplitKConfig(
         block_m,

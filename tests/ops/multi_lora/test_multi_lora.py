@@ -87,7 +87,6 @@ def test_ranks_ragged_sizes_and_several_splits(kernel, rows, inputs, outputs, ra
         gpu_sized((17, 17, 17, 17)),
         gpu_sized((15, 1, 31, 1)),
         (1, 1, 1, 1),
-        (33, 130, 0, 32),  # Enough for the taller slots.
     ],
     ids=str,
 )
@@ -97,9 +96,10 @@ def test_any_share_of_tokens_for_each_adapter(kernel, counts):
         check(kernel, multi_lora_inputs(ids.shape, 16, 16, 3, 4, "float16"), ids)
 
 
-def test_more_ids_than_one_step_of_the_sort(kernel):
-    with check_bounds(), ROUTE.override(block_ids=32, num_warps=1):
-        check(kernel, multi_lora_inputs((111,), 16, 16, 2, 4, "float16"), random_ids(111, 2))
+def test_the_taller_slots_and_the_longer_sort_of_many_tokens(kernel):
+    ids = np.random.default_rng(0).permutation(np.repeat(range(4), (33, 130, 0, 32)))
+    with check_bounds(), ROUTE.override(block_m=32, block_ids=32, num_warps=1):
+        check(kernel, multi_lora_inputs(ids.shape, 16, 16, 3, 4, "float16"), ids)
 
 
 @for_few_and_many

@@ -16,11 +16,11 @@ _MOST_ENTRIES = 8e6
 _RANKS = (1, 3, 4, 8, 8, 16, 16, 17, 32, 48, 64, 64, 65, 128, 200, 256, 300)
 
 
-def _base(draw, public, oracle):
+def _base(draw, public, oracle, most_rows=(5000,)):
     """A case with x, w and perhaps a bias, and its leading dimensions, K and N."""
     multiple = 8 if draw.chance(0.8) else 1
     while True:
-        rows = draw.size(draw.by_size((16, 90), (16, 65, 300, 1500, 5000)))
+        rows = draw.size(draw.by_size((16, 90), (16, 65, 300, 1500, *most_rows)))
         sides = (draw.size(draw.by_size((80,), (200, 400, 1100, 4200, 9000))) for _ in range(2))
         inputs, outputs = (-(-side // multiple) * multiple for side in sides)
         if max(inputs * outputs, rows * inputs, rows * outputs) <= _MOST_ENTRIES:
@@ -138,7 +138,8 @@ def lokr(draw):
 
 
 def multi_lora(draw):
-    case, leading, inputs, outputs = _base(draw, jax_fused.multi_lora_matmul, oracles.multi_lora)
+    functions, most_rows = (jax_fused.multi_lora_matmul, oracles.multi_lora), (5000, 12_000, 20_000)
+    case, leading, inputs, outputs = _base(draw, *functions, most_rows)  # Slots grow past 4096.
     while True:
         adapters = draw.by_size((1, 2, 5), (1, 2, 3, 8, 17, 64, 130, 600))
         rank = draw.by_size((1, 4, 17), (1, 4, 8, 16, 16, 24, 64, 65, 128))
