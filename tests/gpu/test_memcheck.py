@@ -1,8 +1,10 @@
 """compute-sanitizer finds no stray access in any kernel, and the cases leave none out."""
 
+import contextlib
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -29,7 +31,7 @@ def test_the_cases_give_finite_results(family):
 @pytest.mark.memcheck
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(("kernels", "errors"), [("stray", 1), *((x, 0) for x in FAMILIES)])
-def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
+def test_memcheck_finds_only_the_planted_overrun(kernels, errors, tmp_path):
     options = [
         "--tool=memcheck",
         "--padding=4096",
@@ -37,18 +39,26 @@ def test_memcheck_finds_only_the_planted_overrun(kernels, errors):
         "--destroy-on-device-error=kernel",
         "--show-backtrace=no",
     ]
-    script = SUPPORT / "ragged_launches.py"
-    done = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, script, kernels],
-        # An overrun goes unseen under XLA's default, "platform" and "address" allocators.
-        env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert f"ERROR SUMMARY: {errors} error" in done.stdout, done.stdout
-    assert done.stdout.count("at write_past_the_end+") == errors, done.stdout
+    command = [sys.executable, SUPPORT / "ragged_launches.py", kernels]
+    # An overrun goes unseen under XLA's default, "platform" and "address" allocators.
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
+    with (log := tmp_path / "log").open("w") as file:
+        sanitizer = subprocess.Popen(
+            ["compute-sanitizer", *options, *command],
+            env=environment,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+    try:
+        code = sanitizer.wait(timeout=600)
+    finally:  # If the sanitizer crashes, its program hangs.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(sanitizer.pid, signal.SIGKILL)
+    output = log.read_text()
+    assert code == 0, output
+    assert f"ERROR SUMMARY: {errors} error" in output, output
+    assert output.count("at write_past_the_end+") == errors, output
 
 
 def test_the_cases_launch_every_kernel(calls_lowered):

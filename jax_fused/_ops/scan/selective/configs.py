@@ -9,6 +9,7 @@ import functools
 
 from jax_fused._kernel.arguments import cdiv, next_power_of_2
 from jax_fused._kernel.kernel import Config, Kernel, sweep
+from jax_fused._kernel.layouts import Multiples
 from jax_fused._ops.scan.common.time_slices import slice_length
 from jax_fused._runtime.settings import Backend
 from jax_fused._runtime.targets import Target
@@ -73,6 +74,11 @@ def _slice_length(
     )
 
 
+def _whole_chunks(*_: object) -> Multiples:
+    """Masks cost the forward kernel 4%, and the backward one 15%."""
+    return {"slice_len": [CHUNK], "t": [CHUNK]}
+
+
 # b is the batch, t time, c its chunks and s its slices.
 _scan_kernel = functools.partial(
     Kernel,
@@ -93,6 +99,7 @@ FORWARD = _scan_kernel(
     f"{_KERNELS}.forward:selective_scan_forward",
     _forward,
     candidates=[*sweep(block_t=(4, 8, 16), block_d=(16, 32), num_stages=(2, 4)), *_SLICES],
+    multiples=_whole_chunks,
     only_kept=["checkpoints", "ungated"],
 )
 SUMMARY = _scan_kernel(f"{_KERNELS}.summary:selective_scan_summary", _forward)
@@ -105,5 +112,5 @@ BACKWARD = _scan_kernel(
         *sweep(block_d=(64,), block_n=(1,), num_warps=(2,), state_loop_stages=(2, 3)),
         *_SLICES,
     ],
-    multiples=lambda *_: {"slice_len": [CHUNK], "t": [CHUNK]},  # Masks would cost it 15%.
+    multiples=_whole_chunks,
 )

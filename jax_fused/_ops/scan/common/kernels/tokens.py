@@ -22,10 +22,10 @@ def load_or_zero(view: View, indices: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def load_marks(marks: View, batch: tl.tensor, time: tl.tensor) -> tl.tensor:
-    """Without documents they are a constant, and all that depends on them compiles away."""
+def load_marks(marks: View, batch: tl.tensor, time: tl.tuple) -> tl.tensor:
+    """`time` is a pair. Without documents they are a constant, and their uses compile away."""
     if marks is None:
-        return tl.full(time.shape, CONTINUES, tl.int32)
+        return tl.full(time[1].shape, CONTINUES, tl.int32)
     else:
         return load(marks, (batch, time))
 

@@ -139,7 +139,7 @@ def selective_scan_backward(
         chunk = end - 1 - done
         rows = (chunk * config.block_t, tl.arange(0, config.block_t)[:, None])
         time = rows[0] + rows[1]
-        by_channel, mark = (batch, rows, group, channel), load_marks(marks, batch, time)
+        by_channel, mark = (batch, rows, group, channel), load_marks(marks, batch, rows)
         if has_ptx:  # This loop is not pipelined, so its loads should at least hit L2.
             _prefetch_chunk(
                 (x, dt, d_y, z, ungated), checkpoints, batch, chunk - 1, group, block, config

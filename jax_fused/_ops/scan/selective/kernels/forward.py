@@ -61,7 +61,7 @@ def selective_scan_forward(
         rows = (start, tl.arange(0, config.block_t)[:, None])
         time = rows[0] + rows[1]
         by_channel, by_n = (batch, rows, group, channel), (batch, rows, group, n[None, :])
-        mark = load_marks(marks, batch, time)
+        mark = load_marks(marks, batch, rows)
         x_tile = load_real(x, by_channel, mark)
         step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, dt, softplus)
         states, _, _ = advance(state, rates, step, mark, x_tile, load(B, by_n))

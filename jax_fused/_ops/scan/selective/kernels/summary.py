@@ -63,7 +63,7 @@ def selective_scan_summary(
         start = first + done if reverse else end - config.block_t - done
         rows = (start, tl.arange(0, config.block_t)[:, None])
         time = rows[0] + rows[1]
-        by_channel, mark = (batch, rows, group, channel), load_marks(marks, batch, time)
+        by_channel, mark = (batch, rows, group, channel), load_marks(marks, batch, rows)
         step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, dt, softplus)
         drive = load_real(x, by_channel, mark)
         if not reverse:

@@ -28,12 +28,13 @@ def _passing(
     """For each step, the sum over the paths that start before it and end at it or later.
 
     Differences of running sums would be cheaper, but cancel where a decay is strong.
+    `is_apart` is None, or marks the pairs that no path joins, those against time among them.
     """
     time = tl.arange(0, paths.shape[0])
     is_earlier = time[None, :] < time[:, None]
     narrow, factor = narrowed(paths, dtype, 0)
     started = dot(tl.where(is_earlier, 1.0, 0.0), narrow, None, tf32) * factor
-    return tl.sum(tl.where(is_earlier | is_apart, 0.0, started), 1)
+    return tl.sum(tl.where(is_earlier if is_apart is None else is_apart, 0.0, started), 1)
 
 
 @triton.jit
@@ -68,7 +69,7 @@ def ssd_scan_backward_pairs(
     steps = tl.arange(0, config.chunk)
     time = (chunk * config.chunk, steps[:, None])
     by_n = (batch, time, group, tl.arange(0, config.block_n)[None, :])
-    is_real = load_marks(marks, batch, time[0] + time[1]) != PADDING
+    is_real = load_marks(marks, batch, time) != PADDING
     overlaps = dot(load(B, by_n), tl.trans(load(C, by_n)), None, tf32)
     acc = tl.zeros_like(overlaps)
 
@@ -81,8 +82,9 @@ def ssd_scan_backward_pairs(
         shares = with_gains(between(rows, columns, True), gains, at, 1)
         pairs = decayed(dot(x_tile, tl.trans(d_out), None, tf32), shares, is_packed)
         acc += pairs * rows.size
-        is_apart = shares == 0 if is_packed else False  # Products between documents may overflow.
-        paths, by_step = tl.where(is_apart, 0.0, pairs * overlaps), (block,) + at + (steps,)
+        is_apart = shares == 0 if is_packed else None  # Products between documents may overflow.
+        paths = tl.where(is_apart, 0.0, pairs * overlaps) if is_packed else pairs * overlaps
+        by_step = (block,) + at + (steps,)
         store(d_step, by_step, tl.sum(paths, 1))
         store(d_exponent, by_step, _passing(paths * rows.size, is_apart, x_tile.dtype, tf32))
         if d_D is not None:

@@ -55,7 +55,7 @@ def ssd_scan_backward_states(
     steps = tl.arange(0, config.chunk)
     time = (chunk * config.chunk, steps[:, None])
     n = (n_block * config.block_n + tl.arange(0, config.block_n))[None, :]
-    by_n, is_real = (batch, time, group, n), load_marks(marks, batch, time[0] + time[1]) != PADDING
+    by_n, is_real = (batch, time, group, n), load_marks(marks, batch, time) != PADDING
     B_tile, C_tile = load(B, by_n), load(C, by_n)
     pairs = load(d_overlaps, (part, batch, chunk, group, steps[:, None], steps[None, :]))
     zeros = tl.zeros([config.chunk, config.block_n], tl.float32)

@@ -67,7 +67,7 @@ def ssd_scan_chunks(
         start, steps = chunk * config.chunk, tl.arange(0, config.chunk)
         at = (batch, group, head, chunk)
         by_column = (batch, (start, steps[:, None]), group, head, column[None, :])
-        is_real = load_marks(marks, batch, start + steps[:, None]) != PADDING
+        is_real = load_marks(marks, batch, (start, steps[:, None])) != PADDING
         x_tile = load(x, by_column, when=is_real)
         by_n = (batch, (start, steps[:, None]), group, n)
         B_tile, C_tile = load(B, by_n), load(C, by_n)

@@ -37,7 +37,7 @@ def ssd_scan_summary(
         chunk = nth(done, first, end, reverse)
         start, steps = chunk * config.chunk, tl.arange(0, config.chunk)
         at = (batch, group, head, chunk)
-        is_real = load_marks(marks, batch, start + steps[None, :]) != PADDING
+        is_real = load_marks(marks, batch, (start, steps[None, :])) != PADDING
         x_tile = load(
             x, (batch, (start, steps[None, :]), group, head, column[:, None]), when=is_real
         )
