@@ -39,6 +39,7 @@ OPS: dict[str, Callable[[int, int], Case]] = {
         "", b, t // 16 * 16, np.ones(b, np.int32), page_size=16
     ),
     "LoRA": lambda b, t: adapter_case("LoRA", b * t, 4096, 4096, 16),
+    "LoRA with dropout": lambda b, t: adapter_case("LoRA with dropout", b * t, 4096, 4096, 16),
     "DoRA": lambda b, t: adapter_case("DoRA", b * t, 4096, 4096, 16),
     "32 adapters": lambda b, t: serving_cases.multi_lora_case(b * t, 32),
     "selective scan": lambda b, t: scan_cases.scan_case("", b, t, 4096),
