@@ -38,6 +38,7 @@ def test_memcheck_finds_only_the_planted_overrun(kernels, errors, tmp_path):
         "--report-api-errors=no",  # XLA probes the driver with calls that it expects to fail.
         "--destroy-on-device-error=kernel",
         "--show-backtrace=no",
+        "--target-processes=application-only",  # Its children only compile.
     ]
     command = [sys.executable, SUPPORT / "ragged_launches.py", kernels]
     # An overrun goes unseen under XLA's default, "platform" and "address" allocators.

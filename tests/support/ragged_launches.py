@@ -122,7 +122,8 @@ FAMILIES = {
 
 def call_family(family, call):
     """Gives `call` both passes of each case, and their arrays."""
-    for function, arrays, portable_only in FAMILIES[family]():
+    for number, (function, arrays, portable_only) in enumerate(FAMILIES[family]()):
+        print(f"{family}, case {number}", flush=True)  # To place a crash of the sanitizer.
         with override_settings(portable_only=portable_only):
             call(with_gradients(functools.partial(function, implementation="triton")), arrays)
 
