@@ -26,6 +26,13 @@ def with_one_heavy_key(arrays):
     }
 
 
+def with_heavy_sinks(arrays):
+    """They leave the keys so little weight that float16 holds few bits of the output, or none."""
+    _, queries, heads, _ = arrays["query"].shape
+    by_row = normal(4, (heads, queries, 1))  # Its gradient is the sink's, row by row.
+    return arrays | {"sinks": np.linspace(18, 26, heads, dtype=np.float32), "bias": by_row}
+
+
 def filled(array, where, value):
     where = where.reshape(where.shape + (1,) * (array.ndim - where.ndim))
     return np.where(where, value, array).astype(array.dtype)

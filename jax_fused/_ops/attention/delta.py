@@ -36,6 +36,11 @@ def is_measured(call: Call, wanted: Collection[str]) -> bool:
     return is_long or call.is_full_float32 or "d_alibi_slopes" in wanted
 
 
+def may_underflow(arrays: Arrays, of_rows: Collection[str]) -> bool:
+    """A heavy sink takes the output below float16's range, and the rows' gradients scale delta."""
+    return bool(of_rows) and "sinks" in arrays and arrays["query"].dtype == "float16"
+
+
 def corrected(
     unit: float, arrays: Arrays, found_sums: jax.Array, positions: jax.Array | None = None
 ) -> Arrays:

@@ -97,17 +97,31 @@ def row_delta(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
     return jnp.where(_is_counted(arrays, positions), delta, 0)
 
 
+def by_source(arrays: Arrays, wanted: Collection[str]) -> tuple[list[str], list[str]]:
+    """The names of the `row_gradients`, and of the gradients that need the scores."""
+    is_by_row = "bias" in arrays and arrays["bias"].shape[-1] == 1
+    of_rows = [name for name in wanted if name == "d_sinks" or (name == "d_bias" and is_by_row)]
+    return of_rows, [name for name in wanted if name not in of_rows]
+
+
 def row_gradients(
-    unit: float, arrays: Arrays, wanted: Collection[str], positions: jax.Array | None = None
+    unit: float,
+    arrays: Arrays,
+    wanted: Collection[str],
+    positions: jax.Array | None = None,
+    found_sums: jax.Array | None = None,
 ) -> Arrays:
-    """Those that need no scores: of the sinks, and of a bias that is the same for all keys."""
+    """Of the sinks, and of a bias that is the same for all keys. delta.py explains `found_sums`."""
     d_sinks, d_keys = d_logit_sums(unit, arrays, positions)
+    if found_sums is not None:
+        error = jnp.where(_is_counted(arrays, positions), found_sums - d_keys, 0)
+        missed = _sink_weights(unit, arrays) * error
+        d_sinks, d_keys = d_sinks - missed, d_keys + missed
     gradients = {"d_sinks": d_sinks.sum((0, 3))}
-    if "bias" in arrays and arrays["bias"].shape[-1] == 1:
+    if "d_bias" in wanted:
         shared = [axis for axis in range(4) if arrays["bias"].shape[axis] == 1]
         gradients["d_bias"] = d_keys.sum(shared, keepdims=True)[..., None]
-    kept = {name: x for name, x in gradients.items() if name in wanted}
-    return {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in kept.items()}
+    return {name: gradients[name].astype(arrays[name.removeprefix("d_")].dtype) for name in wanted}
 
 
 def d_logit_sums(
@@ -120,10 +134,14 @@ def d_logit_sums(
     d_sinks = jnp.zeros_like(arrays["row_sum"])
     d_rows = jnp.where(_is_counted(arrays, positions), arrays.get("d_log_sum_exp", 0.0), d_sinks)
     if "sinks" in arrays:
-        below_max = arrays["sinks"].astype(d_rows.dtype)[..., None] / unit - arrays["row_max"]
-        weights = jnp.exp(jnp.minimum(below_max, 0) * unit) / nonzero(arrays["row_sum"])
-        d_sinks = -weights * row_delta(arrays, positions)
+        d_sinks = -_sink_weights(unit, arrays) * row_delta(arrays, positions)
     return d_sinks, d_rows - d_sinks
+
+
+def _sink_weights(unit: float, arrays: Arrays) -> jax.Array:
+    row_max = arrays["row_max"]
+    below_max = arrays["sinks"].astype(row_max.dtype)[..., None] / unit - row_max
+    return jnp.exp(jnp.minimum(below_max, 0) * unit) / nonzero(arrays["row_sum"])
 
 
 def _is_counted(arrays: Arrays, positions: jax.Array | None) -> jax.Array:

@@ -44,22 +44,20 @@ def reference_forward(options: Options, **arrays: jax.Array) -> Arrays:
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    gradients = _of_rows(options, wanted, arrays)
-    others = [name for name in wanted if name not in gradients]
-    if delta.is_measured(call := Call.of(backend, options, arrays), others):
-        sums_of_block = functools.partial(launch_backward.d_logit_sums, backend)
-        arrays = _with_measured_delta(sums_of_block, options, delta.as_multiplied(call, arrays))
+    call, (_, others) = Call.of(backend, options, arrays), reference.by_source(arrays, wanted)
+    if is_measured := delta.is_measured(call, others):
+        arrays = delta.as_multiplied(call, arrays)
+    sums_of_block = functools.partial(launch_backward.d_logit_sums, backend)
     of_block = functools.partial(launch_backward.from_scores, backend)
-    return gradients | _from_scores(of_block, options, others, arrays)
+    return _backward(sums_of_block, of_block, options, wanted, arrays, is_measured)
 
 
 def reference_backward(options: Options, **arrays: jax.Array) -> Arrays:
     wanted = [f"d_{name}" for name in (*_OF_QUERIES, *_OF_KEYS, "sinks") if name in arrays]
-    gradients = _of_rows(options, wanted, arrays)
-    others = [name for name in wanted if name not in gradients]
-    if "alibi_slopes" in arrays:
-        arrays = _with_measured_delta(_reference_d_logit_sums, options, arrays)
-    return gradients | _from_scores(_reference_gradients, options, others, arrays)
+    is_measured = "alibi_slopes" in arrays
+    return _backward(
+        _reference_d_logit_sums, _reference_gradients, options, wanted, arrays, is_measured
+    )
 
 
 def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) -> Arrays:
@@ -106,14 +104,31 @@ def _as_rows(beside_values: jax.Array) -> jax.Array:
     return jnp.moveaxis(beside_values[..., 0], 1, -1)
 
 
-def _of_rows(options: Options, wanted: Collection[str], arrays: Arrays) -> Arrays:
-    unit = options.unit(reference.is_biased(arrays))
-    return reference.row_gradients(unit, arrays, wanted, ring.query_positions(options, arrays))
-
-
-def _with_measured_delta(
-    sums_of_block: Callable[..., jax.Array], options: Options, arrays: Arrays
+def _backward(
+    sums_of_block: Callable[..., jax.Array],
+    of_block: Callable[..., Arrays],
+    options: Options,
+    wanted: Collection[str],
+    arrays: Arrays,
+    is_measured: bool,
 ) -> Arrays:
+    unit = options.unit(reference.is_biased(arrays))
+    positions = ring.query_positions(options, arrays)
+    of_rows, others = reference.by_source(arrays, wanted)
+    gradients = reference.row_gradients(unit, arrays, of_rows, positions)
+    may_underflow = delta.may_underflow(arrays, of_rows)
+    if is_measured or may_underflow:
+        found_sums = _d_logit_sums(sums_of_block, options, arrays)
+        if may_underflow:
+            gradients = reference.row_gradients(unit, arrays, of_rows, positions, found_sums)
+        if is_measured:  # Or XLA could not drop that round with an unused gradient of the sinks.
+            arrays = delta.corrected(unit, arrays, found_sums, positions)
+    return gradients | _from_scores(of_block, options, others, arrays)
+
+
+def _d_logit_sums(
+    sums_of_block: Callable[..., jax.Array], options: Options, arrays: Arrays
+) -> jax.Array:
     """The keys go round once more."""
 
     def visit(block: ring.Block, so_far: jax.Array, nothing: None) -> tuple[jax.Array, None]:
@@ -121,9 +136,7 @@ def _with_measured_delta(
 
     firsts = [jnp.zeros_like(part["row_sum"]) for part in ring.parts(options, arrays)[0]]
     lasts, _ = ring.circulate(options, arrays, visit, firsts, [None] * len(firsts))
-    unit = options.unit(reference.is_biased(arrays))
-    positions = ring.query_positions(options, arrays)
-    return delta.corrected(unit, arrays, jnp.concatenate(lasts, -1), positions)
+    return jnp.concatenate(lasts, -1)
 
 
 def _from_scores(

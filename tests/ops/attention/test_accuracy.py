@@ -16,7 +16,7 @@ from accuracy import (
     shuffled_table,
 )
 from covers import gpu_sized, large
-from hard_inputs import with_means, with_one_heavy_key
+from hard_inputs import results_with, with_heavy_sinks, with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, paged_attention
 
 for_each_skew = pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
@@ -98,6 +98,42 @@ def test_a_sink_that_the_first_block_outweighs(kernel, head_size):
     arrays = attention_inputs(1, 62, 62, 2, 1, head_size, "bfloat16")
     arrays |= {"query": arrays["query"] * 4, "sinks": np.float32([0, -1])}
     check_attention(kernel, arrays | {"alibi_slopes": np.float32([0.1, 0.2])})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("queries", "keys"), [(62, 62), (3, 600)], ids=["many", "decoding"])
+def test_sinks_that_take_nearly_all_the_weight(kernel, dtype, queries, keys):
+    """The loss scale keeps d_logits in float16's range, which it cannot do for the output."""
+    arrays = with_heavy_sinks(attention_inputs(1, queries, keys, 2, 1, 64, dtype))
+    attend = functools.partial(dot_product_attention, implementation=kernel)
+    assert_accurate(attend, oracles.attention, arrays, loss_scale=1024)
+
+
+def test_heavy_sinks_alone_are_trained_over_pages(kernel):
+    *frozen, sinks, _ = with_heavy_sinks(attention_inputs(2, 20, 48, 2, 1, 64, "float16")).values()
+
+    def of_sinks(attend, sinks):
+        is_exact = sinks.dtype == np.float64
+        arrays = map(np.float64, frozen) if is_exact else frozen
+        return attend(*arrays, shuffled_table(2, 1), [48, 30], sinks=sinks)
+
+    sides = functools.partial(paged_attention, implementation=kernel), oracles.paged_attention
+    assert_accurate(*(functools.partial(of_sinks, x) for x in sides), {"sinks": sinks})
+
+
+def test_padding_stays_out_of_a_heavy_sinks_gradient(kernel):
+    arrays = with_heavy_sinks(attention_inputs(2, 40, 40, 2, 1, 64, "float16"))
+    lengths = np.int32([40, 23])
+    attend = functools.partial(
+        dot_product_attention,
+        query_seq_lengths=lengths,
+        key_value_seq_lengths=lengths,
+        deterministic_backward=True,
+        implementation=kernel,
+    )
+    del arrays["bias"]
+    results = results_with(attend, arrays, *[np.arange(40) >= lengths[:, None]] * 2)
+    assert_same_bits(results(np.nan), results(1))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -17,7 +17,7 @@ from accuracy import (
     normal,
 )
 from catalog import with_gradients
-from hard_inputs import results_with, with_means, with_one_heavy_key
+from hard_inputs import results_with, with_heavy_sinks, with_means, with_one_heavy_key
 from jax_fused import dot_product_attention, from_balanced_order, to_balanced_order
 from meshes import AUTO, make_mesh, placed
 from programs import lowered_for
@@ -136,6 +136,19 @@ def test_shards_of_one_token():
 )
 def test_skewed_data(path, skewed):
     check(path, "shard_map", skewed(attention_inputs(1, 72, 72, 2, 1, 64, "bfloat16")), False)
+
+
+@pytest.mark.parametrize("path", ["interpret", None])
+def test_sinks_that_take_nearly_all_the_weight(path):
+    """A residual's gradient would drown the error."""
+    ring = split(functools.partial(dot_product_attention, implementation=path), "explicit")
+    with shards(2):
+        assert_accurate(
+            lambda **arguments: ring(**arguments, return_residual=True)[0],
+            oracles.attention,
+            with_heavy_sinks(inputs(dtype="float16")),
+            query_seq_lengths=np.int32([9, 24]),
+        )
 
 
 @pytest.mark.parametrize("path", ["interpret", "xla"])
