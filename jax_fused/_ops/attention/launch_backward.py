@@ -26,17 +26,17 @@ def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
     unit = options.unit(reference.is_biased(arrays))
-    of_rows, others = reference.by_source(arrays, wanted)
-    gradients = reference.row_gradients(unit, arrays, of_rows)
-    may_underflow = delta.may_underflow(arrays, of_rows)
-    if delta.is_measured(call := Call.of(backend, options, arrays), others) or may_underflow:
+    of_rows, others = reference.split_gradients(arrays, wanted)
+    call, may_underflow = Call.of(backend, options, arrays), delta.may_underflow(arrays, of_rows)
+    found_sums = d_logit_sums(backend, options, **arrays) if may_underflow else None
+    gradients = reference.row_gradients(unit, arrays, of_rows, found_sums=found_sums)
+    if found_sums is None and delta.is_measured(call, others):
         if call.is_full_float32 and "d_query" in others and "d_alibi_slopes" not in others:
             found_sums, gradients["d_query"] = _sums_with_query(backend, options, arrays)
             others.remove("d_query")
         else:
             found_sums = d_logit_sums(backend, options, **arrays)
-        if may_underflow:
-            gradients |= reference.row_gradients(unit, arrays, of_rows, found_sums=found_sums)
+    if found_sums is not None:
         arrays = delta.corrected(unit, delta.as_multiplied(call, arrays), found_sums)
     return gradients | from_scores(backend, options, others, **arrays)
 

@@ -97,7 +97,7 @@ def row_delta(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
     return jnp.where(_is_counted(arrays, positions), delta, 0)
 
 
-def by_source(arrays: Arrays, wanted: Collection[str]) -> tuple[list[str], list[str]]:
+def split_gradients(arrays: Arrays, wanted: Collection[str]) -> tuple[list[str], list[str]]:
     """The names of the `row_gradients`, and of the gradients that need the scores."""
     is_by_row = "bias" in arrays and arrays["bias"].shape[-1] == 1
     of_rows = [name for name in wanted if name == "d_sinks" or (name == "d_bias" and is_by_row)]

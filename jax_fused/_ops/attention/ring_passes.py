@@ -44,8 +44,8 @@ def reference_forward(options: Options, **arrays: jax.Array) -> Arrays:
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    call, (_, others) = Call.of(backend, options, arrays), reference.by_source(arrays, wanted)
-    if is_measured := delta.is_measured(call, others):
+    _, others = reference.split_gradients(arrays, wanted)
+    if is_measured := delta.is_measured(call := Call.of(backend, options, arrays), others):
         arrays = delta.as_multiplied(call, arrays)
     sums_of_block = functools.partial(launch_backward.d_logit_sums, backend)
     of_block = functools.partial(launch_backward.from_scores, backend)
@@ -114,15 +114,14 @@ def _backward(
 ) -> Arrays:
     unit = options.unit(reference.is_biased(arrays))
     positions = ring.query_positions(options, arrays)
-    of_rows, others = reference.by_source(arrays, wanted)
-    gradients = reference.row_gradients(unit, arrays, of_rows, positions)
+    of_rows, others = reference.split_gradients(arrays, wanted)
     may_underflow = delta.may_underflow(arrays, of_rows)
-    if is_measured or may_underflow:
-        found_sums = _d_logit_sums(sums_of_block, options, arrays)
-        if may_underflow:
-            gradients = reference.row_gradients(unit, arrays, of_rows, positions, found_sums)
-        if is_measured:  # Or XLA could not drop that round with an unused gradient of the sinks.
-            arrays = delta.corrected(unit, arrays, found_sums, positions)
+    found_sums = _d_logit_sums(sums_of_block, options, arrays) if may_underflow else None
+    gradients = reference.row_gradients(unit, arrays, of_rows, positions, found_sums)
+    if is_measured:  # Not for the sinks alone: XLA drops their round if their gradient is unused.
+        if found_sums is None:
+            found_sums = _d_logit_sums(sums_of_block, options, arrays)
+        arrays = delta.corrected(unit, arrays, found_sums, positions)
     return gradients | _from_scores(of_block, options, others, arrays)
 
 
