@@ -109,6 +109,15 @@ def test_sinks_that_take_nearly_all_the_weight(kernel, dtype, queries, keys):
     assert_accurate(attend, oracles.attention, arrays, loss_scale=1024)
 
 
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="The kernels' d_logits underflow.")
+@pytest.mark.parametrize(("skewed", "loss_scale"), [(dict, 1e-5), (with_heavy_sinks, 1)])
+@pytest.mark.usefixtures("on_the_cpu")
+def test_gradients_at_the_bottom_of_float16s_range(skewed, loss_scale):
+    arrays = skewed(attention_inputs(1, 3, 600, 2, 1, 64, "float16"))
+    attend = functools.partial(dot_product_attention, implementation="interpret")
+    assert_accurate(attend, oracles.attention, arrays, loss_scale=loss_scale)
+
+
 def test_heavy_sinks_alone_are_trained_over_pages(kernel):
     *frozen, sinks, _ = with_heavy_sinks(attention_inputs(2, 20, 48, 2, 1, 64, "float16")).values()
 
