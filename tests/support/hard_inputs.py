@@ -26,6 +26,12 @@ def with_one_heavy_key(arrays):
     }
 
 
+def with_small_values(arrays):
+    """In float16, what rounding takes from their mean is below the smallest number."""
+    arrays = with_means(arrays)
+    return arrays | {"value": (np.float32(arrays["value"]) * 2e-5).astype(arrays["value"].dtype)}
+
+
 def with_heavy_sinks(arrays):
     """They leave the keys so little weight that float16 holds few bits of the output, or none."""
     _, queries, heads, _ = arrays["query"].shape

@@ -47,8 +47,12 @@ _OF_RESULTS = {
     "b.t": "row_max row_sum right_sums d_slopes d_logit_sums",
     "*": "counter",
 }
-_BY_QUERY = joined(_OF_INPUTS, _OF_RESULTS, {"bt": "row_ids", "bs": "column_ids"})
-_BY_KEY = joined(_OF_INPUTS, _OF_RESULTS, {"bs": "row_ids", "bt": "column_ids"})
+_BY_QUERY = joined(
+    _OF_INPUTS, _OF_RESULTS, {"bt": "row_ids", "bs": "column_ids", "b.t": "ds_log2_scales"}
+)
+_BY_KEY = joined(
+    _OF_INPUTS, _OF_RESULTS, {"bs": "row_ids", "bt": "column_ids", "b.s": "ds_log2_scales"}
+)
 
 
 def _whole_tiles(config: AttentionConfig, arrays: Collection[str]) -> Multiples:

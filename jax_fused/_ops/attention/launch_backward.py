@@ -11,7 +11,15 @@ from jax_fused._kernel.arguments import cdiv, next_power_of_2
 from jax_fused._kernel.launch import float32, launch, like
 from jax_fused._kernel.layouts import grid_of
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.attention import configs, delta, reference, schedule, segments, visibility
+from jax_fused._ops.attention import (
+    configs,
+    delta,
+    ds_scaling,
+    reference,
+    schedule,
+    segments,
+    visibility,
+)
 from jax_fused._ops.attention.options import Options
 from jax_fused._ops.attention.problem import Call, Sm90Problem
 from jax_fused._runtime.settings import Backend
@@ -80,13 +88,21 @@ def _with_rows(backend: Backend, options: Options, arrays: Arrays, merges: bool)
         arrays = visibility.zeroed_where_unseen(options, arrays)
     call = Call.of(backend, options, arrays)
     row_delta = reference.row_delta(delta.as_multiplied(call, arrays))
-    return dataclasses.replace(call, arrays=call.arrays | _rows(call, row_delta, merges))
+    if call.dtype == "float16":
+        scales = ds_scaling.log2_scales(options, call.unit, arrays, row_delta)
+        call = _with(call, {f"{side}_log2_scales": x for side, x in scales.items()})
+    return _with(call, _rows(call, row_delta, merges))
+
+
+def _with(call: Call, arrays: Arrays) -> Call:
+    return dataclasses.replace(call, arrays=call.arrays | arrays)
 
 
 def _rows(call: Call, row_delta: jax.Array, merges: bool) -> Arrays:
     """`rows` [B, N, 3, T], padded: each query's maximum, the log2 of its sum, and its delta.
 
-    With `merges`, the second takes in the first unless that is large, which saves reading it.
+    With `merges`, the second takes in the first unless that is large, which saves reading it. It
+    also takes in float16's scale for ds, which then costs the kernel's loop nothing.
     """
     row_max = jnp.where(call.arrays["row_sum"] == 0, 0, call.arrays["row_max"])
     log2_sum = jnp.log2(reference.nonzero(call.arrays["row_sum"]))
@@ -99,6 +115,8 @@ def _rows(call: Call, row_delta: jax.Array, merges: bool) -> Arrays:
         is_small = jnp.abs(exponent) < _LARGE_EXPONENT
         row_max = jnp.where(is_small, 0, row_max)
         log2_sum += jnp.where(is_small, exponent, 0)
+        if "query_log2_scales" in call.arrays:
+            log2_sum -= call.arrays["query_log2_scales"][:, :, None]
     rows = jax.lax.collapse(jnp.stack([row_max, log2_sum, row_delta], -2), 1, 3)
     block = min(next_power_of_2(rows.shape[-1], _TMA_FLOATS), _LONGEST_BLOCK)  # It spares masks.
     return {
@@ -122,7 +140,8 @@ def _query(call: Call, wanted: Collection[str], right_sums: jax.Array | None = N
         "d_slopes": by_row if for_slopes else None,
         "d_logit_sums": by_row if "d_logit_sums" in wanted else None,
     }
-    inputs = _inputs(call, inputs) | {"right_sums": right_sums}
+    scales = call.arrays.get("query_log2_scales") if "d_query" in wanted else None
+    inputs = _inputs(call, inputs) | {"right_sums": right_sums, "ds_log2_scales": scales}
     grid = (batch, heads, cdiv(queries, config.block_q))
     results = launch(kernel, call.backend, config, grid, inputs, outputs, problem=problem)
     return results | ({"d_alibi_slopes": results["d_slopes"].sum((0, 2))} if for_slopes else {})
@@ -137,7 +156,8 @@ def _key_value(call: Call, wanted: Collection[str]) -> Arrays:
     )
     types = {f"d_{name}": like(inputs[name]) for name in ("key", "value")}
     names = [name for name in types if name in wanted]
-    inputs, grid = _inputs(call, inputs), (batch, key_heads, cdiv(keys, config.block_kv))
+    inputs = _inputs(call, inputs) | {"ds_log2_scales": call.arrays.get("key_log2_scales")}
+    grid = (batch, key_heads, cdiv(keys, config.block_kv))
     gradients: Arrays = {}
     for together in [names] if config.fuses_dk_dv else [[name] for name in names]:
         outputs = {name: types[name] for name in together}
@@ -196,6 +216,7 @@ def _sm90(call: Call, sums_query: bool) -> Arrays:
     leading = call.arrays["query"].shape[:3]
     sums = jax.ShapeDtypeStruct((*leading, cdiv(head_size, 32) * 32), jnp.float32)
     inputs = _inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"]}
+    inputs["ds_log2_scales"] = call.arrays.get("key_log2_scales")
     if (ranges := inputs.get("doc_ranges")) is not None and schedule.sorts_blocks(call, grid):
         band = visibility.band_of(call.options, call.arrays).mirrored()
         inputs["sorted_blocks"] = segments.slowest_first(
@@ -209,5 +230,9 @@ def _sm90(call: Call, sums_query: bool) -> Arrays:
     gradients = {name: results[name].reshape(shape).sum(3) for name in parts}
     if sums_query:  # The kernel's `_in_thread_order` is its own inverse.
         dq = results["d_query"].reshape(*leading, -1, 4, 4, 2).swapaxes(-2, -3)
-        gradients["d_query"] = dq.reshape(sums.shape)[..., :head_size] * call.options.scale
+        dq = dq.reshape(sums.shape)[..., :head_size] * call.options.scale
+        if "query_log2_scales" in call.arrays:
+            scales = call.arrays["query_log2_scales"].mT.repeat(problem.gqa_group, -1)
+            dq *= jnp.exp2(-scales[..., None])
+        gradients["d_query"] = dq
     return gradients

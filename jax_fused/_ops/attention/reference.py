@@ -50,17 +50,30 @@ def results(
         out = jnp.where(is_real[..., None, None, None], out, 0)
         row_sum = jnp.where(is_real[:, None, None], row_sum, jax.lax.stop_gradient(row_sum))
     dtype = arrays["query"].dtype
-    # XLA may drop a cast and the cast back.
-    rounded = jax.lax.reduce_precision(out, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    low = _low_bits(jax.lax.stop_gradient(out), dtype)
     return {
         "out": out.astype(dtype),
-        "out_low": jax.lax.stop_gradient(out - rounded).astype(
-            dtype if low_dtype is None else low_dtype
-        ),
+        "out_low": low.astype(dtype if low_dtype is None else low_dtype),
         "log_sum_exp": log_sum_exp(unit, row_max, row_sum),
         "row_max": row_max,
         "row_sum": row_sum,
     }
+
+
+def _low_bits(out: jax.Array, dtype: Any) -> jax.Array:
+    """XLA may drop a cast and the cast back. `reduce_precision` stays, but has no subnormals."""
+    limits = jnp.finfo(dtype)
+    rounded = jax.lax.reduce_precision(out, limits.nexp, limits.nmant)
+    if dtype != "float16":
+        return out - rounded
+    step = float(limits.smallest_subnormal)
+    rounded = jnp.where(jnp.abs(out) < limits.tiny, jnp.round(out / step) * step, rounded)
+    return (out - rounded) * float16_low_scale(rounded)
+
+
+def float16_low_scale(out: "Any") -> Any:
+    """`out_low` is stored times this, or a small output's would underflow. Kernels share it."""
+    return jnp.where(jnp.abs(out) < 0.25, 2.0**20, 1.0)
 
 
 def is_biased(arrays: Arrays) -> bool:
@@ -78,7 +91,10 @@ def log_sum_exp(unit: float, row_max: jax.Array, row_sum: jax.Array) -> jax.Arra
 
 def unrounded_out(arrays: Arrays) -> jax.Array:
     out = arrays["out"].astype(arrays["row_sum"].dtype)
-    return out + arrays["out_low"].astype(out.dtype) if "out_low" in arrays else out
+    if "out_low" not in arrays:
+        return out
+    low = arrays["out_low"].astype(out.dtype)
+    return out + (low / float16_low_scale(out) if arrays["out_low"].dtype == "float16" else low)
 
 
 def row_delta(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
@@ -94,7 +110,7 @@ def row_delta(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
     # Fused with the transpose, the sum takes eight times as long.
     sums = jax.lax.optimization_barrier((arrays["d_out"].astype(out.dtype) * out).sum(-1))
     delta = sums.transpose(0, 2, 3, 1) - arrays.get("d_log_sum_exp", 0)
-    return jnp.where(_is_counted(arrays, positions), delta, 0)
+    return jnp.where(is_counted(arrays, positions), delta, 0)
 
 
 def split_gradients(arrays: Arrays, wanted: Collection[str]) -> tuple[list[str], list[str]]:
@@ -114,8 +130,8 @@ def row_gradients(
     """Of the sinks, and of a bias that is the same for all keys. delta.py explains `found_sums`."""
     d_sinks, d_keys = d_logit_sums(unit, arrays, positions)
     if found_sums is not None:
-        error = jnp.where(_is_counted(arrays, positions), found_sums - d_keys, 0)
-        missed = _sink_weights(unit, arrays) * error
+        error = jnp.where(is_counted(arrays, positions), found_sums - d_keys, 0)
+        missed = sink_weights(unit, arrays) * error
         d_sinks, d_keys = d_sinks - missed, d_keys + missed
     gradients = {"d_sinks": d_sinks.sum((0, 3))}
     if "d_bias" in wanted:
@@ -132,19 +148,20 @@ def d_logit_sums(
     A sink is a logit whose d_weight is 0, and all of a row's d_logits add up to its d_log_sum_exp.
     """
     d_sinks = jnp.zeros_like(arrays["row_sum"])
-    d_rows = jnp.where(_is_counted(arrays, positions), arrays.get("d_log_sum_exp", 0.0), d_sinks)
+    d_rows = jnp.where(is_counted(arrays, positions), arrays.get("d_log_sum_exp", 0.0), d_sinks)
     if "sinks" in arrays:
-        d_sinks = -_sink_weights(unit, arrays) * row_delta(arrays, positions)
+        d_sinks = -sink_weights(unit, arrays) * row_delta(arrays, positions)
     return d_sinks, d_rows - d_sinks
 
 
-def _sink_weights(unit: float, arrays: Arrays) -> jax.Array:
+def sink_weights(unit: float, arrays: Arrays) -> jax.Array:
     row_max = arrays["row_max"]
     below_max = arrays["sinks"].astype(row_max.dtype)[..., None] / unit - row_max
     return jnp.exp(jnp.minimum(below_max, 0) * unit) / nonzero(arrays["row_sum"])
 
 
-def _is_counted(arrays: Arrays, positions: jax.Array | None) -> jax.Array:
+def is_counted(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
+    """Which rows are no padding, and have weight."""
     if positions is None:
         positions = _positions(arrays)[0][:, 0]
     return visibility.real_queries(arrays, positions)[:, None, None] & (arrays["row_sum"] != 0)

@@ -6,7 +6,7 @@ kernel and keeps no other shard's keys.
 
 import functools
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,9 @@ def backward(
     if is_measured := delta.is_measured(call := Call.of(backend, options, arrays), others):
         arrays = delta.as_multiplied(call, arrays)
     sums_of_block = functools.partial(launch_backward.d_logit_sums, backend)
-    of_block = functools.partial(launch_backward.from_scores, backend)
+    # Blocks lack the sinks, whose weight bounds the d_logits.
+    sinks: dict[str, Any] = {name: x for name, x in arrays.items() if name == "sinks"}
+    of_block = functools.partial(launch_backward.from_scores, backend, **sinks)
     return _backward(sums_of_block, of_block, options, wanted, arrays, is_measured)
 
 

@@ -1,4 +1,4 @@
-"""Finds, for each block of rows, the columns that its documents cover. Kernels skip the rest."""
+"""Finds where packed documents lie. Kernels skip the columns outside those of their rows."""
 
 import functools
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._kernel.arguments import cdiv
+from jax_fused._op.rule import Arrays
 from jax_fused._ops.attention.visibility import Band, union_range
 
 
@@ -40,6 +41,25 @@ def slowest_first(ranges: jax.Array, band: Band, rows: int, groups: int) -> jax.
         jnp.minimum(stop, ranges[..., 1].max(-1)),
     )
     return jnp.argsort(start - stop, axis=1).astype(jnp.int32)
+
+
+def document_maxima(arrays: Arrays, side: str, sizes: jax.Array) -> Arrays:
+    """For each "query" and each "key", the largest `sizes` [B, heads, tokens] in its document.
+
+    The `sizes` are of that `side`, and none is negative. Without ids, a sequence is one document.
+    """
+    lengths = {name: arrays[name].shape[1] for name in ("query", "key")}
+    if "query_ids" not in arrays:
+        return {name: sizes.max(-1, keepdims=True).repeat(n, -1) for name, n in lengths.items()}
+
+    def of_sequence(sizes: jax.Array, query_ids: jax.Array, key_ids: jax.Array) -> Arrays:
+        # A document goes by its first key. Padding, or a query without keys, is past the last.
+        first = {"query": _extents(query_ids, key_ids)[0], "key": _extents(key_ids, key_ids)[0]}
+        zeros = jnp.zeros_like(sizes, shape=(len(sizes), lengths["key"]))
+        maxima = zeros.at[:, first[side]].max(sizes, mode="drop")
+        return {name: maxima.take(x, 1, fill_value=0) for name, x in first.items()}
+
+    return jax.vmap(of_sequence)(sizes, *as_int32(arrays["query_ids"], arrays["key_ids"]))
 
 
 def as_int32(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -13,10 +13,19 @@ from accuracy import (
     attention_dropout_factors,
     attention_inputs,
     check_attention,
+    normal,
+    outputs_and_gradients,
     shuffled_table,
 )
+from contract import rounding, violation
 from covers import gpu_sized, large
-from hard_inputs import results_with, with_heavy_sinks, with_means, with_one_heavy_key
+from hard_inputs import (
+    results_with,
+    with_heavy_sinks,
+    with_means,
+    with_one_heavy_key,
+    with_small_values,
+)
 from jax_fused import dot_product_attention, paged_attention
 
 for_each_skew = pytest.mark.parametrize("skewed", [with_means, with_one_heavy_key])
@@ -103,19 +112,47 @@ def test_a_sink_that_the_first_block_outweighs(kernel, head_size):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("queries", "keys"), [(62, 62), (3, 600)], ids=["many", "decoding"])
 def test_sinks_that_take_nearly_all_the_weight(kernel, dtype, queries, keys):
-    """The loss scale keeps d_logits in float16's range, which it cannot do for the output."""
     arrays = with_heavy_sinks(attention_inputs(1, queries, keys, 2, 1, 64, dtype))
     attend = functools.partial(dot_product_attention, implementation=kernel)
-    assert_accurate(attend, oracles.attention, arrays, loss_scale=1024)
+    assert_accurate(attend, oracles.attention, arrays)
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="The kernels' d_logits underflow.")
-@pytest.mark.parametrize(("skewed", "loss_scale"), [(dict, 1e-5), (with_heavy_sinks, 1)])
-@pytest.mark.usefixtures("on_the_cpu")
-def test_gradients_at_the_bottom_of_float16s_range(skewed, loss_scale):
-    arrays = skewed(attention_inputs(1, 3, 600, 2, 1, 64, "float16"))
-    attend = functools.partial(dot_product_attention, implementation="interpret")
+@pytest.mark.each_pair
+@pytest.mark.parametrize(
+    ("skewed", "loss_scale"), [(dict, 1e-5), (with_means, 1e-4), (with_small_values, 1024)]
+)
+@pytest.mark.parametrize(
+    "sizes", [(3, 600, 2, 1, 64), (300, 40, 2, 2, 64), gpu_sized((200, 900, 4, 2, 128))], ids=str
+)
+def test_the_bottom_of_float16s_range(kernel, skewed, loss_scale, sizes):
+    arrays = skewed(attention_inputs(1, *sizes, "float16"))
+    attend = functools.partial(dot_product_attention, implementation=kernel)
     assert_accurate(attend, oracles.attention, arrays, loss_scale=loss_scale)
+
+
+@pytest.mark.parametrize("head_size", [64, gpu_sized(128)])
+def test_small_gradients_beside_large_ones_in_float16(kernel, head_size):
+    """Two documents take turns, and the large one changes with the sequence and the kv head."""
+    ids = np.int32([0, 1, -1, 0]).repeat([90, 150, 3, 57])
+    ids = np.stack([ids, ids[::-1]])
+    arrays = with_means(attention_inputs(2, 300, 300, 4, 2, head_size, "float16"))
+    is_large = (ids[:, :, None] + np.arange(4) // 2 + np.arange(2)[:, None, None]) % 2 == 1
+    d_out = normal(9, (2, 300, 4, head_size)) * np.where(is_large, 100, 1e-4)[..., None]
+
+    def gradients(function, arrays, d_out):
+        attend = functools.partial(function, segment_ids=ids)
+        return jax.jit(outputs_and_gradients, static_argnums=0)(attend, arrays, d_out)["gradients"]
+
+    attend = functools.partial(dot_product_attention, implementation=kernel)
+    given = arrays, np.float16(d_out)
+    actual, plain = gradients(attend, *given), gradients(oracles.attention, *given)
+    with jax.enable_x64(), jax.default_device("cpu"):
+        exact = jax.device_get(gradients(oracles.attention, *jax.tree.map(np.float64, given)))
+    for name, x in jax.device_get(actual).items():
+        among = is_large if name == "query" else is_large[:, :, ::2]
+        for part in (among, ~among):
+            plain_error = (np.float64(plain[name]) - exact[name])[part]
+            assert not violation(x[part], exact[name][part], plain_error, rounding(x.dtype)), name
 
 
 def test_heavy_sinks_alone_are_trained_over_pages(kernel):

@@ -17,7 +17,12 @@ from accuracy import (
     normal,
 )
 from catalog import with_gradients
-from hard_inputs import results_with, with_heavy_sinks, with_means, with_one_heavy_key
+from hard_inputs import (
+    results_with,
+    with_heavy_sinks,
+    with_means,
+    with_one_heavy_key,
+)
 from jax_fused import dot_product_attention, from_balanced_order, to_balanced_order
 from meshes import AUTO, make_mesh, placed
 from programs import lowered_for
@@ -148,6 +153,20 @@ def test_sinks_that_take_nearly_all_the_weight(path):
             oracles.attention,
             with_heavy_sinks(inputs(dtype="float16")),
             query_seq_lengths=np.int32([9, 24]),
+        )
+
+
+@pytest.mark.parametrize("path", ["interpret", "xla"])
+def test_outputs_at_the_bottom_of_float16s_range(path):
+    ring = split(functools.partial(dot_product_attention, implementation=path), "shard_map")
+    arrays = inputs(dtype="float16")
+    arrays["value"] *= 2**-15
+    with shards(2):
+        assert_accurate(
+            lambda **arguments: ring(**arguments, return_residual=True)[0],
+            oracles.attention,
+            arrays,
+            loss_scale=1024,
         )
 
 

@@ -27,10 +27,11 @@ def _fits(batch, queries, keys, heads, *sizes):
 
 def _skewed(draw, query_shape, key_shape, value_shape):
     """Real keys and values share large means, and large queries put most weight on one key."""
+    size = draw.smallness()
     return (
         draw.normal(query_shape, draw.pick(1, 1, 1, 3, 6)),
         draw.normal(key_shape, draw.pick(1, 1, 2), draw.pick(0, 0, 0.5, 10)),
-        draw.normal(value_shape, draw.pick(1, 1, 10), draw.pick(0, 0, 1, 5)),
+        draw.normal(value_shape, size * draw.pick(1, 1, 10), size * draw.pick(0, 0, 1, 5)),
     )
 
 
@@ -40,6 +41,8 @@ def _shared_options(draw, case, heads, head_size, keys):
         case.options["scale"] = draw.pick(0.5, 2.0, -1.0, 1e-3) * head_size**-0.5
     elif draw.chance(0.1):  # A power of two, since a traced scale rounds the query once more.
         case.arrays["scale"] = np.asarray(draw.pick(0.125, -0.0625), np.float32)
+        step = float(jnp.finfo(draw.dtype).smallest_subnormal)  # Of the scaled query's gradient.
+        case.floors["scale"] = step * np.linalg.norm(np.float64(case.arrays["query"]).ravel())
     if draw.chance(0.2):
         case.options["logits_soft_cap"] = draw.pick(2.0, 30.0, 100.0)
     if draw.chance(0.2):

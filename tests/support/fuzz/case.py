@@ -26,6 +26,7 @@ class Case:
     ill_conditioned: Callable = lambda name: False
     # For a gradient that is exactly 0: how much larger than usual the terms are that cancel in it.
     cancels: float = 1
+    floors: dict = dataclasses.field(default_factory=dict)  # Errors that results may have besides.
     may_stack: bool = True
 
     def mark(self, masks, where, *names):
@@ -63,6 +64,10 @@ class Draw:
     def normal(self, shape, scale=1.0, mean=0.0, dtype=None):
         values = self.generator.standard_normal(shape, np.float32) * scale + mean
         return np.asarray(values).astype(dtype or self.dtype)
+
+    def smallness(self):
+        """A factor that may take float16 to the bottom of its range."""
+        return self.pick(1, 1, 1e-3, 1e-5) if self.dtype == "float16" else 1
 
     def weight_dtype(self):
         return self.pick(self.dtype, np.dtype("float32"))

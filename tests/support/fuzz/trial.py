@@ -75,7 +75,8 @@ class Trial:
         case = self.case
         constants = case.constants | case.oracle_arrays
         types = jax.eval_shape(self._oracle, case.arrays, constants)
-        cotangents = {name: self.draw.normal(x.shape, dtype=x.dtype) for name, x in types.items()}
+        size = self.draw.smallness()
+        cotangents = {k: self.draw.normal(x.shape, size, dtype=x.dtype) for k, x in types.items()}
         given = _filled(case.arrays | cotangents, case.unweighted, lambda _: 0)
         poison = self.draw.pick(np.nan, np.nan, np.inf, -np.inf, None)
         dirty = _filled(given, case.padding, lambda x: poison or jnp.finfo(x.dtype).max)
@@ -183,6 +184,7 @@ class Trial:
                 floor = floors.get(name, 0)
                 if not exact[name].any():  # Only the floor is left, and it is for a typical entry.
                     floor *= case.cancels * np.sqrt(2 * np.log(x.size + 1))
+                floor += case.floors.get(name, 0)
                 found = contract.violation(
                     x,
                     exact[name],

@@ -9,15 +9,18 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load, store
-from jax_fused._device.compat import Record
+from jax_fused._device.compat import Record, shared_with_jax
 from jax_fused._device.numerics import dot, rounded
 from jax_fused._device.view import View
+from jax_fused._ops.attention.reference import float16_low_scale
 
 # From here on, neighbouring floats differ by 16 or more in the exponent.
 _HUGE = tl.constexpr(2.0**28)
 # The weights' sum for `out_low` is their product with this, so it is rounded as the values' sum is.
 # Tensor cores also truncate what they add, and would truncate less of a constant with fewer bits.
 CONSTANT = tl.constexpr(255 / 128)
+
+_float16_low_scale = shared_with_jax(float16_low_scale)
 
 
 class Softmax(NamedTuple):
@@ -150,7 +153,11 @@ def precise_normalizer(accs: tl.tuple, problem: Record) -> tl.tensor:
 @triton.jit
 def low_bits(precise: tl.tensor, out: tl.tensor, dtype: tl.constexpr, problem: Record) -> tl.tensor:
     """`out_low`: what `out` lacks of `precise`, once it is stored in `dtype`."""
-    return precise - rounded(out, dtype, problem.has_ptx)
+    stored = rounded(out, dtype, problem.has_ptx)
+    low = precise - stored
+    if dtype == tl.float16:
+        low *= _float16_low_scale(stored)
+    return low
 
 
 @triton.jit

@@ -61,6 +61,16 @@ def load_rows(rows: View, batch: tl.tensor, head: tl.tensor, q_idx: tl.tensor) -
 
 
 @triton.jit
+def load_ds_scales(log2_scales: View, at: tl.tuple) -> tl.tuple:
+    """The owned rows' factors for ds, and their reciprocals. ds_scaling.py says why."""
+    if log2_scales is None:
+        return 1.0, 1.0
+    else:
+        exponents = load(log2_scales, at)[:, None]
+        return tl.exp2(exponents), tl.exp2(-exponents)
+
+
+@triton.jit
 def tile_p_and_ds(
     owned: tl.tuple,
     visited: tl.tuple,
@@ -103,6 +113,7 @@ def attention_backward_query(
     rows: View,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
+    ds_log2_scales: View,
     right_sums: View,
     d_query: View,
     d_slopes: View,
@@ -126,6 +137,7 @@ def attention_backward_query(
     dq = tl.zeros([config.block_q, config.head_dim], tl.float32)
     d_slope = tl.zeros([config.block_q], tl.float32)
     ds_sum, mean_keys, key_head = d_slope, dq, head // problem.gqa_group
+    ds_scale, dq_scale = load_ds_scales(ds_log2_scales, (batch, key_head, q_idx))
     for needs_mask in tl.static_range(2 if problem.has_partial_blocks else 1):
         for n in range(block_count(blocks, needs_mask)):
             start = nth_block(blocks, n, needs_mask) * config.block_kv
@@ -139,7 +151,7 @@ def attention_backward_query(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
             )
             if d_query is not None:
-                dq = dot(ds * cap_grad, visited[0], dq, problem.tf32)
+                dq = dot(ds * cap_grad * ds_scale, visited[0], dq, problem.tf32)
             if d_logit_sums is not None:
                 ds_sum += tl.sum(ds, 1)
             if right_sums is not None:
@@ -151,7 +163,7 @@ def attention_backward_query(
         dq -= excess[:, None] * mean_keys
     if d_query is not None:
         features = tl.arange(0, config.head_dim)[None, :]
-        store(d_query, (batch, q_idx[:, None], head, features), dq * problem.scale)
+        store(d_query, (batch, q_idx[:, None], head, features), dq * dq_scale * problem.scale)
     if d_logit_sums is not None:
         store(d_logit_sums, (batch, head, q_idx), ds_sum)
     if d_slopes is not None:
@@ -168,6 +180,7 @@ def attention_backward_key_value(
     rows: View,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
+    ds_log2_scales: View,
     d_key: View,
     d_value: View,
     problem: Record,
@@ -184,6 +197,7 @@ def attention_backward_key_value(
 
     dk = tl.zeros([config.block_kv, config.head_dim], tl.float32)
     dv = tl.zeros([config.block_kv, config.head_dim_v], tl.float32)
+    ds_scale, dk_scale = load_ds_scales(ds_log2_scales, (batch, key_head, kv_idx))
     for needs_mask in tl.static_range(2 if problem.has_partial_blocks else 1):
         steps = block_count(blocks, needs_mask) * problem.gqa_group
         for step in tl.range(steps, num_stages=config.masked_stages if needs_mask else None):
@@ -198,10 +212,11 @@ def attention_backward_key_value(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
             )
             dv = dot(apply_dropout(p, score_args, coords, problem), visited[1], dv, problem.tf32)
-            dk = dot(ds * cap_grad, visited[0], dk, problem.tf32)
+            dk = dot(ds * cap_grad * ds_scale, visited[0], dk, problem.tf32)
     in_keys = (batch, kv_idx[:, None], key_head)
     if d_key is not None:  # The compiler drops the work for a gradient that is not stored.
-        store(d_key, in_keys + (tl.arange(0, config.head_dim)[None, :],), dk * problem.scale)
+        dk = dk * dk_scale * problem.scale
+        store(d_key, in_keys + (tl.arange(0, config.head_dim)[None, :],), dk)
     if d_value is not None:
         dv *= problem.dropout_factor
         store(d_value, in_keys + (tl.arange(0, config.head_dim_v)[None, :],), dv)

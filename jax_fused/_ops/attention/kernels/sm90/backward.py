@@ -62,6 +62,7 @@ from jax_fused._device.sm90.wgmma import (
     WGMMA_M,
     accumulator_layout,
     as_operand,
+    scale_rows,
     start_mma,
     worker_registers,
     worker_warps,
@@ -97,6 +98,7 @@ class Arrays(NamedTuple):
     d_out: Any
     rows: Any
     has_maximum: Any  # [B, N]. If False, `rows` has 0 for every maximum.
+    ds_log2_scales: Any  # [B, K, S] in float16, where `rows` scales p and so every sum by these.
     sorted_blocks: Any  # [B, blocks of keys], slowest first. None is their own order.
     d_key: Any
     d_value: Any
@@ -421,6 +423,10 @@ def _consumer(
         for owner in gl.static_range(config.warpgroups):
             consumer_release(smem.pipeline_k, iteration * config.warpgroups + owner)
         consumer_release(smem.pipeline_v, iteration * config.warpgroups + wg)
+        if arrays.ds_log2_scales is not None:
+            at = (batch, gqa_split * split_heads // problem.gqa_group, kv_idx)
+            factors = gl.exp2(-load(arrays.ds_log2_scales, at, work))
+            accs = (scale_rows(accs[0], factors), scale_rows(accs[1], factors))
         accs = (accs[0] * problem.scale, accs[1] * problem.dropout_factor)
         _epilogue(arrays, (batch, gqa_split, first, 0), work, smem.exchange.staging.index(wg), accs)
         work = consumer_next_work(smem.scheduler, iteration)
