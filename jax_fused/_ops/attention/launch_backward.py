@@ -101,8 +101,7 @@ def _with(call: Call, arrays: Arrays) -> Call:
 def _rows(call: Call, row_delta: jax.Array, merges: bool) -> Arrays:
     """`rows` [B, N, 3, T], padded: each query's maximum, the log2 of its sum, and its delta.
 
-    With `merges`, the second takes in the first unless that is large, which saves reading it. It
-    also takes in float16's scale for ds, which then costs the kernel's loop nothing.
+    With `merges`, the second takes in the first unless that is large, which saves reading it.
     """
     row_max = jnp.where(call.arrays["row_sum"] == 0, 0, call.arrays["row_max"])
     log2_sum = jnp.log2(reference.nonzero(call.arrays["row_sum"]))
@@ -115,14 +114,18 @@ def _rows(call: Call, row_delta: jax.Array, merges: bool) -> Arrays:
         is_small = jnp.abs(exponent) < _LARGE_EXPONENT
         row_max = jnp.where(is_small, 0, row_max)
         log2_sum += jnp.where(is_small, exponent, 0)
-        if "query_log2_scales" in call.arrays:
-            log2_sum -= call.arrays["query_log2_scales"][:, :, None]
     rows = jax.lax.collapse(jnp.stack([row_max, log2_sum, row_delta], -2), 1, 3)
     block = min(next_power_of_2(rows.shape[-1], _TMA_FLOATS), _LONGEST_BLOCK)  # It spares masks.
     return {
         "rows": jnp.pad(rows, [(0, 0)] * 3 + [(0, -rows.shape[-1] % block)]),
         "has_maximum": jax.lax.collapse((row_max != 0).any(-1), 1, 3),
     }
+
+
+def _scaling_p(rows: jax.Array, log2_scales: jax.Array) -> jax.Array:
+    """A smaller row sum scales p, and so ds, at no cost to the kernel's loop."""
+    padding = [(0, 0), (0, 0), (1, 1), (0, rows.shape[-1] - log2_scales.shape[-1])]
+    return rows - jnp.pad(log2_scales[:, :, None], padding)
 
 
 def _inputs(call: Call, shared: dict) -> dict:
@@ -216,7 +219,10 @@ def _sm90(call: Call, sums_query: bool) -> Arrays:
     leading = call.arrays["query"].shape[:3]
     sums = jax.ShapeDtypeStruct((*leading, cdiv(head_size, 32) * 32), jnp.float32)
     inputs = _inputs(call, inputs) | {"has_maximum": call.arrays["has_maximum"]}
-    inputs["ds_log2_scales"] = call.arrays.get("key_log2_scales")
+    if (scales := call.arrays.get("query_log2_scales")) is not None:
+        scales = scales.repeat(problem.gqa_group, 1)
+        inputs["rows"] = _scaling_p(call.arrays["rows"], scales)
+        inputs["ds_log2_scales"] = call.arrays["key_log2_scales"]
     if (ranges := inputs.get("doc_ranges")) is not None and schedule.sorts_blocks(call, grid):
         band = visibility.band_of(call.options, call.arrays).mirrored()
         inputs["sorted_blocks"] = segments.slowest_first(
@@ -231,8 +237,5 @@ def _sm90(call: Call, sums_query: bool) -> Arrays:
     if sums_query:  # The kernel's `_in_thread_order` is its own inverse.
         dq = results["d_query"].reshape(*leading, -1, 4, 4, 2).swapaxes(-2, -3)
         dq = dq.reshape(sums.shape)[..., :head_size] * call.options.scale
-        if "query_log2_scales" in call.arrays:
-            scales = call.arrays["query_log2_scales"].mT.repeat(problem.gqa_group, -1)
-            dq *= jnp.exp2(-scales[..., None])
-        gradients["d_query"] = dq
+        gradients["d_query"] = dq if scales is None else dq * jnp.exp2(-scales.mT[..., None])
     return gradients

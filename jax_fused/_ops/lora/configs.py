@@ -1,6 +1,7 @@
 """The kernels that are LoRA's own, and their heuristics. The GEMM's are in _gemm/configs.py."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from jax_fused._gemm.configs import SplitKConfig, fitting_stages, k_per_split, rank_block
@@ -11,6 +12,7 @@ from jax_fused._runtime.settings import Backend
 
 _KERNELS = "jax_fused._ops.lora.kernels"
 _NORM_RANK = 64  # Smaller ranks are padded, since wgmma takes no fewer rows.
+_LONG_NORM_SPLIT = 2048  # In shorter ones, the epilogues of a third program on each SM cost more.
 
 
 def _dropout(backend: Backend, dtype: Any, rows: int, length: int, rank: int) -> SplitKConfig:
@@ -31,12 +33,14 @@ def _dropout(backend: Backend, dtype: Any, rows: int, length: int, rank: int) ->
 def _norm(backend: Backend, w: Any) -> SplitKConfig:
     (inputs, outputs), size, target = w.shape, w.dtype.itemsize, backend.target
     block_n, block_k = 64, 64 if size == 2 else 16
+    split_for = functools.partial(k_per_split, inputs, block_k, cdiv(outputs, block_n))
+    programs_per_sm = 3 if split_for(3 * target.sms) >= _LONG_NORM_SPLIT else 2
     return SplitKConfig(
         _NORM_RANK,
         block_n,
         block_k,
         block_r=_NORM_RANK,
-        k_per_split=k_per_split(inputs, block_k, cdiv(outputs, block_n), 2 * target.sms),
+        k_per_split=split_for(programs_per_sm * target.sms),
         num_stages=fitting_stages(target, size * block_k * (block_n + _NORM_RANK), most=4),
     )
 

@@ -130,6 +130,14 @@ def test_the_bottom_of_float16s_range(kernel, skewed, loss_scale, sizes):
     assert_accurate(attend, oracles.attention, arrays, loss_scale=loss_scale)
 
 
+def test_each_backward_kernel_scales_float16_for_itself(gpu_kernel):
+    """Hopper's takes dk and dv, and portable ones take dq, the slopes and the bias."""
+    arrays = attention_inputs(2, 150, 150, 2, 1, 64, "float16")
+    arrays |= {"alibi_slopes": np.float32([0.1, 0.02]), "bias": normal(4, 150)}
+    attend = functools.partial(dot_product_attention, implementation=gpu_kernel)
+    assert_accurate(attend, oracles.attention, arrays, loss_scale=1e-3)
+
+
 @pytest.mark.parametrize("head_size", [64, gpu_sized(128)])
 def test_small_gradients_beside_large_ones_in_float16(kernel, head_size):
     """Two documents take turns, and the large one changes with the sequence and the kv head."""
