@@ -105,7 +105,7 @@ def _wrong_results(example: Example, backend: Backend) -> list[str]:
             x.name: jnp.where(
                 jnp.abs(expected[x.name]).max() < _ZERO,
                 ~(jnp.abs(actual[x.name]).max() < limit),
-                differs(rule, x, actual, expected, limit),
+                differs(x, actual, expected, limit),
             )
             for x in compared
         }

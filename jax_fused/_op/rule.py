@@ -48,6 +48,7 @@ class Result:
     is_saved: bool = False  # The backward pass reads it.
     is_output: bool = True  # If not, it has no derivative, and is made only for a backward pass.
     is_unique: bool = True  # If not, a kernel and the reference may rightly differ in it.
+    stands_for: Callable[[Arrays], jax.Array] | None = None  # What comparisons read in its place.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -104,7 +104,7 @@ class Search:
         for _ in range(_RUNS):
             actual, rule = program(self._arrays), self._op.rule
             for result in rule.results:
-                if differs(rule, result, actual, expected, limit):
+                if differs(result, actual, expected, limit):
                     return result.name
         return None
 

@@ -42,6 +42,7 @@ def query_gradient_that_is_never_stored(
     rows: View,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
+    ds_log2_scales: View,
     d_query: View,
     problem: Record,
     config: Record,

@@ -19,6 +19,7 @@ from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import DOCUMENT_IDS, Arrays, Operand, Result, Rule, Span
 from jax_fused._op.time_shards import TimeShards
 from jax_fused._ops.attention.options import Options
+from jax_fused._ops.attention.reference import unrounded_out
 
 _ROWS, _SCORES, _BROADCAST = "bkgt", "bkgts", "pqrwx"
 _PER_SEQUENCE = {
@@ -56,7 +57,7 @@ _RESULTS = {
         Result("log_sum_exp", _ROWS, None),
         Result("row_max", _ROWS, None, is_saved=True, is_output=False, is_unique=False),
         Result("row_sum", _ROWS, None, is_saved=True, is_output=False, is_unique=False),
-        Result("out_low", "btkgv", None, is_saved=True, is_output=False),
+        Result("out_low", "btkgv", None, is_saved=True, is_output=False, stands_for=unrounded_out),
     )
 }
 SAVED = tuple(name for name, result in _RESULTS.items() if result.is_saved)
