@@ -1,10 +1,11 @@
-"""Fused attention, matmuls with adapters and Mamba's scans for JAX, as Triton kernels."""
+"""Fused attention, matmuls with adapters, experts and Mamba's scans for JAX, as Triton kernels."""
 
 from jax_fused import extend, flax, peft
 from jax_fused._gemm.quantized import QuantizedWeight, quantize
 from jax_fused._ops.attention.api import dot_product_attention
 from jax_fused._ops.attention.balanced_order import from_balanced_order, to_balanced_order
 from jax_fused._ops.attention.paged_api import append_to_pages, paged_attention
+from jax_fused._ops.grouped.api import grouped_matmul, moe_mlp
 from jax_fused._ops.lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
 from jax_fused._ops.multi_lora.api import multi_lora_matmul
 from jax_fused._ops.scan.conv.api import causal_conv1d, causal_conv1d_step
@@ -31,9 +32,11 @@ __all__ = [
     "extend",
     "flax",
     "from_balanced_order",
+    "grouped_matmul",
     "loha_matmul",
     "lokr_matmul",
     "lora_matmul",
+    "moe_mlp",
     "multi_lora_matmul",
     "paged_attention",
     "peft",

@@ -122,9 +122,10 @@ def _as_tensors(indices: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _locate(
+def locate(
     view: View, given: tl.tuple, work: tl.tensor, when: tl.tensor = True, covers: tl.constexpr = -1
 ) -> tl.tuple:
+    """The pointers and the mask of a `load`."""
     layout = view.layout
     indices = _as_tensors(given)
     tl.static_assert(len(indices) == len(layout.shape))
@@ -162,14 +163,14 @@ def load(
 
     If `when` keeps the indices of an axis in range, naming it as `covers` spares that axis's mask.
     """
-    pointer, in_range = _locate(view, indices, work, when, covers)
+    pointer, in_range = locate(view, indices, work, when, covers)
     return tl.load(pointer, mask=in_range & when, other=0.0)
 
 
 @triton.jit
 def address(view: View, indices: tl.tuple, work: tl.tensor) -> tl.tensor:
     """Of one entry, for an atomic."""
-    return _locate(view, indices, work)[0]
+    return locate(view, indices, work)[0]
 
 
 @triton.jit
@@ -184,7 +185,7 @@ def load_broadcast(view: View, indices: tl.tuple, work: tl.tensor = None) -> tl.
 @triton.jit
 def load_pairs(view: View, rows: tl.tensor, pairs: tl.tensor) -> tl.tensor:
     """From a matrix of bytes with an even width: columns 2 i and 2 i + 1 as one int16."""
-    start, in_range = _locate(view, (0, 0), None)[0], _locate(view, (rows, 0), None)[1]
+    start, in_range = locate(view, (0, 0), None)[0], locate(view, (rows, 0), None)[1]
     width: tl.constexpr = view.layout.shape[1] // 2
     if width % pairs.numel.value != 0:
         in_range &= pairs < width
@@ -200,7 +201,7 @@ def store(
 
     Use `when`, not a branch: Gluon 3.6 crashes on a store in a branch that it can prove dead.
     """
-    pointer, in_range = _locate(view, indices, work, when)
+    pointer, in_range = locate(view, indices, work, when)
     tl.store(pointer, value.to(view.data.dtype.element_ty), mask=in_range & when)
 
 

@@ -68,6 +68,12 @@ def tanh(x: tl.tensor, is_rough: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def halves(tile: tl.tensor) -> tl.tuple:
+    """Its left and right columns. In a product's layout, no entry leaves its thread."""
+    return tl.split(tile.reshape([tile.shape[0], 2, tile.shape[1] // 2]).permute((0, 2, 1)))
+
+
+@triton.jit
 def split_columns(columns: tl.tensor, width: tl.constexpr) -> tl.tuple:
     """Two terms whose sum is `columns`, the positions across a product's tile of that `width`.
 

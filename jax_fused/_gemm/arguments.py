@@ -18,20 +18,35 @@ _MOST_INT8_INPUTS = 2**17  # Their products fit an int32 sum.
 
 
 def base(w: Any, inputs: int | None = None) -> Arrays:
+    return weight("w", w, K=inputs, N=None)
+
+
+def weight(name: str, w: Any, /, **sizes: int | None) -> Arrays:
+    """`sizes` has its dimensions by name: any that stack it, then the inputs and the outputs."""
+
+    def legend(without: int | None = None) -> str:
+        return f"[{', '.join(x for i, x in enumerate(sizes, -len(sizes)) if i != without)}]"
+
     if not isinstance(w, QuantizedWeight):
         if getattr(w, "dtype", None) in list(QUANTIZED):
-            raise ValueError(f"w has dtype {w.dtype}. Pass it as QuantizedWeight(w, scales).")
-        array = checks.float_array("w", w)
-        checks.check_shape("w", array, "[K, N]", inputs, None)
-        return {"w": array}
+            raise ValueError(
+                f"{name} has dtype {w.dtype}. Pass it as QuantizedWeight({name}, scales)."
+            )
+        return {"w": shaped(name, w, legend(), *sizes.values())}
     if not isinstance(w.values, jax.Array | np.ndarray) or w.values.dtype.name not in QUANTIZED:
         found = getattr(w.values, "dtype", type(w.values).__name__)
-        raise ValueError(f"w.values is {found}. It must be an array of int8 or float8_e4m3fn.")
-    values = checks.array("w.values", w.values)
-    checks.check_shape("w.values", values, "[K, N]", inputs, None)
-    arrays = {"w": values, "scales": vector("w.scales", w.scales, "[N]", values.shape[1])}
+        raise ValueError(f"{name}.values is {found}. It must be an array of int8 or float8_e4m3fn.")
+    values = checks.array(f"{name}.values", w.values)
+    checks.check_shape(f"{name}.values", values, legend(), *sizes.values())
+    *stack, inputs, outputs = values.shape
+    arrays = {
+        "w": values,
+        "scales": shaped(f"{name}.scales", w.scales, legend(-2), *stack, outputs),
+    }
     if w.input_scales is not None:
-        arrays["input_scales"] = vector("w.input_scales", w.input_scales, "[K]", values.shape[0])
+        arrays["input_scales"] = shaped(
+            f"{name}.input_scales", w.input_scales, legend(-1), *stack, inputs
+        )
     return arrays
 
 
@@ -46,13 +61,13 @@ def matmul(x: Any, w: Any, bias: Any) -> Arrays:
     if "scales" not in arrays:
         checks.check_same_dtype("w", arrays["w"], "x", x)
     if bias is not None:
-        arrays["bias"] = vector("bias", bias, "[N]", arrays["w"].shape[1])
+        arrays["bias"] = shaped("bias", bias, "[N]", arrays["w"].shape[1])
     return arrays
 
 
-def vector(name: str, value: Any, legend: str, size: int) -> jax.Array:
+def shaped(name: str, value: Any, legend: str, *sizes: int | None) -> jax.Array:
     array = checks.float_array(name, value)
-    checks.check_shape(name, array, legend, size)
+    checks.check_shape(name, array, legend, *sizes)
     return array
 
 
@@ -74,12 +89,12 @@ def call(
     activation: Activation | None = None,
     dropout_rate: float = 0.0,
 ) -> tuple[Call, Arrays]:
-    """A traced scale is multiplied into the array called `scaled`."""
+    """A traced scale is multiplied into the arrays that `scaled` names, with spaces between."""
     scale = checks.scalar("scale", scale)
     if not isinstance(scale, float):
-        if scaled in arrays:
-            wide = wide_dtype(arrays[scaled].dtype)
-            arrays = arrays | {scaled: arrays[scaled].astype(wide) * scale.astype(wide)}
+        for own in arrays.keys() & scaled.split():
+            wide = wide_dtype(arrays[own].dtype)
+            arrays = arrays | {own: arrays[own].astype(wide) * scale.astype(wide)}
         scale = 1.0
     if checks.flag("int8_activations", int8_activations):
         _check_int8(arrays["w"])

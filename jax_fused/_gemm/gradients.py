@@ -1,7 +1,7 @@
 """The parts from which a matmul op builds its backward pass. rule.py has the shapes."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from jax_fused._op.rule import Arrays, Operand, Result
 _PRODUCTS = {"d_w": ("x", "d_total"), "d_a": ("x", "d_projection"), "d_b": ("hidden", "d_total")}
 
 
-def refuse_frozen(arrays: Arrays, wanted: Collection[str]) -> None:
-    if "scales" in arrays and (frozen := [name for name in BASE if f"d_{name}" in wanted]):
+def refuse_frozen(arrays: Arrays, wanted: Collection[str], base: Sequence[str] = BASE) -> None:
+    """`base` names a weight's values, its scales and its input scales."""
+    if base[1] in arrays and (frozen := [name for name in base if f"d_{name}" in wanted]):
         raise NotImplementedError(
             f"A QuantizedWeight is frozen, but the gradient of {frozen[0]} was asked for. Leave it "
             "out of what you differentiate, or pass it through jax.lax.stop_gradient."

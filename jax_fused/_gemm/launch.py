@@ -93,9 +93,9 @@ def _update_inputs(options: Options, arrays: Arrays) -> Arrays:
     """Only a backward pass masks the update itself."""
     inputs = _among(arrays, *NOISE) if options.transposed else {}
     if "b" in arrays:
-        inputs["b"] = _pad_rank(arrays["b"].astype(arrays["x"].dtype), int(options.transposed))
+        inputs["b"] = pad_rank(arrays["b"].astype(arrays["x"].dtype), int(options.transposed))
     if "hidden" in arrays:
-        inputs["hidden"] = _pad_rank(arrays["hidden"], 1)
+        inputs["hidden"] = pad_rank(arrays["hidden"], 1)
     return inputs
 
 
@@ -103,8 +103,8 @@ def _among(arrays: Arrays, *names: str) -> Arrays:
     return {name: arrays[name] for name in names if name in arrays}
 
 
-def _pad_rank(array: jax.Array, axis: int) -> jax.Array:
-    padding = [(0, 0), (0, 0)]
+def pad_rank(array: jax.Array, axis: int) -> jax.Array:
+    padding = [(0, 0)] * array.ndim
     padding[axis] = (0, -array.shape[axis] % TMA_MULTIPLE)
     return jnp.pad(array, padding)
 
@@ -145,7 +145,7 @@ def _sm90(
     projects = bool(size.rank) and "hidden" not in inputs
     projectors, flags = config.projector_ctas * projects, 0
     if projects:
-        inputs["a"] = _pad_rank(arrays["a"].astype(dtype), 0 if options.transposed else 1)
+        inputs["a"] = pad_rank(arrays["a"].astype(dtype), 0 if options.transposed else 1)
         rank = cdiv(size.rank, TMA_MULTIPLE) * TMA_MULTIPLE
         outputs["hidden"] = jax.ShapeDtypeStruct((size.rows, rank), dtype)
         flags = cdiv(size.rows, config.block_m) + 1 + projectors

@@ -28,6 +28,7 @@ class Problem:
     has_fp8: bool
     has_ptx: bool
     last_group: Divisor | None = None  # For `scheduler.tile_origin`: its tiles of rows.
+    transposes_x: bool = False  # The sum runs over its rows, as for a weight's gradient.
 
 
 @dataclasses.dataclass(frozen=True)

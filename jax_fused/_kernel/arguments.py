@@ -45,11 +45,16 @@ class DeviceFunction:
 
 @dataclasses.dataclass(frozen=True)
 class Box:
-    """Passes an array as a TMA descriptor, for tiles over `row_axis` and the last axis."""
+    """Passes an array as a TMA descriptor, for tiles over `row_axis` and the last axis.
+
+    A `windowed` one sees that axis as every window of `rows` rows, and the rows within it. A load
+    can then end at any row, since TMA fills in zeros past the window's end.
+    """
 
     rows: int
     columns: int
     row_axis: int = -2
+    windowed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +75,8 @@ class Buffer:
     def block(self) -> tuple[int, ...]:
         """The tile of its TMA descriptor, whose first axis is the vmap element."""
         assert self.box is not None
-        return (1,) * (len(self.layout.shape) - 1) + (self.box.rows, self.box.columns)
+        leading = len(self.layout.shape) - 1 + self.box.windowed
+        return (1,) * leading + (self.box.rows, self.box.columns)
 
     @property
     def copies(self) -> int:

@@ -110,5 +110,8 @@ def descriptor_axes(buffer: Buffer) -> tuple[tuple[int, ...], tuple[int, ...]]:
     assert buffer.box is not None
     axes = list(zip(map(int, buffer.layout.shape), map(int, buffer.layout.strides), strict=True))
     axes.insert(-1, axes.pop(buffer.box.row_axis))
+    if buffer.box.windowed:
+        (rows, stride), window = axes[-2], buffer.box.rows
+        axes[-2:-1] = (rows - window + 1, stride), (window, stride)
     sizes, strides = zip((buffer.copies, math.prod(buffer.layout.shape)), *axes, strict=True)
     return sizes, strides

@@ -26,6 +26,11 @@ def splits_automatically(mesh: AbstractMesh) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
+def splits_explicitly(rule: Rule, types: Types) -> bool:
+    """By Explicit axes alone."""
+    return bool(_explicit_axes(rule, types)) and not mesh_of(types).manual_axes
+
+
 def axis_names(array_type: Any) -> list[Names]:
     entries = list(array_type.sharding.spec.partitions)
     entries += [None] * (array_type.ndim - len(entries))

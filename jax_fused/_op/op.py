@@ -131,8 +131,12 @@ class Op:
         return function
 
     def plain(self, types: explicit.Types) -> Callable[[Arrays], Arrays]:
-        """The reference. XLA partitions it, unless it exchanges arrays between shards itself."""
-        if self.rule.time_shards.count == 1:
+        """The reference. XLA partitions it, unless it exchanges arrays between shards itself.
+
+        Nor where it would move resident weights, except inside a shard_map.
+        """
+        keeps_weights = self.rule.resident and explicit.splits_explicitly(self.rule, types)
+        if self.rule.time_shards.count == 1 and not keeps_weights:
             return explicit.over_whole(self.function(None), self.rule, types)
         return explicit.over_shards(functools.partial(self.on_a_shard, None), self.rule, types)
 

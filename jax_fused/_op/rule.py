@@ -59,6 +59,7 @@ class Rule:
     result_sizes: tuple[tuple[str, int], ...] = ()  # Factors that no operand has.
     time: str = ""  # Factors that `time_shards` split together. The op exchanges what they need.
     time_shards: TimeShards = WHOLE
+    resident: str = ""  # Split factors along which weights stay put, whatever that costs.
 
     @property
     def arrays(self) -> tuple[Operand | Result, ...]:
@@ -100,19 +101,24 @@ class Rule:
         return sizes
 
     def assign(self, specs: Mapping[str, Sequence[Names]]) -> Axes:
-        """Maps split factors to mesh axes. The first array to claim a factor or an axis wins."""
+        """Maps split factors to mesh axes. The first claim wins, and resident factors go first."""
         summed = "".join(result.summed for result in self.results)
         over_time = self.time_shards.explicit
         axes: Axes = dict.fromkeys(self.time, over_time) if over_time else {}
-        for array in (array for array in self.arrays if array.name in specs):
-            is_weight = isinstance(array, Operand) and array.is_weight
-            for factor, names in zip(array.factors, specs[array.name], strict=True):
-                # As a plain matmul does, gather a weight rather than sum activations for its sake.
-                if factor not in self.split or (is_weight and factor in summed):
-                    continue
-                unclaimed = set(names).difference(*axes.values())
-                if free := tuple(itertools.takewhile(unclaimed.__contains__, names)):
-                    axes.setdefault(factor, free)
+        claims = [
+            (factor, names, isinstance(array, Operand) and array.is_weight)
+            for array in self.arrays
+            if array.name in specs
+            for factor, names in zip(array.factors, specs[array.name], strict=True)
+        ]
+        for factor, names, is_weight in sorted(claims, key=lambda x: x[0] not in self.resident):
+            # As a plain matmul does, gather a weight rather than sum activations for its sake.
+            is_gathered = is_weight and factor in summed and factor not in self.resident
+            if factor not in self.split or is_gathered:
+                continue
+            unclaimed = set(names).difference(*axes.values())
+            if free := tuple(itertools.takewhile(unclaimed.__contains__, names)):
+                axes.setdefault(factor, free)
         return axes
 
     def summed_axes(self, axes: Axes) -> Names:

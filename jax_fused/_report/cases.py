@@ -67,7 +67,7 @@ def cases(implementation: str, is_all: bool) -> Iterator[Case]:
         (jax_fused.causal_conv1d_step, silu, first_step(conv, 3, width)),
     ]
     variants = [(None, *op) for op in ops] + _adapter_variants(lora, normal(264))
-    variants += _serving_variants(lora, normal)
+    variants += _serving_variants(lora, normal) + _expert_variants(lora["x"], normal)
     dtypes = list(LIMITS) if is_full else ["float32"]
     for dtype in dtypes if is_all else dtypes[:1]:
         for variant, op, options, arrays in (x for x in variants if is_all or x[0] is None):
@@ -105,4 +105,25 @@ def _serving_variants(lora: dict[str, np.ndarray], normal: Callable) -> list[_Va
         (None, jax_fused.paged_attention, paged, {"query": query} | pools),
         (None, jax_fused.multi_lora_matmul, mixed, lora | many),
         ("few tokens", jax_fused.multi_lora_matmul, {"adapter_ids": [2, 3, 0]}, lora | few),
+    ]
+
+
+def _expert_variants(x: np.ndarray, normal: Callable) -> list[_Variant]:
+    tokens, width = x.shape
+    weights = {"w": (width, 264), "a": (width, 16), "b": (16, 264), "bias": (264,)}
+    stacked = {name: normal(3, *shape, scale=0.1) for name, shape in weights.items()}
+    layer = {
+        "gate_up": normal(3, width, 2 * width, scale=0.1),
+        "down": normal(3, width, width, scale=0.1),
+    }
+
+    def routed(count: int) -> tuple[dict, dict]:
+        ids = np.arange(2 * count).reshape(count, 2) % 5 - 1
+        return {"expert_ids": ids}, layer | {"x": x[:count], "expert_weights": normal(count, 2)}
+
+    sizes = {"group_sizes": [tokens * 3 // 4, 0, tokens // 5]}
+    return [
+        (None, jax_fused.grouped_matmul, sizes, {"x": x} | stacked),
+        (None, jax_fused.moe_mlp, *routed(tokens)),
+        ("few tokens", jax_fused.moe_mlp, *routed(3)),
     ]

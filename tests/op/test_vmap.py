@@ -10,6 +10,7 @@ from catalog import (
     DORA,
     EVERY_OP,
     LORA,
+    MOE,
     SCAN,
     SSD,
     TOYS,
@@ -76,6 +77,7 @@ def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
     of_decays = {arrays[name].size for name in ("dt", "A")} if op is SSD else set()
     launched = arrays.keys() - ({"z"} if op is SSD else set())  # XLA applies its gate too.
     launched -= {"magnitude"} if op is DORA else set()  # And divides by its norms.
+    launched -= {"expert_weights"} if op is MOE else set()  # Sorting makes arrays of that size.
     shared = {arrays[name].size for name in launched if name not in axes} - of_decays
     assert grown.isdisjoint((size, 7 * size) for size in shared)
     both = lowered_for_cpu(with_gradients(function), stack)

@@ -65,6 +65,53 @@ def multi_lora_inputs(
     }
 
 
+def grouped_inputs(rows, inputs, outputs, groups, rank, dtype="float32", adapter_dtype=None):
+    """With a rank of None, there is neither an adapter nor a bias."""
+    own = adapter_dtype or dtype
+    arrays = {
+        "x": normal(1, (rows, inputs), dtype),
+        "w": normal(2, (groups, inputs, outputs), dtype, max(inputs, 1) ** -0.5),
+    }
+    if rank is None:
+        return arrays
+    stacked = multi_lora_inputs((), inputs, outputs, groups, rank, own)
+    return arrays | {
+        "a": stacked["a"],
+        "b": stacked["b"],
+        "bias": normal(5, (groups, outputs), own),
+    }
+
+
+def moe_inputs(leading, choices, width, hidden, experts, rank, dtype="float32", adapter_dtype=None):
+    """For a function that `with_flat_adapters` has wrapped."""
+    arrays = {
+        "x": normal(1, (*leading, width), dtype),
+        "expert_weights": normal(6, (*leading, choices), adapter_dtype or dtype),
+    }
+    for name, sizes in {"gate_up": (width, 2 * hidden), "down": (hidden, width)}.items():
+        own = grouped_inputs(0, *sizes, experts, rank, dtype, adapter_dtype)
+        arrays |= {f"{name}_{k}".removesuffix("_w"): x for k, x in own.items() if k != "x"}
+    return arrays
+
+
+def with_flat_adapters(layer):
+    """It takes `gate_up_a` and `gate_up_b` for the pair, and likewise for `down`."""
+
+    @functools.wraps(layer)
+    def function(**arguments):
+        for name in (x for x in ("gate_up", "down") if f"{x}_a" in arguments):
+            arguments[f"{name}_adapter"] = arguments.pop(f"{name}_a"), arguments.pop(f"{name}_b")
+        return layer(**arguments)
+
+    return function
+
+
+def uneven_sizes(rows, groups, seed=0):
+    """They add up to `rows`, and some are 0."""
+    generator = np.random.default_rng(seed)
+    return generator.multinomial(rows, generator.dirichlet([0.5] * groups)).astype(np.int32)
+
+
 def random_ids(shape, adapters):
     """Some are one past each end."""
     return np.random.default_rng(0).integers(-1, adapters + 1, shape, np.int32)

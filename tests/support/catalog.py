@@ -47,6 +47,7 @@ class Entry:
     forward_launches: int = 1
     backward_launches: int = 1  # Of the portable kernels.
     folded_launches: int = 0  # Forward, if it takes more for the many rows that a vmap can make.
+    merged_launches: int = 0  # Those that repeat another, and that XLA drops.
     fixed: str = ""  # Dimensions that cannot be symbolic.
     variant: str = ""  # Tells entries of one op apart.
 
@@ -283,6 +284,64 @@ MULTI_LORA = _adapter(
     backward_launches=5,
     folded_launches=4,
 )
+
+
+def _over_merged_rows(matmul):
+    """The shared tests want a batch in front."""
+
+    def function(x, **others):
+        return matmul(x=jax.lax.collapse(x, 0, 2), **others).reshape(*x.shape[:2], -1)
+
+    return function
+
+
+def _grouped_inputs(dtype):
+    arrays = accuracy.grouped_inputs(24, 16, 32, 4, 5, dtype)
+    sizes = np.array([7, 0, 11, 4], jax.numpy.dtype(dtype))
+    return arrays | {"x": arrays["x"].reshape(4, 6, 16), "group_sizes": sizes}
+
+
+def _moe_inputs(dtype):
+    ids = accuracy.random_ids((4, 2, 2), 4).astype(jax.numpy.dtype(dtype))
+    return accuracy.moe_inputs((4, 2), 2, 16, 8, 4, None, dtype) | {"expert_ids": ids}
+
+
+_SIZES, _IDS = {"group_sizes": (0, 12)}, {"expert_ids": (-1, 5)}
+GROUPED = Entry(
+    "grouped_matmul",
+    _with_integers(_over_merged_rows(jax_fused.grouped_matmul), **_SIZES),
+    _with_integers(_over_merged_rows(oracles.grouped), **_SIZES),
+    {"scale": 0.5},
+    _grouped_inputs,
+    {"x": "btk", "w": "ekn", "a": "ekr", "b": "ern", "bias": "en", "group_sizes": "e"},
+    "btn",
+    [
+        Layout("batch", BATCH, {}, sums(4), mesh=(4, 1)),
+        Layout("batch-columns", BATCH | {"n": "model"}, {}, sums(5)),
+        Layout("batch-rows", BATCH | {"k": "model"}, sums(1), sums(6)),
+        Layout("batch-experts", BATCH | {"e": "model"}, sums(1), sums(7), {"group_sizes": P()}),
+    ],
+    forward_launches=4,
+    backward_launches=8,
+    merged_launches=3,
+)
+MOE = Entry(
+    "moe_mlp",
+    _with_integers(jax_fused.moe_mlp, **_IDS),
+    _with_integers(oracles.moe, **_IDS),
+    {},
+    _moe_inputs,
+    {"x": "btd", "expert_weights": "btj", "gate_up": "edh", "down": "eid", "expert_ids": "btj"},
+    "btd",
+    [
+        Layout("batch", BATCH, {}, sums(2), mesh=(4, 1)),
+        Layout("tokens", BATCH | {"t": "model"}, {}, sums(2)),
+    ],
+    forward_launches=5,
+    backward_launches=8,
+    merged_launches=3,
+    fixed="hi",
+)
 SCAN = Entry(
     "selective_scan",
     jax_fused.selective_scan,
@@ -357,7 +416,8 @@ OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
 # They share LoRA's launches, so the tests of caches, processes and launchers leave them out.
 ADAPTERS = [LORA_GELU, LORA_INT8, DORA, LOHA, LOKR]
 SERVING = [DECODING, PAGED, MULTI_LORA]
-EVERY_OP = OPS + ADAPTERS + SERVING
+EXPERTS = [GROUPED, MOE]
+EVERY_OP = OPS + ADAPTERS + SERVING + EXPERTS
 
 
 def _toy(public, shapes, dimensions, outputs, layouts, **others):

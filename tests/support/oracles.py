@@ -167,12 +167,21 @@ def lokr(x, w, w1, w2, *, scale=1.0, bias=None):
 def dequantized(w, dtype):
     """From anything with the fields of a `QuantizedWeight`."""
     wide, values = jnp.promote_types(dtype, "float32"), _unfolded(w.values)
-    rows = 1 if w.input_scales is None else w.input_scales.astype(wide)[:, None]
-    return (rows * values.astype(wide) * w.scales.astype(wide)).astype(dtype)
+    rows = 1 if w.input_scales is None else w.input_scales.astype(wide)[..., None]
+    return (rows * values.astype(wide) * w.scales.astype(wide)[..., None, :]).astype(dtype)
 
 
 def dequantizing(matmul):
-    return lambda x, w, **others: matmul(x, dequantized(w, x.dtype), **others)
+    """It takes a `QuantizedWeight` for any argument."""
+
+    def function(x, *weights, **others):
+        def plain(w):
+            return dequantized(w, x.dtype) if hasattr(w, "input_scales") else w
+
+        named = {name: plain(value) for name, value in others.items()}
+        return matmul(x, *map(plain, weights), **named) if weights else matmul(x=x, **named)
+
+    return function
 
 
 def _per_row(ids, batch, length):
@@ -307,3 +316,68 @@ def toy_matmul(x, w, bias=0):
 def toy_cumsum(x, rate, first):
     y = first[:, None] + jnp.cumsum(2 * x.sum(-1), 1) * rate
     return y, y[:, -1]
+
+
+def _of_one_expert(x, e, w, a, b, bias, scale):
+    """Rounded once, since gpt-oss's activation has a gradient that jumps."""
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    y = x.astype(wide) @ w[e].astype(wide)
+    if a is not None:
+        hidden = (scale * (x.astype(wide) @ a[e].astype(x.dtype).astype(wide))).astype(x.dtype)
+        y += hidden.astype(wide) @ b[e].astype(x.dtype).astype(wide)
+    return (y if bias is None else y + bias[e].astype(wide)).astype(x.dtype)
+
+
+def _summed_over_experts(count, of_expert, zeros):
+    """Every row meets every expert."""
+    add = jax.checkpoint(lambda total, e: (total + of_expert(e).astype(total.dtype), None))
+    return jax.lax.scan(add, zeros, jnp.arange(count))[0] if count else zeros
+
+
+def grouped(x, w, group_sizes, a=None, b=None, *, scale=1.0, bias=None):
+    sizes = jnp.clip(jnp.asarray(group_sizes), 0, x.shape[0])
+    group = (jnp.arange(x.shape[0])[:, None] >= jnp.cumsum(sizes)).sum(1, keepdims=True)
+    weights = [None if own is None else jnp.asarray(own) for own in (w, a, b, bias)]
+
+    def of_group(e):
+        return jnp.where(
+            group == e, _of_one_expert(jnp.where(group == e, x, 0), e, *weights, scale), 0
+        )
+
+    zeros = jnp.zeros_like(x, shape=(x.shape[0], w.shape[2]))
+    return _summed_over_experts(w.shape[0], of_group, zeros)
+
+
+def moe(
+    x,
+    expert_ids,
+    expert_weights,
+    gate_up,
+    down,
+    *,
+    activation="silu",
+    gate_up_adapter=(None, None),
+    down_adapter=(None, None),
+    scale=1.0,
+    gate_up_bias=None,
+    down_bias=None,
+):
+    first, second = jax.tree.map(
+        jnp.asarray, [(gate_up, *gate_up_adapter, gate_up_bias), (down, *down_adapter, down_bias)]
+    )
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+
+    def of_expert(e):
+        is_chosen = (expert_ids == e).any(-1, keepdims=True)
+        gate, up = jnp.split(_of_one_expert(jnp.where(is_chosen, x, 0), e, *first, scale), 2, -1)
+        if activation == "gpt_oss":
+            gate = jnp.where(gate <= 7, gate, 7)
+            up = jnp.where(up <= 7, jnp.where(up >= -7, up, -7), 7)
+            hidden = (up + 1) * gate * jax.nn.sigmoid(1.702 * gate)
+        else:
+            hidden = getattr(jax.nn, activation)(gate) * up
+        weight = jnp.where(expert_ids == e, expert_weights.astype(wide), 0).sum(-1, keepdims=True)
+        return jnp.where(is_chosen, weight * _of_one_expert(hidden, e, *second, scale), 0)
+
+    zeros = jnp.zeros_like(x, wide)
+    return _summed_over_experts(down.shape[0], of_expert, zeros).astype(x.dtype)

@@ -32,7 +32,7 @@ HARDWARE = {
 _FOR_THE_OLDEST_TRITON = {
     *("attention", "attention-ragged", "lora", "scan-slices", "ssd-slices", "conv", "conv-step"),
     *("ssd-step", "dora-ragged", "dropout-ragged", "decoding-int8"),
-    *("paged", "multi-ragged", "few-ragged"),
+    *("paged", "multi-ragged", "few-ragged", "grouped-rank-16", "layer"),
 }
 
 

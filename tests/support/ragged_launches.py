@@ -4,6 +4,7 @@ import functools
 import sys
 
 import jax
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -97,6 +98,25 @@ def adapter_cases():
     ]
 
 
+def expert_cases():
+    def grouped(rows):
+        sizes = np.int32([5, 0, rows // 2, rows // 3])
+        function = functools.partial(jax_fused.grouped_matmul, group_sizes=sizes)
+        return function, accuracy.grouped_inputs(rows, 72, 192, 4, 5, "bfloat16")
+
+    def layer(tokens):
+        function = accuracy.with_flat_adapters(jax_fused.moe_mlp)
+        function = functools.partial(function, expert_ids=accuracy.random_ids((tokens, 3), 4))
+        return function, accuracy.moe_inputs((tokens,), 3, 72, 136, 4, 5, "bfloat16")
+
+    return [
+        (*grouped(331), False),
+        (*grouped(19), False),
+        (*layer(131), False),
+        (*layer(131), True),
+    ]
+
+
 def scan_cases():
     documents = {"segment_ids": accuracy.document_ids(1000, -3, 298)}
     recurrences = [  # Long enough to be cut into time slices.
@@ -116,6 +136,7 @@ FAMILIES = {
     "attention": attention_cases,
     "serving": serving_cases,
     "adapters": adapter_cases,
+    "experts": expert_cases,
     "scans": scan_cases,
 }
 

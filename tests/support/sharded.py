@@ -42,7 +42,7 @@ def check_layout(op, layout, axis_types, is_set):
     ):
         assert out.sharding.is_equivalent_to(on(mesh, spec), out.ndim)
     assert interpreted_launches(both) == launches_for_one_shard(op, layout, layout.mesh)
-    assert len(interpreted_launches(both)) == op.launches(on_hopper=False)
+    assert len(interpreted_launches(both)) == op.launches(on_hopper=False) - op.merged_launches
     if not layout.stored or axis_types == (EXPLICIT,):
         assert collectives(forward) == layout.forward
         again = moved_shapes(forward).get("all-gather", [])

@@ -7,14 +7,19 @@ TMA coordinates list an array's other axes in order, then the row, then the colu
 end give 0 and writes past the end are dropped.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+)
 
-from jax_fused._device.addressing import check_index, vmap_element
-from jax_fused._device.compat import tma_add, tma_load, tma_store
+from jax_fused._device.addressing import check_index, locate, vmap_element
+from jax_fused._device.compat import cp_async, reinterpret, tma_add, tma_load, tma_store
 from jax_fused._device.view import View
 
 
@@ -29,6 +34,11 @@ class Pipeline(NamedTuple):
 @gluon.constexpr_function
 def _with_stages(stages: int, block: Any) -> list[int]:
     return [stages, *block]
+
+
+@gluon.constexpr_function
+def _as_boxes(shape: Any, block: Any) -> list[int]:
+    return [math.prod(shape) // math.prod(block), *block]
 
 
 @gluon.constexpr_function
@@ -68,7 +78,7 @@ def _check_coordinates(view: View, at: gl.tuple) -> None:
         for axis in gl.static_range(len(at)):
             if axis < len(at) - 2:
                 check_index(at[axis], view.data.shape[axis + 1], name, axis, True)
-            else:
+            elif axis == len(at) - 1 or len(at) == len(view.layout.shape):  # Not within a window.
                 check_index(at[axis], None, name, axis, True)
 
 
@@ -80,17 +90,80 @@ def stage_and_phase(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def producer_load(
-    pipeline: Pipeline, state: gl.tensor, view: View, at: gl.tuple, work: gl.tensor
-) -> None:
-    """Waits until the stage is empty, and starts a TMA load into it."""
+def _producer_acquire(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
+    """Waits until the stage is empty, and returns its tile and its `full` barrier."""
     stage, phase = stage_and_phase(pipeline, state)
     mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
-    full = pipeline.full.index(stage)
-    mbarrier.expect(full, view.data.block_type.nbytes)
+    return pipeline.tiles.index(stage), pipeline.full.index(stage)
+
+
+@gluon.jit
+def _start_load(
+    view: View,
+    at: gl.tuple,
+    work: gl.tensor,
+    full: gl.base_value,
+    memory: gl.base_value,
+    nth: gl.constexpr,
+) -> None:
+    """Into the `nth` box that this shared `memory` has room for."""
     _check_coordinates(view, at)
-    at = (vmap_element(view.layout, work),) + at
-    tma_load(view.data, at, full, pipeline.tiles.index(stage))
+    block: gl.constexpr = view.data.block_type.shape
+    if len(memory.shape) != len(block):
+        shape: gl.constexpr = _as_boxes(memory.shape, block)
+        memory = reinterpret(memory, memory.dtype, shape, view.data.layout).index(nth)
+    tma_load(view.data, (vmap_element(view.layout, work),) + at, full, memory)
+
+
+@gluon.jit
+def producer_load(
+    pipeline: Pipeline,
+    state: gl.tensor,
+    view: View,
+    at: gl.tuple,
+    work: gl.tensor,
+    arrivals: gl.constexpr = 1,
+) -> None:
+    """Starts a TMA load into the stage, once that is empty. `full` waits for so many `arrivals`."""
+    tile, full = _producer_acquire(pipeline, state)
+    mbarrier.expect(full, view.data.block_type.nbytes)
+    _start_load(view, at, work, full, tile, 0)
+    if arrivals > 1:
+        mbarrier.arrive(full, count=arrivals - 1)
+
+
+@gluon.jit
+def producer_load_halves(
+    pipeline: Pipeline, state: gl.tensor, view: View, corners: gl.tuple, work: gl.tensor
+) -> None:
+    """Two boxes make up the tile: side by side, or one above the other if it is 128 bytes wide."""
+    tile, full = _producer_acquire(pipeline, state)
+    mbarrier.expect(full, 2 * view.data.block_type.nbytes)
+    for half in gl.static_range(2):
+        _start_load(view, corners[half], work, full, tile, half)
+
+
+@gluon.jit
+def window_of(rows: gl.tuple, height: gl.constexpr) -> gl.tuple:
+    """Coordinates at which a windowed matrix gives the rows from a start to a stop, and zeros.
+
+    The zeros come last, except near the top, where no window ends at the stop. The matrix needs
+    two windows' height.
+    """
+    first, stop = rows
+    window = gl.where(stop >= height, stop - height, first)
+    return window, gl.where(stop >= height, first - window, stop - first - height)
+
+
+@gluon.jit
+def producer_gather(
+    pipeline: Pipeline, state: gl.tensor, view: View, at: gl.tuple, work: gl.tensor, when: gl.tensor
+) -> None:
+    """Loads any rows of a matrix by cp.async, or zeros. Every thread arrives on `full`."""
+    tile, full = _producer_acquire(pipeline, state)
+    pointers, in_range = locate(view, at, work, when, 0)
+    cp_async(tile, pointers, in_range & when)
+    async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit

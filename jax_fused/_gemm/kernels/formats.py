@@ -55,8 +55,22 @@ def unpair(
 
 
 @triton.jit
+def of_group(group: tl.tensor, at: tl.tuple) -> tl.tuple:
+    """Indices into a weight, or into its scales, which may be one of a stack."""
+    if group is None:
+        return at
+    else:
+        return (group,) + at
+
+
+@triton.jit
 def decode(
-    tile: tl.tensor, product: tl.tuple, at: tl.tuple, w_format: tl.constexpr, problem: Record
+    tile: tl.tensor,
+    product: tl.tuple,
+    at: tl.tuple,
+    w_format: tl.constexpr,
+    problem: Record,
+    group: tl.tensor = None,
 ) -> tl.tensor:
     """w's entries `at` these indices, in x's dtype. `output_scales` has the rest."""
     dtype: tl.constexpr = product.x.data.dtype.element_ty
@@ -65,8 +79,10 @@ def decode(
     else:
         tile = tile.to(dtype)  # It is exact, and Triton's way to bfloat16 is its only fast one.
     if product.input_scales is not None:
-        tile = tile.to(tl.float32) * load(product.input_scales, (at[0],)).to(tl.float32)
+        of_inputs = load(product.input_scales, of_group(group, (at[0],)))
+        tile = tile.to(tl.float32) * of_inputs.to(tl.float32)
     if product.scales is not None:
         if problem.transposed:
-            tile = tile.to(tl.float32) * load(product.scales, (at[1],)).to(tl.float32)
+            of_outputs = load(product.scales, of_group(group, (at[1],)))
+            tile = tile.to(tl.float32) * of_outputs.to(tl.float32)
     return tile.to(dtype)

@@ -8,7 +8,7 @@ import triton.language as tl
 from jax_fused._device.addressing import load, load_pairs
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
-from jax_fused._gemm.kernels.formats import decode, unpair
+from jax_fused._gemm.kernels.formats import decode, of_group, unpair
 
 
 class Product(NamedTuple):
@@ -53,11 +53,13 @@ def add_product(
     block_k: tl.constexpr,
     w_format: tl.constexpr,
     problem: Record,
+    group: tl.tensor = None,
 ) -> tl.tensor:
     for start in range(first, end, block_k):
         k_idx = tl.multiple_of(start, block_k) + tl.arange(0, block_k)
         at = weight_indices(k_idx, columns, problem)
-        weights = decode(load(product.w, at), product, at, w_format, problem)
+        stored = load(product.w, of_group(group, at))
+        weights = decode(stored, product, at, w_format, problem, group)
         left = load(product.x, (rows[:, None], k_idx[None, :]))
         acc = _add_step(acc, left, weights, problem)
     return acc
@@ -88,7 +90,7 @@ def paired_product(
 
 @triton.jit
 def output_scales(
-    product: Product, rows: tl.tensor, columns: tl.tensor, problem: Record
+    product: Product, rows: tl.tensor, columns: tl.tensor, problem: Record, group: tl.tensor = None
 ) -> tl.tensor:
     """What the sums still have to be multiplied by."""
     factors = 1.0
@@ -96,5 +98,22 @@ def output_scales(
         factors *= load(product.token_scales, (rows,))[:, None]
     if product.scales is not None:
         if not problem.transposed:
-            factors *= load(product.scales, (columns,)).to(tl.float32)[None, :]
+            factors *= load(product.scales, of_group(group, (columns,))).to(tl.float32)[None, :]
     return factors
+
+
+@triton.jit
+def add_whole(
+    acc: tl.tensor,
+    product: Product,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    block_k: tl.constexpr,
+    w_format: tl.constexpr,
+    problem: Record,
+    group: tl.tensor = None,
+) -> tl.tensor:
+    """Over all of K, and scaled. With a `group`, w is a stack of matrices."""
+    length: tl.constexpr = product.x.layout.shape[1]
+    acc = add_product(acc, product, rows, columns, 0, length, block_k, w_format, problem, group)
+    return acc.to(tl.float32) * output_scales(product, rows, columns, problem, group)

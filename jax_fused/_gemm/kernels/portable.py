@@ -7,24 +7,8 @@ from jax_fused._device.addressing import store
 from jax_fused._device.compat import Record
 from jax_fused._device.view import View
 from jax_fused._gemm.kernels.dropout import Noise, apply_dropout
-from jax_fused._gemm.kernels.mainloop import Product, add_product, output_scales, zeros
+from jax_fused._gemm.kernels.mainloop import Product, add_whole, zeros
 from jax_fused._gemm.kernels.scheduler import tile_origin
-
-
-@triton.jit
-def _add_whole(
-    acc: tl.tensor,
-    product: Product,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    block_k: tl.constexpr,
-    w_format: tl.constexpr,
-    problem: Record,
-) -> tl.tensor:
-    acc = add_product(
-        acc, product, rows, columns, 0, product.x.layout.shape[1], block_k, w_format, problem
-    )
-    return acc.to(tl.float32) * output_scales(product, rows, columns, problem)
 
 
 @triton.jit
@@ -48,11 +32,11 @@ def gemm(
     update = Product(hidden, b, None, None, None)
     acc = zeros(base, (config.block_m, config.block_n))
     if noise.token_noise is not None:
-        acc = _add_whole(acc, update, rows, columns, 16, "dense", problem)
+        acc = add_whole(acc, update, rows, columns, 16, "dense", problem)
         acc = apply_dropout(acc, noise, rows[:, None], columns[None, :], None, problem)
-    acc = _add_whole(acc, base, rows, columns, config.block_k, problem.w_format, problem)
+    acc = add_whole(acc, base, rows, columns, config.block_k, problem.w_format, problem)
     if hidden is not None and noise.token_noise is None:
-        acc = _add_whole(acc, update, rows, columns, 16, "dense", problem)
+        acc = add_whole(acc, update, rows, columns, 16, "dense", problem)
     if total is not None:
         store(total, (rows[:, None], columns[None, :]), acc)
     loaded = epilogue.load(epilogue_args, rows, columns, None)

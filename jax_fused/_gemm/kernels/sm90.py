@@ -23,11 +23,9 @@ Budget
     Registers per thread: 40 for the producer. The consumer has the rest.
 """
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_fused._device.addressing import is_one
 from jax_fused._device.compat import Record
@@ -35,20 +33,21 @@ from jax_fused._device.sm90.flags import set_flag, take_role, wait_flag
 from jax_fused._device.sm90.pipeline import (
     allocate_pipeline,
     allocate_tiles,
-    consumer_release,
-    consumer_wait,
     producer_load,
     store_tile,
 )
 from jax_fused._device.sm90.wgmma import accumulator_layout, materialize_as
-from jax_fused._device.view import Layout, View
+from jax_fused._device.view import View
 from jax_fused._gemm.kernels.dropout import Noise, apply_dropout
 from jax_fused._gemm.kernels.scheduler import tile_origin
-
-
-@gluon.constexpr_function
-def _k_steps(left: Layout, block_k: int) -> int:
-    return (left.shape[1] + block_k - 1) // block_k
+from jax_fused._gemm.kernels.sm90_mainloop import (
+    advance,
+    finish,
+    k_steps,
+    projectors,
+    start_step,
+    write_part,
+)
 
 
 @gluon.jit
@@ -72,61 +71,7 @@ def _load_product(
     return state
 
 
-@gluon.jit
-def _start_step(
-    acc: gl.base_value,
-    pipelines: gl.tuple,
-    state: gl.tensor,
-    problem: Record,
-    adds: gl.constexpr,
-) -> Any:
-    left, right = consumer_wait(pipelines[0], state), consumer_wait(pipelines[1], state)
-    if problem.transposed:
-        right = right.permute((1, 0))
-    return warpgroup_mma(left, right, acc, use_acc=adds, is_async=True)
-
-
-@gluon.jit
-def _advance(
-    running: gl.base_value,
-    pipelines: gl.tuple,
-    state: gl.tensor,
-    steps: gl.constexpr,
-    problem: Record,
-) -> gl.tuple:
-    """Starts more steps. Before and after, the step at `state` is the one that is running."""
-    for _ in range(steps):
-        running = _start_step(running, pipelines, state + 1, problem, True)
-        warpgroup_mma_wait(1, deps=[running])
-        consumer_release(pipelines[0], state)
-        consumer_release(pipelines[1], state)
-        state += 1
-    return running, state
-
-
-@gluon.jit
-def _finish(
-    running: gl.base_value,
-    pipelines: gl.tuple,
-    state: gl.tensor,
-    steps: gl.constexpr,
-    problem: Record,
-) -> gl.tuple:
-    """The accumulator after so many more steps, and the next product's pipeline state."""
-    running, state = _advance(running, pipelines, state, steps, problem)
-    acc = warpgroup_mma_wait(0, deps=[running])
-    consumer_release(pipelines[0], state)
-    consumer_release(pipelines[1], state)
-    return acc, state + 1
-
-
 _PROJECTION_STAGES = gl.constexpr(8)
-
-
-@gluon.jit
-def _projectors(config: Record) -> gl.tensor:
-    """How many CTAs project. A MIG slice may run far fewer than were planned."""
-    return gl.minimum(config.projector_ctas, gl.num_programs(0) // 2)
 
 
 @gluon.jit
@@ -156,7 +101,7 @@ def _projection_producer(
     config: Record,
 ) -> None:
     state = 0
-    for item in range(cta, grid.elements * _row_tiles(ready, config), _projectors(config)):
+    for item in range(cta, grid.elements * _row_tiles(ready, config), projectors(config)):
         work, tile = _projection_tile(grid, item, ready, config)
         state = _load_product(
             (x, a), pipelines, state, work, tile * config.block_m, 0, problem, config
@@ -177,11 +122,11 @@ def _projection_consumer(
     layout: gl.constexpr = accumulator_layout(config.num_warps, config.block_k)
     staging = allocate_tiles(hidden, 1).index(0)
     state = 0
-    for item in range(cta, grid.elements * _row_tiles(ready, config), _projectors(config)):
+    for item in range(cta, grid.elements * _row_tiles(ready, config), projectors(config)):
         work, tile = _projection_tile(grid, item, ready, config)
         acc = gl.zeros([config.block_m, config.block_k], gl.float32, layout)
-        running = _start_step(acc, pipelines, state, problem, False)
-        acc, state = _finish(running, pipelines, state, steps - 1, problem)
+        running = start_step(acc, pipelines, state, problem, False)
+        acc, state = finish(running, pipelines, state, steps - 1, problem)
         store_tile(hidden, (tile * config.block_m, 0), work, staging, acc * problem.scale)
         set_flag(ready, tile, work)
 
@@ -198,7 +143,7 @@ def _project(
     config: Record,
 ) -> None:
     """The rank is at most `block_k`."""
-    steps: gl.constexpr = _k_steps(x.layout, config.block_k)
+    steps: gl.constexpr = k_steps(x.layout, config.block_k)
     pipelines = (
         allocate_pipeline(x, _PROJECTION_STAGES, 1),
         allocate_pipeline(a, _PROJECTION_STAGES, 1),
@@ -220,7 +165,7 @@ def _project(
 def _tile_range(grid: Record, cta: gl.tensor, config: Record) -> gl.tuple:
     """The range of this CTA's tiles, counted over all vmap elements."""
     count = grid.elements * (grid.shape[0] - config.projector_ctas)
-    return cta - _projectors(config), count, gl.num_programs(0) - _projectors(config)
+    return cta - projectors(config), count, gl.num_programs(0) - projectors(config)
 
 
 @gluon.jit
@@ -257,22 +202,6 @@ def _producer(
 
 
 @gluon.jit
-def _write_part(
-    y: View,
-    at: gl.tuple,
-    staging: gl.shared_memory_descriptor,
-    tile: gl.tensor,
-    part: gl.constexpr,
-) -> None:
-    """`at` is a row, a column and a work item. Half a staging tile leaves room for more loads."""
-    width: gl.constexpr = staging.shape[2]
-    if width < tile.shape[1]:
-        tile = gl.split(tile.reshape([tile.shape[0], 2, width]).permute((0, 2, 1)))[part]
-    tma.store_wait(0)
-    store_tile(y, (at[0], at[1] + part * width), at[2], staging, tile)
-
-
-@gluon.jit
 def _consumer(
     grid: Record,
     cta: gl.tensor,
@@ -293,34 +222,34 @@ def _consumer(
     first, count, stride = _tile_range(grid, cta, config)
     # A tile is written while the next one's first steps run. The first write misses y.
     done = gl.zeros([config.block_m, config.block_n], staging.dtype, layout)
-    done_at = (gl.to_tensor(y.layout.shape[0]), gl.to_tensor(0), gl.to_tensor(0))
+    done_at, done_work = (gl.to_tensor(y.layout.shape[0]), gl.to_tensor(0)), gl.to_tensor(0)
     first_steps: gl.constexpr = masked_steps if masked_steps > 0 else steps
     between: gl.constexpr = min(config.epilogue_subtiles, first_steps) - 1
     for tile in range(first, count, stride):
         work = _work_item(grid, tile, config)
         row, column = tile_origin(grid, work, y.layout, problem, config)
         acc = gl.zeros([config.block_m, config.block_n], gl.float32, layout)
-        running = _start_step(acc, pipelines, state, problem, False)
-        _write_part(y, done_at, staging, done, 0)
+        running = start_step(acc, pipelines, state, problem, False)
+        write_part(y, done_at, done_work, staging, done, 0)
         if config.epilogue_subtiles == 2:
-            running, state = _advance(running, pipelines, state, between, problem)
-            _write_part(y, done_at, staging, done, 1)
-        acc, state = _finish(running, pipelines, state, first_steps - 1 - between, problem)
+            running, state = advance(running, pipelines, state, between, problem)
+            write_part(y, done_at, done_work, staging, done, 1)
+        acc, state = finish(running, pipelines, state, first_steps - 1 - between, problem)
         columns = column + gl.arange(0, config.block_n, gl.SliceLayout(0, layout))
         rows = row + gl.arange(0, config.block_m, gl.SliceLayout(1, layout))
         if masked_steps > 0:
             acc = apply_dropout(acc, noise, rows[:, None], columns[None, :], work, problem)
-            running = _start_step(acc, pipelines, state, problem, True)
-            acc, state = _finish(running, pipelines, state, steps - masked_steps - 1, problem)
-        done_at = (row, column, work)
+            running = start_step(acc, pipelines, state, problem, True)
+            acc, state = finish(running, pipelines, state, steps - masked_steps - 1, problem)
+        done_at, done_work = (row, column), work
         if total is not None:
             for part in gl.static_range(config.epilogue_subtiles):
-                _write_part(total, done_at, staging, acc.to(staging.dtype), part)
+                write_part(total, done_at, work, staging, acc.to(staging.dtype), part)
         loaded = epilogue.load(epilogue_args, rows, columns, work)
         acc = epilogue.apply(acc, epilogue_args, loaded, epilogue)
         done = materialize_as(acc, staging.dtype)
     for part in gl.static_range(config.epilogue_subtiles):
-        _write_part(y, done_at, staging, done, part)
+        write_part(y, done_at, done_work, staging, done, part)
     tma.store_wait(0)
 
 
@@ -341,9 +270,9 @@ def _multiply_tiles(
     problem: Record,
     config: Record,
 ) -> None:
-    update_steps: gl.constexpr = 0 if hidden is None else _k_steps(hidden.layout, config.block_k)
+    update_steps: gl.constexpr = 0 if hidden is None else k_steps(hidden.layout, config.block_k)
     masked_steps: gl.constexpr = 0 if noise.token_noise is None else update_steps
-    steps: gl.constexpr = _k_steps(x.layout, config.block_k) + update_steps
+    steps: gl.constexpr = k_steps(x.layout, config.block_k) + update_steps
     if hidden is None:
         products = ((x, w),)
     elif masked_steps > 0:
@@ -398,8 +327,8 @@ def gemm_sm90(
     cta = gl.program_id(0)
     if a is not None:
         if config.projector_ctas > 0:
-            cta = take_role(ready, _row_tiles(ready, config), _projectors(config))
-    if a is not None and cta < _projectors(config):
+            cta = take_role(ready, _row_tiles(ready, config), projectors(config))
+    if a is not None and cta < projectors(config):
         _project(grid, cta, x, a, hidden, ready, problem, config)
     else:
         _multiply_tiles(

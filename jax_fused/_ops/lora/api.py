@@ -107,9 +107,9 @@ def dora_matmul(
     """
     arrays = arguments.matmul(x, w, bias)
     arrays |= low_rank_pair(arrays["w"], a=a, b=b)
-    arrays["magnitude"] = arguments.vector("magnitude", magnitude, "[N]", arrays["w"].shape[1])
+    arrays["magnitude"] = arguments.shaped("magnitude", magnitude, "[N]", arrays["w"].shape[1])
     if norm is not None:
-        arrays["norm"] = arguments.vector("norm", norm, "[N]", arrays["w"].shape[1])
+        arrays["norm"] = arguments.shaped("norm", norm, "[N]", arrays["w"].shape[1])
     else:
         check_whole_columns(arrays)
     call, arrays = arguments.call(

@@ -47,14 +47,14 @@ def _base(draw, public, oracle, most_rows=(5000,)):
     return case, leading, inputs, outputs
 
 
-def _pair(draw, inputs, outputs, rank, dtype, stacked=()):
+def draw_pair(draw, inputs, outputs, rank, dtype, stacked=()):
     return (
         draw.normal((*stacked, inputs, rank), inputs**-0.5, dtype=dtype),
         draw.normal((*stacked, rank, outputs), rank**-0.5, dtype=dtype),
     )
 
 
-def _scale(draw, case):
+def draw_scale(draw, case):
     if draw.chance(0.15):
         case.arrays["scale"] = np.asarray(1.7, np.float32)
     elif draw.chance(0.7):
@@ -66,9 +66,11 @@ def lora(draw):
     if draw.chance(0.07):
         case.options |= {"a": None, "b": None}
     else:
-        pair = _pair(draw, inputs, outputs, draw.by_size((1, 3, 17), _RANKS), draw.weight_dtype())
+        pair = draw_pair(
+            draw, inputs, outputs, draw.by_size((1, 3, 17), _RANKS), draw.weight_dtype()
+        )
         case.arrays["a"], case.arrays["b"] = pair
-        _scale(draw, case)
+        draw_scale(draw, case)
     if "a" in case.arrays and inputs <= 4200 and draw.chance(0.3):
         rate, key = draw.pick(0.1, 0.5), jax.random.key(draw.integer(0, 999))
         case.own_options |= {"dropout_rate": rate, "dropout_key": key}
@@ -101,12 +103,12 @@ def _with_int8_activations(x, w, **others):
 def dora(draw):
     case, _, inputs, outputs = _base(draw, jax_fused.dora_matmul, oracles.dora)
     rank = draw.by_size((1, 3, 17), (1, 4, 8, 16, 17, 32, 64, 64, 65))
-    case.arrays["a"], case.arrays["b"] = _pair(draw, inputs, outputs, rank, draw.weight_dtype())
+    case.arrays["a"], case.arrays["b"] = draw_pair(draw, inputs, outputs, rank, draw.weight_dtype())
     case.arrays["magnitude"] = draw.normal(outputs, 0.3, 1, draw.weight_dtype())
     if "w" in case.arrays and draw.chance(0.5):  # A trained update is not orthogonal to its base.
         update = np.float32(case.arrays["a"]) @ np.float32(case.arrays["b"])
         case.arrays["w"] = (case.arrays["w"] + 2 * update).astype(draw.dtype)
-    _scale(draw, case)
+    draw_scale(draw, case)
     if draw.chance(0.2):
         case.public = _dora_with_its_norm
     return case
@@ -119,11 +121,11 @@ def _dora_with_its_norm(w, a, b, scale=1.0, **others):
 
 def loha(draw):
     case, _, inputs, outputs = _base(draw, jax_fused.loha_matmul, oracles.loha)
-    pair = functools.partial(_pair, draw, inputs, outputs, dtype=draw.weight_dtype())
+    pair = functools.partial(draw_pair, draw, inputs, outputs, dtype=draw.weight_dtype())
     case.arrays["a1"], case.arrays["b1"] = pair(draw.pick(1, 2, 4, 8, 17))
     a2, case.arrays["b2"] = pair(draw.pick(1, 3, 4, 8, 32))
     case.arrays["a2"] = draw.normal(a2.shape, dtype=a2.dtype)
-    _scale(draw, case)
+    draw_scale(draw, case)
     return case
 
 
@@ -133,7 +135,7 @@ def lokr(draw):
     dtype = draw.weight_dtype()
     for name, shape in (("w1", first), ("w2", np.floor_divide(sides, first))):
         case.arrays[name] = draw.normal(shape, shape[0] ** -0.5, dtype=dtype)
-    _scale(draw, case)
+    draw_scale(draw, case)
     return case
 
 
@@ -145,7 +147,7 @@ def multi_lora(draw):
         rank = draw.by_size((1, 4, 17), (1, 4, 8, 16, 16, 24, 64, 65, 128))
         if adapters * rank * max(inputs, outputs, math.prod(leading)) <= _MOST_ENTRIES:
             break
-    pair = _pair(draw, inputs, outputs, rank, draw.weight_dtype(), [adapters])
+    pair = draw_pair(draw, inputs, outputs, rank, draw.weight_dtype(), [adapters])
     case.arrays["a"], case.arrays["b"] = pair
     shape = leading[:1] if draw.chance(0.3) else leading
     ids = draw.generator.integers(-1, adapters + 1, shape)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import contract
-from fuzz import adapters, attention, scans
+from fuzz import adapters, attention, experts, scans
 from fuzz.case import Case, Draw
 from jax_fused._runtime.settings import override_settings
 from programs import WITH_XLAS_MATMULS
@@ -22,6 +22,8 @@ OPS = {
     "loha": (adapters.loha, 1),
     "lokr": (adapters.lokr, 1),
     "multi_lora": (adapters.multi_lora, 2),
+    "grouped": (experts.grouped, 3),
+    "moe": (experts.moe, 3),
     "selective": (scans.selective, 2),
     "ssd": (scans.ssd, 3),
     "conv": (scans.conv, 1),

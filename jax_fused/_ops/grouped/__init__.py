@@ -1,0 +1,1 @@
+"""The grouped matmul, and the layer of experts that is built from it."""

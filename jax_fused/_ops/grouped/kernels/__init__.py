@@ -1,0 +1,1 @@
+"""Device code of the grouped matmul and the layer of experts."""

@@ -1,0 +1,1 @@
+"""The kernels that every target runs."""
