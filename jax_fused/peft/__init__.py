@@ -1,6 +1,6 @@
 """Reads and writes the adapter folders of Hugging Face's PEFT. It needs `jax_fused[peft]`."""
 
 from jax_fused.peft._adapter import Adapter, load, save
-from jax_fused.peft._layers import DoRA, LoHa, LoKr, LoRA
+from jax_fused.peft._layers import DoRA, ExpertLoRA, LoHa, LoKr, LoRA
 
-__all__ = ["Adapter", "DoRA", "LoHa", "LoKr", "LoRA", "load", "save"]
+__all__ = ["Adapter", "DoRA", "ExpertLoRA", "LoHa", "LoKr", "LoRA", "load", "save"]

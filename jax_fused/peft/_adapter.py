@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fused.peft import _base_layout, _config, _folder, _kronecker, _tensors
-from jax_fused.peft._layers import DoRA, Layer, LoKr
+from jax_fused.peft import _base_layout, _config, _folder, _kronecker, _parameters, _tensors
+from jax_fused.peft._layers import DoRA, ExpertLoRA, Layer, LoKr, LoRA
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Adapter:
 
     Attributes:
       layers: by module name, such as "model.layers.0.self_attn.q_proj". Each has its own scale.
+        Those of `target_parameters` are by parameter, as "model.layers.0.mlp.experts.down_proj".
       config: all of adapter_config.json.
     """
 
@@ -34,6 +35,8 @@ class Adapter:
         self, weight: Any, name: str | None = None, *, fan_in_fan_out: bool | None = None
     ) -> Any:
         """A module's `weight` from the base's checkpoint, as the [K, N] that a layer takes.
+
+        That of experts is [E, K, N]. Its columns keep their order, which is also that of b.
 
         Args:
           name: the module's. In a model that has both Linear and Conv1D layers, it settles the
@@ -48,18 +51,22 @@ class Adapter:
         shapes = {k: _tensors.base_shape(layer) for k, layer in self.layers.items()}
         if name is not None and name not in shapes:
             raise ValueError(f"The adapter has no layer {name!r}. One is {next(iter(shapes))!r}.")
-        if name is not None and shapes[name] not in (stored, stored[::-1]):
-            raise ValueError(f"{name} is for [K, N] = {shapes[name]}, but the weight is {stored}.")
+        if name is not None and shapes[name] not in (stored, _base_layout.transposed(stored)):
+            legend = "[E, K, N]" if len(shapes[name]) == 3 else "[K, N]"
+            raise ValueError(
+                f"{name} is for {legend} = {shapes[name]}, but the weight is {stored}."
+            )
         if fan_in_fan_out is None:
             saved_flag = bool(self.config.get("fan_in_fan_out"))
             fan_in_fan_out = _base_layout.is_fan_in_fan_out(stored, name, shapes, saved_flag)
-        return weight if fan_in_fan_out else weight.T
+        return weight if fan_in_fan_out else weight.swapaxes(-2, -1)
 
 
 def load(folder: str | os.PathLike[str]) -> Adapter:
-    """Reads a LoRA, DoRA, LoHa or LoKr adapter of linear layers. Arrays keep their dtype.
+    """Reads a LoRA, DoRA, LoHa or LoKr adapter of linear layers, and a LoRA of experts too.
 
-    It warns of an option that is switched on but is from a newer PEFT than this code knows.
+    Arrays keep their dtype. It warns of an option that is switched on but is from a newer PEFT than
+    this code knows.
 
     Raises:
       ValueError: a file is damaged, the two do not match, or they use what is not supported.
@@ -90,28 +97,33 @@ def save(
 
     Args:
       folder: it is made if need be. Its other files are left alone, and these two keep their modes.
-      layers: by module name, and all of one kind.
+      layers: by name, and all of one kind, but `ExpertLoRA`s may join `LoRA`s. Those, and a `LoRA`
+        whose name ends in ".weight", become `target_parameters`.
       config: more for adapter_config.json, such as `base_model_name_or_path`, `task_type`,
         `use_rslora` and `fan_in_fan_out`, or all of a loaded config. The kind, targets, ranks and
         alphas are always those of `layers`.
     """
     try:
         kind = _one_kind(layers)
-        tensors = _tensors.to_tensors(layers)
+        tensors = _tensors.to_tensors(_parameters.by_wrapper(layers))
         stored = _tensors.to_layers(kind, tensors)
+        checked = {
+            name: layer if _parameters.is_parameter(name, layer) else stored[name]
+            for name, layer in sorted(layers.items())
+        }
         scales = {name: _checked_scale(name, layer) for name, layer in layers.items()}
-        written = _config_for(stored, scales, _as_json(config or {}))
+        written = _config_for(kind, checked, scales, _as_json(config or {}))
         _described(written, stored)
     except ValueError as error:
         raise ValueError(f"Cannot save the adapter to {folder}: {error}") from None
     _folder.write(pathlib.Path(folder), written, tensors)
 
 
-def _described(config: _config.Config, layers: Mapping[str, Layer]) -> dict[str, Layer]:
-    """The layers with the config's scales, if PEFT would build just these from it."""
+def _described(config: _config.Config, stored: Mapping[str, Layer]) -> dict[str, Layer]:
+    """The layers with the config's names and scales, if PEFT would build just these from it."""
     scaled = {}
-    for name, layer in layers.items():
-        if option := _config.leaving_out(config, name):
+    for name, layer in _parameters.by_parameter(config, stored).items():
+        if name in stored and (option := _config.leaving_out(config, name)):
             raise ValueError(f"{name} has tensors, but the config's {option} leaves it out.")
         rank, scale = _config.rank_and_scale(config, name)
         if (own := _tensors.rank_of(layer)) not in (rank, None):
@@ -128,14 +140,16 @@ def _described(config: _config.Config, layers: Mapping[str, Layer]) -> dict[str,
 
 def _one_kind(layers: Any) -> type:
     kinds = set(map(type, layers.values())) if isinstance(layers, Mapping) else set()
-    if len(kinds) != 1 or not kinds <= set(_config.PEFT_TYPES):
+    folded = {LoRA if kind is ExpertLoRA else kind for kind in kinds}
+    if len(folded) != 1 or not folded <= set(_config.PEFT_TYPES):
         found = " and ".join(sorted(kind.__name__ for kind in kinds)) or "none"
         raise ValueError(
-            f"layers must map names to one of LoRA, DoRA, LoHa or LoKr, but it has {found}."
+            "layers must map names to one of LoRA (with or without ExpertLoRA), DoRA, LoHa or "
+            f"LoKr, but it has {found}."
         )
     if strays := [name for name in layers if not isinstance(name, str) or not name]:
         raise ValueError(f"{strays[0]!r} is no module name, such as 'model.layers.0.mlp.up_proj'.")
-    return kinds.pop()
+    return folded.pop()
 
 
 def _checked_scale(name: str, layer: Layer) -> float:
@@ -155,9 +169,8 @@ def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _config_for(
-    layers: Mapping[str, Any], scales: Mapping[str, float], given: dict[str, Any]
+    kind: type, layers: Mapping[str, Any], scales: Mapping[str, float], given: dict[str, Any]
 ) -> dict[str, Any]:
-    kind = type(next(iter(layers.values())))
     config = {"peft_type": _config.PEFT_TYPES[kind]} | given
     _config.check(config)
     if config["peft_type"] != _config.PEFT_TYPES[kind]:
@@ -166,7 +179,9 @@ def _config_for(
         )
     for selection in ("exclude_modules", "layers_pattern", "layers_to_transform"):
         config.pop(selection, None)
-    config["target_modules"] = list(layers)
+    parameters = [name for name, layer in layers.items() if _parameters.is_parameter(name, layer)]
+    config["target_modules"] = [name for name in layers if name not in parameters]
+    config |= _parameters.options_for(parameters, config)
     if config["peft_type"] == "LORA":
         config["use_dora"] = kind is DoRA
     if kind is LoKr:

@@ -22,7 +22,6 @@ _UNSUPPORTED = [
     "megatron_config",
     "modules_to_save",
     "monteclora_config",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
@@ -64,6 +63,10 @@ def _is_pattern(x: Any) -> bool:
     return True
 
 
+def _is_name(x: Any) -> bool:
+    return isinstance(x, str)
+
+
 def _one_or_list(description: str, is_one: Callable, is_item: Callable | None = None) -> _Form:
     def is_valid(x: Any) -> bool:
         return x is None or is_one(x) or (isinstance(x, list) and all(map(is_item or is_one, x)))
@@ -82,9 +85,7 @@ def _by_pattern(form: _Form) -> _Form:
 _RANK: _Form = "an integer above 0", lambda x: type(x) is int and x > 0
 _ALPHA: _Form = "a finite number", lambda x: type(x) in (int, float) and math.isfinite(x)
 _FLAG: _Form = "true or false", lambda x: x is None or isinstance(x, bool)
-_MODULES = _one_or_list(
-    "a regular expression or a list of names", _is_pattern, lambda x: isinstance(x, str)
-)
+_MODULES = _one_or_list("a regular expression or a list of names", _is_pattern, _is_name)
 _FORMS: dict[str, _Form] = {
     "peft_type": ('"LORA", "LOHA" or "LOKR"', lambda x: x in PEFT_TYPES.values()),
     "r": _RANK,
@@ -94,6 +95,7 @@ _FORMS: dict[str, _Form] = {
     **dict.fromkeys(["use_dora", "use_rslora", "fan_in_fan_out", "decompose_both"], _FLAG),
     "decompose_factor": ("an integer", lambda x: type(x) is int),
     **dict.fromkeys(["target_modules", "exclude_modules"], _MODULES),
+    "target_parameters": _one_or_list("a list of names", lambda _: False, _is_name),
     "layers_to_transform": _one_or_list("one or more integers", lambda x: type(x) is int),
     "layers_pattern": _one_or_list("one or more regular expressions", _is_pattern),
     "bias": ('"none": trained biases of the base are not supported', lambda x: x == "none"),
@@ -149,11 +151,11 @@ def rank_and_scale(config: Config, name: str) -> tuple[int, float]:
 def leaving_out(config: Config, name: str) -> str | None:
     """The option that would have PEFT ignore this layer's tensors, if any."""
     targets, excluded = config.get("target_modules"), config.get("exclude_modules")
-    if excluded and _selects(excluded, name):
+    if excluded and selects(excluded, name):
         return "exclude_modules"
     if targets in (None, "all-linear"):
         return None
-    if not _selects(targets, name):
+    if not selects(targets, name):
         return "target_modules"
     indices = _as_list(config.get("layers_to_transform"))
     if not indices or isinstance(targets, str) or name in targets:
@@ -164,7 +166,7 @@ def leaving_out(config: Config, name: str) -> str | None:
     return None if index in indices else "layers_to_transform"
 
 
-def _selects(modules: Any, name: str) -> bool:
+def selects(modules: Any, name: str) -> bool:
     if isinstance(modules, str):
         return re.fullmatch(modules, name) is not None
     return any(f".{name}".endswith(f".{module}") for module in modules)

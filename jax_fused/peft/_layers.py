@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
@@ -76,9 +76,23 @@ class LoKr:
         return jax_fused.lokr_matmul(x, w, w1, w2, scale=self.scale, **options)
 
 
-Layer = LoRA | DoRA | LoHa | LoKr
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExpertLoRA:
+    """The arguments of `grouped_matmul`: a LoRA for each expert. A call passes its options on."""
 
-for _kind in (LoRA, DoRA, LoHa, LoKr):
+    a: jax.Array
+    b: jax.Array
+    scale: float = _static_scale()
+
+    def __call__(self, x: Any, w: Any, group_sizes: Any, **options: Any) -> jax.Array:
+        arrays = group_sizes, self.a, self.b
+        return jax_fused.grouped_matmul(x, w, *arrays, scale=self.scale, **options)
+
+
+Layer = LoRA | DoRA | LoHa | LoKr | ExpertLoRA
+
+for _kind in get_args(Layer):
     jax.export.register_pytree_node_serialization(
         _kind,
         serialized_name=f"jax_fused.peft.{_kind.__name__}",

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused.peft._layers import DoRA, Layer, LoHa, LoKr, LoRA
+from jax_fused.peft._layers import DoRA, ExpertLoRA, Layer, LoHa, LoKr, LoRA
 
 Tensors = dict[str, np.ndarray]
 
@@ -81,14 +81,14 @@ def rank_of(layer: Layer) -> int | None:
     return dict(_sizes(layer)).get("r")
 
 
-def base_shape(layer: Layer) -> tuple[int, int]:
-    """The (K, N) of the weight that it adapts."""
+def base_shape(layer: Layer) -> tuple[int, ...]:
+    """The (K, N) or (E, K, N) of the weight that it adapts."""
     if isinstance(layer, LoKr):
         ends = (f if isinstance(f, tuple) else (f, f) for f in (layer.w1, layer.w2))
         (k1, n1), (k2, n2) = ((a.shape[0], b.shape[1]) for a, b in ends)
         return k1 * k2, n1 * n2
     sizes = dict(_sizes(layer))
-    return sizes["K"], sizes["N"]
+    return tuple(sizes[name] for name in "EKN" if name in sizes)
 
 
 def _sizes(layer: Layer) -> list[tuple[str, int]]:
@@ -96,6 +96,8 @@ def _sizes(layer: Layer) -> list[tuple[str, int]]:
     if isinstance(layer, LoKr):
         pairs = [factor for factor in (layer.w1, layer.w2) if isinstance(factor, tuple)]
         return [("r", size) for a, b in pairs for size in (a.shape[1], b.shape[0])]
+    if isinstance(layer, ExpertLoRA):
+        return list(zip("EKrErN", layer.a.shape + layer.b.shape, strict=True))
     fields = (field.name for field in dataclasses.fields(layer) if field.name != "scale")
     return [
         size

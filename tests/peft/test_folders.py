@@ -1,4 +1,4 @@
-"""Adapter folders, written here by hand as PEFT writes them. test_peft_library.py runs PEFT."""
+"""Adapter folders, written here by hand as PEFT writes them. test_library.py runs PEFT."""
 
 import concurrent.futures
 import itertools

@@ -16,6 +16,7 @@ import tiny_llama
 import training
 from accuracy import assert_close, normal
 from jax_fused.peft._kronecker import first_size
+from real_peft import loaded_by_peft
 
 pytestmark = [pytest.mark.checkpoint, pytest.mark.usefixtures("in_full_precision")]
 
@@ -46,14 +47,6 @@ def base_model(options):
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
     config = transformers.LlamaConfig(**tiny_llama.CONFIG, attention_bias=True)
     return transformers.LlamaForCausalLM(config)
-
-
-def loaded_by_peft(base, folder):
-    import peft
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(missing adapter keys|Unexpected keyword|not match)")
-        return peft.PeftModel.from_pretrained(base, folder).eval()
 
 
 def adapted_modules(model):
