@@ -7,14 +7,26 @@ from jax_fused.flax._attention import attention_fn, make_attention_fn
 
 if TYPE_CHECKING:
     from jax_fused.flax._add_adapters import add_adapters
+    from jax_fused.flax._experts import Experts, MoE
     from jax_fused.flax._linear import AdaptedLinear
     from jax_fused.flax._mamba import Mamba, Mamba2
 
-__all__ = ["AdaptedLinear", "Mamba", "Mamba2", "add_adapters", "attention_fn", "make_attention_fn"]
+__all__ = [
+    "AdaptedLinear",
+    "Experts",
+    "Mamba",
+    "Mamba2",
+    "MoE",
+    "add_adapters",
+    "attention_fn",
+    "make_attention_fn",
+]
 
 _WITH_NNX = {
     "AdaptedLinear": "_linear",
     "add_adapters": "_add_adapters",
+    "Experts": "_experts",
+    "MoE": "_experts",
     "Mamba": "_mamba",
     "Mamba2": "_mamba",
 }

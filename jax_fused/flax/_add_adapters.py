@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_fused import peft
+from jax_fused.flax._checks import check_options
+from jax_fused.flax._experts import ExpertProjection
 from jax_fused.flax._linear import AdaptedLinear, Layer, Linear, feature_shapes
 
 _KINDS = ("lora", "dora", "loha")
@@ -23,15 +25,16 @@ def add_adapters(
     targets: Sequence[str] | None = None,
     kind: Literal["lora", "dora", "loha"] | None = None,
     scale: float | None = None,
-    layers: Mapping[str, Layer] | None = None,
+    layers: Mapping[str, Layer | peft.ExpertLoRA] | None = None,
     dropout_rate: float = 0.0,
     implementation: str | None = None,
     rngs: nnx.Rngs | None = None,
-) -> dict[str, AdaptedLinear]:
+) -> dict[str, AdaptedLinear | ExpertProjection]:
     """Replaces linear layers of a model, in place, with `AdaptedLinear`s. If it raises, none is.
 
     A layer's name is its path, such as "layers.0.attention.query". New adapters are float32, and
-    leave the model's outputs as they were. `nnx.LoRAParam` selects their parameters.
+    leave the model's outputs as they were. `nnx.LoRAParam` selects their parameters. The
+    `gate_up_proj` and `down_proj` of `Experts` count as linear layers, for LoRA without dropout.
 
     Args:
       model: its `nnx.Linear`s and `nnx.LinearGeneral`s may be shared, or stacked by `nnx.vmap`.
@@ -67,7 +70,7 @@ def add_adapters(
             continue
         try:
             adapter = new(base) if layers is None else layers[name]
-            added[name] = by_base[id(base)] = AdaptedLinear(base, adapter, **options, rngs=rngs)
+            added[name] = by_base[id(base)] = _adapted(base, adapter, rngs, **options)
             if any(isinstance(x, tuple) and own is base for _, x, _, own in places):
                 raise ValueError("It is held in a tuple. Use nnx.List.")
         except ValueError as error:
@@ -79,6 +82,17 @@ def add_adapters(
     return added
 
 
+def _adapted(
+    base: Any, adapter: Any, rngs: nnx.Rngs | None, **options: Any
+) -> AdaptedLinear | ExpertProjection:
+    if not isinstance(base, ExpertProjection):
+        return AdaptedLinear(base, adapter, **options, rngs=rngs)
+    check_options(**options)
+    if options["dropout_rate"]:
+        raise ValueError("Experts take no dropout_rate. Adapt them in a call of their own.")
+    return base.adapted(adapter, options["implementation"])
+
+
 def _linear_layers(node: Any, prefix: str, ancestors: tuple) -> Iterator[tuple[str, Any, Any, Any]]:
     """Each place that holds one: its name, its holder, its key there, and the layer."""
     if isinstance(node, nnx.Module | dict):
@@ -86,7 +100,7 @@ def _linear_layers(node: Any, prefix: str, ancestors: tuple) -> Iterator[tuple[s
     else:
         children = list(enumerate(node)) if isinstance(node, list | tuple) else []
     for key, child in children:
-        if isinstance(child, Linear):
+        if isinstance(child, Linear) or (isinstance(child, ExpertProjection) and child.a is None):
             yield f"{prefix}{key}", node, key, child
         elif not any(child is x for x in ancestors):
             yield from _linear_layers(child, f"{prefix}{key}.", (*ancestors, node))
@@ -115,17 +129,26 @@ def _checked(rank: Any, kind: Any, scale: Any, rngs: Any) -> tuple[int, str, flo
     return int(rank), kind or "lora", 1.0 if scale is None else float(scale), rngs
 
 
-def _new_adapter(rank: int, kind: str, scale: float, rngs: nnx.Rngs, base: Linear) -> Layer:
+def _new_adapter(
+    rank: int, kind: str, scale: float, rngs: nnx.Rngs, base: Linear | ExpertProjection
+) -> Layer | peft.ExpertLoRA:
     """As PEFT starts them: the last factor is 0, and the others are uniform."""
-    in_shape, out_shape = feature_shapes(base)
-    stack = base.kernel.shape[: -len(in_shape + out_shape)]
-    inputs, outputs = math.prod(in_shape), math.prod(out_shape)
+    if isinstance(base, ExpertProjection):
+        *stack, inputs, outputs = base.shape
+    else:
+        in_shape, out_shape = feature_shapes(base)
+        stack = list(base.kernel.shape[: -len(in_shape + out_shape)])
+        inputs, outputs = math.prod(in_shape), math.prod(out_shape)
 
     def uniform(rows: int, columns: int) -> jax.Array:
         shape, bound = (*stack, rows, columns), rows**-0.5
         return jax.random.uniform(rngs.params(), shape, jnp.float32, -bound, bound)
 
     a, b = uniform(inputs, rank), jnp.zeros((*stack, rank, outputs), jnp.float32)
+    if isinstance(base, ExpertProjection):
+        if kind != "lora":
+            raise ValueError(f"Experts take only LoRA, not kind={kind!r}.")
+        return peft.ExpertLoRA(a, b, scale)
     if kind == "lora":
         return peft.LoRA(a, b, scale)
     if kind == "loha":

@@ -39,7 +39,8 @@ class AdaptedLinear(nnx.Module):
     ) -> None:
         self.in_shape, self.out_shape = feature_shapes(base)
         if not isinstance(adapter, Layer):
-            raise ValueError(f"adapter is {type(adapter).__name__}. Pass one of jax_fused.peft.")
+            kind = type(adapter).__name__
+            raise ValueError(f"adapter is {kind}. Pass a linear layer's, from jax_fused.peft.")
         check_options(implementation=implementation, dropout_rate=dropout_rate)
         dropout_rate = float(dropout_rate)
         if dropout_rate and not (hasattr(rngs, "dropout") and isinstance(adapter, peft.LoRA)):

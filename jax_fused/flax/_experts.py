@@ -1,0 +1,178 @@
+"""A mixture of experts: its router, its experts, and their two projections."""
+
+import copy
+import functools
+import math
+import numbers
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jax_fused
+from jax_fused import peft
+
+_LECUN = nnx.initializers.lecun_normal(in_axis=1, out_axis=-1, batch_axis=0)
+
+
+class ExpertProjection(nnx.Module):
+    """One matmul of every expert: a `kernel`, a `bias` or None, and perhaps a LoRA's `a` and `b`.
+
+    `add_adapters` gives it the LoRA. Gate and up have an axis of their own, `[..., 2, I]`, so that
+    I can be sharded.
+    """
+
+    def __init__(self, kernel: jax.Array, use_bias: bool, alternates: bool = False) -> None:
+        self.out_shape, self.alternates = kernel.shape[2:], alternates
+        self.kernel = nnx.Param(kernel)
+        self.bias = nnx.data(nnx.Param(jnp.zeros_like(kernel[:, 0])) if use_bias else None)
+        self.a: Any = nnx.data(None)
+        self.b: Any = nnx.data(None)
+        self.scale = 1.0
+        self.implementation: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[..., E, K, N], as an adapter sees it."""
+        return *self.kernel.shape[: -len(self.out_shape)], math.prod(self.out_shape)
+
+    @property
+    def adapter(self) -> peft.ExpertLoRA | None:
+        """Its present values, as `peft.save` takes them."""
+        if self.a is None:
+            return None
+        a, b = self.a[...], self.b[...].mT if self.alternates else self.b[...]
+        return peft.ExpertLoRA(a, jax.lax.collapse(b, a.ndim - 1), self.scale)
+
+    def adapted(self, adapter: Any, implementation: str | None) -> "ExpertProjection":
+        """A copy that shares the kernel and the bias."""
+        if not isinstance(adapter, peft.ExpertLoRA):
+            raise ValueError(f"Experts take an ExpertLoRA, not a {type(adapter).__name__}.")
+        a, b = jnp.asarray(adapter.a), jnp.asarray(adapter.b)
+        (*stack, inputs, outputs), rank = self.shape, a.shape[-1]
+        if (a.shape, b.shape) != ((*stack, inputs, rank), (*stack, rank, outputs)):
+            raise ValueError(
+                f"a and b have shapes {a.shape} and {b.shape}, but [E, K, N] = {self.shape}."
+            )
+        shape = self.out_shape[::-1] if self.alternates else self.out_shape
+        b = b.reshape(*stack, rank, *shape)
+        new = copy.copy(self)
+        new.a, new.b = nnx.LoRAParam(a), nnx.LoRAParam(b.mT if self.alternates else b)
+        new.scale, new.implementation = adapter.scale, implementation
+        return new
+
+
+class Experts(nnx.Module):
+    """The weights of `moe_mlp`, for a router of your own. `MoE` has the arguments."""
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        experts: int,
+        *,
+        activation: Literal["silu", "gelu", "gpt_oss"] = "silu",
+        use_bias: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.Precision | str | None = None,
+        implementation: str | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _check_sizes(features=features, hidden_features=hidden_features, experts=experts)
+        self.activation, self.dtype = activation, dtype
+        self.precision, self.implementation = precision, implementation
+        gate_up = _LECUN(rngs.params(), (experts, features, 2 * hidden_features), param_dtype)
+        down = _LECUN(rngs.params(), (experts, hidden_features, features), param_dtype)
+        gate_up = gate_up.reshape(experts, features, 2, hidden_features)
+        self.gate_up_proj = ExpertProjection(gate_up, use_bias, activation == "gpt_oss")
+        self.down_proj = ExpertProjection(down, use_bias)
+        token = (jax.ShapeDtypeStruct(*x) for x in [((features,), "f"), ((1,), "i"), ((1,), "f")])
+        jax.eval_shape(functools.partial(Experts.__call__, self), *token)  # It names a bad option.
+
+    def __call__(self, x: jax.Array, expert_ids: jax.Array, expert_weights: jax.Array) -> jax.Array:
+        """Takes [..., features] to the same shape. The other two are [..., k]."""
+        layers = {"gate_up": self.gate_up_proj, "down": self.down_proj}
+        dtype = self.dtype or jnp.result_type(x, *(layer.kernel.dtype for layer in layers.values()))
+        scales = {layer.scale for layer in layers.values() if layer.a is not None}
+        arguments: dict[str, Any] = {"scale": scales.pop()} if len(scales) == 1 else {}
+        for name, layer in layers.items():
+            arguments[name] = layer.kernel[...].astype(dtype)
+            arguments[f"{name}_bias"] = None if layer.bias is None else layer.bias[...]
+            if layer.a is not None:
+                a = layer.a[...] if "scale" in arguments else layer.scale * layer.a[...]
+                arguments[f"{name}_adapter"] = a, layer.b[...]
+        asked = [layer.implementation for layer in layers.values() if layer.implementation]
+        if len(set(asked)) > 1:
+            raise ValueError(f"The two adapters run as one op, but ask for {asked}.")
+        arguments["implementation"] = asked[0] if asked else self.implementation
+        arguments |= {"activation": self.activation, "precision": self.precision}
+        return jax_fused.moe_mlp(x.astype(dtype), expert_ids, expert_weights, **arguments)
+
+
+class MoE(nnx.Module):
+    """The block of Qwen3-MoE, Mixtral and gpt-oss: a softmax `router`, and its top `experts`.
+
+    Args:
+      features: of the input and the output.
+      hidden_features: of each expert.
+      experts: how many there are.
+      experts_per_token: how many of them each token takes.
+      normalize: scale each token's weights to a sum of 1, as `norm_topk_prob` does.
+      activation: as for `moe_mlp`. With "gpt_oss", the columns of an adapter's b alternate between
+        gate and up, as they do in that model's PEFT folders.
+      use_bias: for the router and both projections.
+      dtype: of the matmuls. None promotes the input's and the parameters'.
+      param_dtype: of the parameters.
+      precision, implementation: as for `moe_mlp`.
+      rngs: for the parameters.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        experts: int,
+        experts_per_token: int,
+        *,
+        normalize: bool = True,
+        activation: Literal["silu", "gelu", "gpt_oss"] = "silu",
+        use_bias: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.Precision | str | None = None,
+        implementation: str | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _check_sizes(experts=experts, experts_per_token=experts_per_token)
+        if experts_per_token > experts:
+            raise ValueError(f"experts_per_token={experts_per_token} is above experts={experts}.")
+        self.experts_per_token, self.normalize = experts_per_token, normalize
+        shared: dict[str, Any] = {"use_bias": use_bias, "precision": precision, "rngs": rngs}
+        shared |= {"dtype": dtype, "param_dtype": param_dtype}
+        sizes = features, hidden_features, experts
+        self.experts = Experts(
+            *sizes, activation=activation, implementation=implementation, **shared
+        )
+        self.router = nnx.Linear(features, experts, **shared)
+
+    def __call__(self, x: jax.Array, *, return_router_logits: bool = False) -> Any:
+        """Takes [..., features] to the same shape.
+
+        Args:
+          return_router_logits: also return those, [..., experts], for a load-balancing loss.
+        """
+        logits = self.router(x)
+        wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        chosen, ids = jax.lax.top_k(wide, self.experts_per_token)
+        total = jax.nn.logsumexp(chosen if self.normalize else wide, -1, keepdims=True)
+        y = self.experts(x, ids, jnp.exp(chosen - total))
+        return (y, logits) if return_router_logits else y
+
+
+def _check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, numbers.Integral) or int(size) < 1:
+            raise ValueError(f"{name}={size!r} must be an integer above 0.")
