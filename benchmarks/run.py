@@ -17,6 +17,7 @@ from ops import (
     attention_long_rows,
     attention_memory,
     binaries,
+    experts,
     launch_cost,
     lowering,
     peers,
@@ -34,7 +35,7 @@ SUITES = [
     module.SUITE
     for module in (
         *(peers, attention_accuracy, attention_long_rows, attention_memory),
-        *(scan_scaling, scan_steps, launch_cost, training),
+        *(scan_scaling, scan_steps, launch_cost, training, experts),
         *(serving, elementwise, adapters, tuning, sharded_time, lowering, binaries),
     )
 ]
