@@ -15,7 +15,7 @@ import jax_fused
 from harness.case import Case
 from harness.passes import both, forward
 from harness.suite import Row, Suite, each, table
-from ops import scan_cases, serving_cases
+from ops import expert_cases, scan_cases, serving_cases
 from ops.adapter_cases import adapter_case
 from ops.attention_cases import attention_case
 from ops.lowering import images_in, in_fresh_process
@@ -42,6 +42,8 @@ OPS: dict[str, Callable[[int, int], Case]] = {
     "LoRA with dropout": lambda b, t: adapter_case("LoRA with dropout", b * t, 4096, 4096, 16),
     "DoRA": lambda b, t: adapter_case("DoRA", b * t, 4096, 4096, 16),
     "32 adapters": lambda b, t: serving_cases.multi_lora_case(b * t, 32),
+    "grouped matmul": lambda b, t: expert_cases.grouped_case(expert_cases.Sizes(), b * t),
+    "layer of experts": lambda b, t: expert_cases.layer_case(expert_cases.Sizes(), b * t),
     "selective scan": lambda b, t: scan_cases.scan_case("", b, t, 4096),
     "SSD": lambda b, t: scan_cases.ssd_case(b, t, 64, 64, 128),
     "convolution": lambda b, t: scan_cases.convolution_case(b, t, 4096),

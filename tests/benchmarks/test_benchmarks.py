@@ -86,6 +86,14 @@ def test_the_serving_benchmark_checks_and_times_each_way(rows_of):
     assert all(row["best"] in row["us"] for row in rows)
 
 
+def test_the_experts_benchmark_checks_and_times_each_case(rows_of):
+    rows = rows_of("experts/")
+    assert all(row["ms"]["ours"] > 0 and row["peak"] > row["scratch"] for row in rows)
+    assert [row["case"] for row in rows if "no adapter" in row["ms"]] == 2 * [
+        "uneven groups, rank 16"
+    ]
+
+
 @pytest.mark.parametrize("model", ["llama", "mamba"])
 def test_each_way_to_train_a_model_has_the_same_gradient(model, rows_of):
     rows = rows_of(f"models/{model}")

@@ -49,6 +49,7 @@ lora_with_options = functools.partial(
 multi_lora = functools.partial(
     jax_fused.multi_lora_matmul, adapter_ids=accuracy.random_ids(4096, 32)
 )
+grouped = functools.partial(jax_fused.grouped_matmul, group_sizes=accuracy.uneven_sizes(8192, 32))
 paged_attention = functools.partial(
     jax_fused.paged_attention, page_table=accuracy.shuffled_table(4, 256) // 2, lengths=[4000] * 4
 )
@@ -120,6 +121,7 @@ def test_concurrent_first_calls(op):
         (lora_with_options, accuracy.lora_inputs, ((4096,), 512, 2048, 16)),
         (LORA_INT8.function, int8_inputs, ((4096,), 512, 2048, 16)),
         (multi_lora, accuracy.multi_lora_inputs, ((4096,), 2048, 512, 32, 16)),
+        (grouped, accuracy.grouped_inputs, (8192, 1024, 512, 32, 16)),
         (paged_attention, accuracy.paged_inputs, (4, 2, 512, 16, 16, 4, 128)),
         (SCAN.function, accuracy.scan_inputs, (8, 2048, 1024, 16)),
         (SCAN.function, accuracy.scan_inputs, (8, 512, 4096, 16)),
@@ -129,7 +131,7 @@ def test_concurrent_first_calls(op):
     ],
     ids=[
         *("attention-64", "attention-128", "lora", "dora", "lora-options", "lora-int8"),
-        *("multi-lora", "paged", "scan-spans", "scan", "ssd", "ssd-spans", "conv"),
+        *("multi-lora", "grouped", "paged", "scan-spans", "scan", "ssd", "ssd-spans", "conv"),
     ],
 )
 def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):

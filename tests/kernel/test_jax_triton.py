@@ -13,6 +13,7 @@ from catalog import (
     ATTENTION,
     CONV,
     CONV_STEP,
+    EXPERTS,
     LORA,
     OPS,
     PAGED,
@@ -101,7 +102,7 @@ def test_export_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.each_value
-@for_each(OPS + SERVING)
+@for_each(OPS + SERVING + EXPERTS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_both_launchers_agree_to_a_rounding(op, dtype, poisons):

@@ -52,6 +52,17 @@ def multi_lora(b, t):
     return trained(jax_fused.multi_lora_matmul, arrays, adapter_ids=np.arange(b), scale=1 / t)
 
 
+def grouped(b, t):
+    arrays = typed(x=(b * t, 2048), w=(128, 2048, 1536))
+    return trained(jax_fused.grouped_matmul, arrays, group_sizes=np.full(128, b))
+
+
+def experts(b, t):
+    arrays = typed(x=(b, t, 2048), gate_up=(128, 2048, 1536), down=(128, 768, 2048))
+    arrays |= typed(expert_weights=(b, t, 8))
+    return trained(jax_fused.moe_mlp, arrays, expert_ids=np.zeros((b, t, 8), np.int32))
+
+
 def selective_scan(b, t):
     arrays = typed(x=(b, t, 2048), dt=(b, t, 2048), A=(2048, 16), B=(b, t, 16), C=(b, t, 16))
     return trained(jax_fused.selective_scan, arrays)
@@ -82,6 +93,8 @@ def ssd_step(_, b):
         ("sm_90", lora, 8),
         ("gfx942", lora, 4),
         ("sm_90", multi_lora, 20),
+        ("sm_90", grouped, 8),
+        ("sm_90", experts, 15),  # Two matmuls, each with three products, for few rows and many.
         ("sm_90", selective_scan, 8),
         ("sm_90", ssd_scan, 8),
         ("sm_90", convolution, 3),

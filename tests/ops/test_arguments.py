@@ -185,3 +185,11 @@ def test_an_adapter_id_does_not_wrap_round(ids):
     arrays = accuracy.multi_lora_inputs((1,), 8, 8, 3, 2, "float32")
     with pytest.raises(ValueError, match="adapter_ids"):
         jax_fused.multi_lora_matmul(**arrays, adapter_ids=ids)
+
+
+@pytest.mark.parametrize("large", [np.int64(2**32 + 1), np.uint64(2**32)], ids=repr)
+def test_neither_does_a_groups_size_or_an_experts_id(large):
+    with pytest.raises(ValueError, match="group_sizes"):
+        jax_fused.grouped_matmul(**accuracy.grouped_inputs(4, 8, 8, 1, None), group_sizes=[large])
+    with pytest.raises(ValueError, match="expert_ids"):
+        jax_fused.moe_mlp(**accuracy.moe_inputs((), 1, 8, 8, 3, None), expert_ids=[large])

@@ -19,6 +19,7 @@ from stand_ins import ROCM
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 CHECKED = [op.public.__name__ for op in OPS] + ["dora_matmul"] + 3 * ["lora_matmul"]
 CHECKED += ["dot_product_attention", "paged_attention"] + 2 * ["multi_lora_matmul"]
+CHECKED += ["grouped_matmul"] + 2 * ["moe_mlp"]
 
 
 def report_of(package, *arguments, **variables):
@@ -64,6 +65,9 @@ def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
         "lora_dropout_matmul",
         "gemm_split_k",
         "gemm_reduce",
+        "grouped_gemm",
+        "grouped_weight_gradient",
+        "moe_combine",
     }
     assert "ok   lora_matmul with an fp8 base in float32" in as_text(report)
     (fault,) = report["faults"]
