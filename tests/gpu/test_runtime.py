@@ -99,7 +99,8 @@ def test_a_scan_over_layers_runs_each_kernel_once_and_is_right(op, poisons):
         alone = jax.jit(with_gradients(used_and_kept)).lower(layers[0]).compile()
     assert_close(loop(arrays), jax.tree.map(lambda *x: np.stack(x), *map(alone, layers)), 1e-2)
     launches = re.compile('custom_call_target="(jax_fused_launch|triton_kernel_call)').findall
-    assert 0 < len(launches(loop.as_text())) <= len(launches(alone.as_text()))
+    unshared = bool(op.merged_launches)  # Each pass's loop makes its own table of tiles.
+    assert 0 < len(launches(loop.as_text())) <= len(launches(alone.as_text())) + unshared
 
 
 @for_each_op

@@ -117,7 +117,7 @@ def test_both_launchers_agree_to_a_rounding(op, dtype, poisons):
             compiled = jax.jit(function).lower(arrays).compile()
         launches.add(compiled.as_text().count(f'target="{target}'))
         results[launcher] = compiled(arrays)
-    assert min(launches) == max(launches) >= op.launches(on_hopper=False)
+    assert min(launches) == max(launches) >= op.launches(on_hopper=False) - op.merged_launches
     assert_close(results["jax-triton"], results["native"], 2**-7 if dtype == "bfloat16" else 1e-5)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
 
