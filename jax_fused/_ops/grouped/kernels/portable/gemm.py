@@ -27,7 +27,8 @@ def _compute_tile(
     table: Table,
     base: Product,
     scale: tl.tensor,
-    update: Product,
+    hidden: View,
+    b: View,
     bias: View,
     outputs: Outputs,
     problem: Record,
@@ -49,7 +50,8 @@ def _compute_tile(
         acc = scale * add_whole(
             acc, base, of_x, columns, config.block_k, problem.w_format, problem, tile.group
         )
-        if update is not None:
+        if hidden is not None:
+            update = Product(hidden, b, None, None, None)
             acc = add_whole(acc, update, rows, columns, 16, "dense", problem, tile.group)
         done = add_bias(acc, bias, tile, columns, work).to(outputs.y.data.dtype.element_ty)
         column = tile.column_tile * column_offsets.shape[0]
@@ -72,11 +74,7 @@ def grouped_gemm(
     problem: Record,
     config: Record,
 ) -> None:
-    if hidden is None:
-        _compute_tile(grid, table, base, 1.0, None, bias, outputs, problem, config)
-    else:
-        update = Product(hidden, b, None, None, None)
-        _compute_tile(grid, table, base, 1.0, update, bias, outputs, problem, config)
+    _compute_tile(grid, table, base, 1.0, hidden, b, bias, outputs, problem, config)
 
 
 @triton.jit
@@ -84,4 +82,4 @@ def grouped_projection(
     grid: Record, table: Table, base: Product, outputs: Outputs, problem: Record, config: Record
 ) -> None:
     """An adapter's `hidden = scale * (x @ a)`."""
-    _compute_tile(grid, table, base, problem.scale, None, None, outputs, problem, config)
+    _compute_tile(grid, table, base, problem.scale, None, None, None, outputs, problem, config)
