@@ -13,7 +13,9 @@ def text_of(page):
     return pathlib.Path(ROOT, page).read_text("utf-8")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/flax.md", "docs/sequences.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/experts.md", "docs/flax.md", "docs/sequences.md"]
+)
 def test_a_pages_python_runs(page):
     blocks = re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
     assert blocks
