@@ -54,7 +54,12 @@ def changed_by(monkeypatch):
             "first <= band.rows",
             {"attention_decode"},
         ),
-        ("_device.sm90.flags", 'sem="release"', 'sem="relaxed"', {"gemm_sm90"}),
+        (
+            "_device.sm90.flags",
+            'sem="release"',
+            'sem="relaxed"',
+            {"gemm_sm90", "grouped_gemm_sm90"},
+        ),
         ("_kernel.entry", "tl.store(row, start)", "tl.store(row, end)", {"compiler"}),
     ],
     ids=["kernel", "comment", "docstring", "constant", "heuristic", "shared", "helper", "compiler"],

@@ -26,6 +26,13 @@ def _first(numbers: jax.Array) -> jax.Array:
     return numbers[:1].sum(dtype=jnp.int32)  # There may be none.
 
 
+def count_below(ascending: jax.Array, limits: jax.Array) -> jax.Array:
+    """For each limit. Unlike `jnp.searchsorted`, it takes a symbolic length."""
+    if exceeds(ascending.size * limits.size, _MOST_COMPARISONS):
+        return jnp.searchsorted(ascending, limits, method="scan_unrolled").astype(jnp.int32)
+    return (ascending[:, None] < limits[None]).sum(0, dtype=jnp.int32)
+
+
 def of_rows(arrays: Arrays) -> Groups:
     start = arrays["starts"][:1]
     stops = jax.lax.cummax(jnp.maximum(arrays["stops"], start))  # Those of padding are 0.
@@ -40,10 +47,8 @@ def of_tokens(arrays: Arrays) -> Groups:
     last = jnp.asarray(numbers.shape[0], jnp.int32)
     keys = jnp.where(experts < 0, last, experts).ravel()
     keys, order = jax.lax.sort_key_val(keys, jnp.arange(keys.size, dtype=jnp.int32))
-    wanted = jnp.arange(numbers.shape[0] + 1, dtype=jnp.int32)
-    is_few = not exceeds(keys.size * wanted.size, _MOST_COMPARISONS)
-    edges = jnp.searchsorted(keys, wanted, method="compare_all" if is_few else "scan_unrolled")
-    return Groups(edges.astype(jnp.int32), experts, order)
+    edges = count_below(keys, jnp.arange(numbers.shape[0] + 1, dtype=jnp.int32))
+    return Groups(edges, experts, order)
 
 
 def only_on_first(numbers: jax.Array, arrays: Arrays, name: str) -> Arrays:

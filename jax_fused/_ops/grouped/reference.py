@@ -15,7 +15,14 @@ from jax_fused._gemm.options import Options
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.gather import rows_or_zeros
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.grouped.groups import WEIGHTS, of_rows, of_tokens, only_on_first, projections
+from jax_fused._ops.grouped.groups import (
+    WEIGHTS,
+    count_below,
+    of_rows,
+    of_tokens,
+    only_on_first,
+    projections,
+)
 from jax_fused._ops.grouped.options import GPT_OSS_LIMIT, GPT_OSS_SLOPE, Gating, LayerOptions
 
 
@@ -76,7 +83,7 @@ def _tiles(edges: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     height = length // jax.core.max_dim(count, 1) + 1
     slots = jnp.arange(jax.core.min_dim(length, length // height + count), dtype=jnp.int32)
     tile_edges = jnp.pad(jnp.cumsum(-(-jnp.diff(edges) // height), dtype=jnp.int32), (1, 0))
-    groups = jnp.searchsorted(tile_edges[1:], slots, "right", method="scan_unrolled")
+    groups = count_below(tile_edges[1:], slots + 1)
     first = edges[groups] + (slots - tile_edges[groups]) * height
     rows = first[:, None] + jnp.arange(height, dtype=jnp.int32)
     return groups, jnp.where(rows < rows_or_zeros(edges[1:], groups)[:, None], rows, -1)
