@@ -84,6 +84,7 @@ def test_only_a_local_device_that_no_test_has_run_on_is_checked():
     assert is_checked("sm_90", checks_first_use=True)
 
 
+@pytest.mark.integration
 @for_each(EVERY_OP)
 @pytest.mark.parametrize("implementation", WAYS)
 def test_right_kernels_pass(checked, op, implementation):
@@ -155,6 +156,7 @@ def test_a_check_that_cannot_run_is_no_verdict(checked, default, monkeypatch):
     assert list(first_use._verdicts.values()) == ["passed"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("implementation", WAYS)
 def test_of_several_processes_one_checks(tmp_path, implementation):
     script = f"""

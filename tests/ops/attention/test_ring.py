@@ -28,7 +28,7 @@ from meshes import AUTO, make_mesh, placed
 from programs import lowered_for
 from split_time import WAYS, for_each_path, shards, split
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("on_the_cpu")]
 
 T = 24
 IDS = np.concatenate([document_ids(2, 14, -7, 1), document_ids(-3, 5, 1, 15)])

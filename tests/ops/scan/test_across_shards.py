@@ -11,7 +11,7 @@ from accuracy import assert_accurate, assert_same_bits, conv_inputs, document_id
 from recurrences import CONV, for_each_recurrence, for_each_scan, required, slice_of
 from split_time import shards, split
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu", "in_full_precision")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("on_the_cpu", "in_full_precision")]
 
 # Four shards of five tokens each.
 IDS = np.concatenate(
