@@ -7,6 +7,7 @@ again. Unlike an all-to-all, that needs no capacity for each expert, and so drop
 import math
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused._gemm.options import Call
 from jax_fused._op.explicit import axis_names, mesh_of, sharding_like, types_of
@@ -47,9 +48,11 @@ def split_like(x: jax.Array, y: jax.Array, axes: Names) -> jax.Array:
 
 def in_halves(array: jax.Array) -> jax.Array:
     """`[..., 2I]` as `[..., 2, I]`, with I sharded as that axis was."""
-    *leading, last = axis_names(jax.typeof(array))
-    shape = (*array.shape[:-1], 2, array.shape[-1] // 2)
-    return jax.lax.reshape(array, shape, out_sharding=sharding_like(array, [*leading, (), last]))
+    width = array.shape[-1] // 2
+    if not axes_along(array, -1):
+        return array.reshape(*array.shape[:-1], 2, width)
+    # XLA may gather the array to reshape a sharded axis, but not to slice it.
+    return jnp.stack([jax.lax.slice_in_dim(array, i, i + width, axis=-1) for i in (0, width)], -2)
 
 
 def joined_halves(array: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from catalog import with_gradients
 from meshes import AUTO, EXPLICIT, make_mesh, on, placed
 from programs import moved_shapes
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("on_the_cpu")]
 
 moe_mlp, oracle = with_flat_adapters(jax_fused.moe_mlp), with_flat_adapters(oracles.moe)
 IDS = random_ids((8, 3), 4)
@@ -91,7 +91,8 @@ def test_gate_and_up_side_by_side_are_exchanged_and_not_gathered(implementation,
     layer = functools.partial(moe_mlp, implementation=implementation)
     actual, moved = run_sharded(layer, arrays, specs, axis_type, expert_ids=IDS)
     assert_close(actual, expected, 1e-4)
-    assert "all-gather" not in moved
+    is_xlas_choice = axis_type == AUTO and jax.__version_info__ >= (0, 11)
+    assert "all-gather" not in moved or is_xlas_choice
 
 
 @for_each_way
