@@ -89,9 +89,9 @@ def moe_mlp(
     outside `[0, E)` adds nothing, whatever its weight. No expert's values, even NaN, reach a token
     that did not choose it. Sums are float32, and each matmul's result is rounded to x's dtype.
 
-    The leading dimensions, E and I may be sharded. Weights that are sharded along E or I are never
-    gathered. To shard I, give `gate_up`, its b and its bias a last axis of `[2, I]` in place of
-    `[2I]`. Otherwise each call first exchanges their shards, to bring gate and up together.
+    The leading dimensions, E and I may be sharded. To shard I, give `gate_up`, its b and its bias
+    a last axis of `[2, I]` in place of `[2I]`. Weights so sharded, or along E, are never gathered.
+    As `[2I]`, each call first exchanges their shards, or under Auto mesh axes may gather them.
 
     Args:
       x: [..., D].
