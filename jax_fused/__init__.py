@@ -1,7 +1,7 @@
-"""Fused attention, matmuls with adapters, experts and Mamba's scans for JAX, as Triton kernels."""
+"""Fused attention, adapters, experts, cross-entropy and Mamba's scans for JAX, in Triton."""
 
-from jax_fused import extend, flax, peft
-from jax_fused._gemm.quantized import QuantizedWeight, quantize
+from jax_fused._gemm.quantized import QuantizedWeight, dequantize
+from jax_fused._gemm.quantizer import quantize
 from jax_fused._ops.attention.api import dot_product_attention
 from jax_fused._ops.attention.balanced_order import from_balanced_order, to_balanced_order
 from jax_fused._ops.attention.paged_api import append_to_pages, paged_attention
@@ -18,6 +18,10 @@ from jax_fused._runtime.settings import check_bounds, compile_for, use_launcher
 from jax_fused._runtime.tracing import trace_programs
 from jax_fused._tune.api import tune
 
+# isort: split
+# These import the names above.
+from jax_fused import extend, flax, peft
+
 __all__ = [
     "QuantizedWeight",
     "append_to_pages",
@@ -25,6 +29,7 @@ __all__ = [
     "causal_conv1d_step",
     "check_bounds",
     "compile_for",
+    "dequantize",
     "dora_matmul",
     "dora_norm",
     "dot_product_attention",

@@ -183,13 +183,22 @@ def load_broadcast(view: View, indices: tl.tuple, work: tl.tensor = None) -> tl.
 
 
 @triton.jit
-def load_pairs(view: View, rows: tl.tensor, pairs: tl.tensor) -> tl.tensor:
-    """From a matrix of bytes with an even width: columns 2 i and 2 i + 1 as one int16."""
-    start, in_range = locate(view, (0, 0), None)[0], locate(view, (rows, 0), None)[1]
-    width: tl.constexpr = view.layout.shape[1] // 2
-    if width % pairs.numel.value != 0:
-        in_range &= pairs < width
-    pointer = start.to(tl.pointer_type(tl.int16)) + rows.to(tl.int64) * width + pairs.to(tl.int64)
+def load_words(view: View, at: tl.tuple, words: tl.tensor, word: tl.constexpr) -> tl.tensor:
+    """Neighbouring columns as one integer of the type `word`. A row must be whole words.
+
+    `at` has the rows, after the index of a matrix if the array is a stack of them.
+    """
+    last: tl.constexpr = len(at) - 1
+    each: tl.constexpr = word.primitive_bitwidth // view.data.dtype.element_ty.primitive_bitwidth
+    rows, width = at[last], view.layout.shape[last + 1] // each
+    if last == 0:
+        start, in_range = locate(view, (0, 0), None)[0], locate(view, (rows, 0), None)[1]
+    else:
+        start = locate(view, (at[0], 0, 0), None)[0]
+        in_range = locate(view, (at[0], rows, 0), None)[1]
+    if view.layout.shape[last + 1] // each % words.numel.value != 0:
+        in_range &= words < width
+    pointer = start.to(tl.pointer_type(word)) + rows.to(tl.int64) * width + words.to(tl.int64)
     return tl.load(pointer, mask=in_range, other=0)
 
 

@@ -5,9 +5,9 @@ from typing import Any, get_args
 import jax
 import numpy as np
 
-from jax_fused._gemm.formats import QUANTIZED
+from jax_fused._gemm.formats import EIGHT_BIT, is_block_scaled, shape_of
 from jax_fused._gemm.options import Activation, Call, Options
-from jax_fused._gemm.quantized import QuantizedWeight
+from jax_fused._gemm.quantized import QuantizedWeight, parts_of
 from jax_fused._gemm.rule import MAX_LEADING_DIMENSIONS
 from jax_fused._op import checks
 from jax_fused._op.dispatch import make_request
@@ -24,44 +24,37 @@ def base(w: Any, inputs: int | None = None) -> Arrays:
 def weight(name: str, w: Any, /, **sizes: int | None) -> Arrays:
     """`sizes` has its dimensions by name: any that stack it, then the inputs and the outputs."""
 
-    def legend(without: int | None = None) -> str:
-        return f"[{', '.join(x for i, x in enumerate(sizes, -len(sizes)) if i != without)}]"
-
-    if not isinstance(w, QuantizedWeight):
-        if getattr(w, "dtype", None) in list(QUANTIZED):
-            raise ValueError(
-                f"{name} has dtype {w.dtype}. Pass it as QuantizedWeight({name}, scales)."
-            )
-        return {"w": shaped(name, w, legend(), *sizes.values())}
-    if not isinstance(w.values, jax.Array | np.ndarray) or w.values.dtype.name not in QUANTIZED:
-        found = getattr(w.values, "dtype", type(w.values).__name__)
-        raise ValueError(f"{name}.values is {found}. It must be an array of int8 or float8_e4m3fn.")
-    values = checks.array(f"{name}.values", w.values)
-    checks.check_shape(f"{name}.values", values, legend(), *sizes.values())
-    *stack, inputs, outputs = values.shape
-    arrays = {
-        "w": values,
-        "scales": shaped(f"{name}.scales", w.scales, legend(-2), *stack, outputs),
-    }
-    if w.input_scales is not None:
-        arrays["input_scales"] = shaped(
-            f"{name}.input_scales", w.input_scales, legend(-1), *stack, inputs
-        )
-    return arrays
+    legend = f"[{', '.join(sizes)}]"
+    if isinstance(w, QuantizedWeight):
+        arrays = parts_of(name, w)
+        checks.check_shape(name, w, legend, *sizes.values())
+        return arrays
+    if getattr(w, "dtype", None) in [*EIGHT_BIT, "uint8"]:
+        raise ValueError(f"{name} has dtype {w.dtype}. Pass it as QuantizedWeight({name}, scales).")
+    return {"w": shaped(name, w, legend, *sizes.values())}
 
 
-def matmul(x: Any, w: Any, bias: Any) -> Arrays:
+def four_bit(w: Any) -> str | None:
+    return w.format if isinstance(w, QuantizedWeight) else None
+
+
+def tokens(x: Any) -> jax.Array:
     x = checks.float_array("x", x)
     if not 1 <= x.ndim <= MAX_LEADING_DIMENSIONS + 1:
         raise ValueError(
             f"x has shape {x.shape}. It must be [..., K], with at most {MAX_LEADING_DIMENSIONS} "
             "leading dimensions."
         )
+    return x
+
+
+def matmul(x: Any, w: Any, bias: Any) -> Arrays:
+    x = tokens(x)
     arrays = {"x": x, **base(w, x.shape[-1])}
     if "scales" not in arrays:
         checks.check_same_dtype("w", arrays["w"], "x", x)
     if bias is not None:
-        arrays["bias"] = shaped("bias", bias, "[N]", arrays["w"].shape[1])
+        arrays["bias"] = shaped("bias", bias, "[N]", shape_of(arrays)[1])
     return arrays
 
 
@@ -82,6 +75,7 @@ def call(
     arrays: Arrays,
     scaled: str,
     *,
+    w: Any,
     scale: Any,
     precision: Any,
     implementation: Any,
@@ -97,21 +91,24 @@ def call(
             arrays = arrays | {own: arrays[own].astype(wide) * scale.astype(wide)}
         scale = 1.0
     if checks.flag("int8_activations", int8_activations):
-        _check_int8(arrays["w"])
+        _check_int8(arrays)
     dtype = arrays["x"].dtype if "x" in arrays else np.dtype("float32")
     options = Options(
         scale / (1 - dropout_rate),
         checks.dot_precision(precision, dtype),
         activation=activation,
         dropout_rate=dropout_rate,
+        four_bit=four_bit(w),
     )
-    floats = {name: x for name, x in arrays.items() if x.dtype.name not in QUANTIZED}
+    floats = {name: x for name, x in arrays.items() if x.itemsize > 1 and x.dtype != "int32"}
     request = make_request(name, implementation, checks.dtype_limit(floats))
     return Call(name, options, request, bool(int8_activations)), arrays
 
 
-def _check_int8(w: jax.Array) -> None:
-    if w.dtype != "int8":
+def _check_int8(base: Arrays) -> None:
+    if is_block_scaled(base):
+        raise ValueError("int8_activations=True needs an int8 w without groups. See quantize.")
+    if (w := base["w"]).dtype != "int8":
         raise ValueError(f"int8_activations=True needs an int8 w, not {w.dtype}. See quantize.")
     if checks.exceeds(w.shape[0], _MOST_INT8_INPUTS):
         raise ValueError(

@@ -1,9 +1,11 @@
 """The GEMM's kernels, and the heuristics that configure them."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any
 
+from jax_fused._gemm.formats import INT4, PAIR_TABLE_BYTES
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import Problem, Size
 from jax_fused._kernel.arguments import Box, cdiv, next_power_of_2
@@ -24,6 +26,7 @@ class GemmConfig(Config):
     block_k: int
     _: dataclasses.KW_ONLY
     group_m: int = 8  # Row tiles that go through the columns together, to share w in L2.
+    slice_k: int = 0  # Of a block-scaled w: the inputs of a step that share their scales.
 
     def tile_count(self, size: Size) -> int:
         return cdiv(size.rows, self.block_m) * cdiv(size.outputs, self.block_n)
@@ -142,6 +145,8 @@ SM90 = Kernel(
 
 MAXNREG = 255  # With fewer, ptxas would make one load wait for another.
 _SHORTEST_SPLIT = 256
+_MMA_K = 16
+MMA_ROWS = 32  # More take wgmma, which is slow on decoded weights, and may race on a masked x.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,10 +180,49 @@ def rank_block(rank: int, most: int = 64) -> int:
     return min(next_power_of_2(rank, 16), most)
 
 
+def reads_words(options: Options, size: Size, base: Collection[str], halves: int = 1) -> bool:
+    """Whether `block_scaled_product` can. The outputs may come in two `halves`, as gate and up."""
+    is_whole = size.group_size % _MMA_K == size.outputs % (halves * (2 << size.is_packed)) == 0
+    return is_whole and size.x_bytes == 2 and not (options.transposed or "input_scales" in base)
+
+
+def block_scaled(backend: Backend, size: Size, block_m: int, row_tiles: int) -> dict[str, Any]:
+    """The fields of a config for `block_scaled_product`."""
+    target, block_k = backend.target, math.gcd(size.inputs, 128)
+    has_table = size.is_packed and size.w_format != INT4.name and backend.has_own_shared_memory
+    # Triton splits a square plane by rows, and then every warp would decode all of it.
+    is_wide = block_m > 16 or 4 * row_tiles * cdiv(size.outputs, 256) >= target.sms
+    block_n = 256 if size.is_packed and is_wide else 128
+    stage_bytes = block_k * (2 * block_m + (block_n >> size.is_packed))
+    return {
+        "block_n": block_n,
+        "block_k": block_k,
+        "slice_k": math.gcd(size.group_size, block_k),
+        "num_warps": 4,
+        "num_stages": fitting_stages(target, stage_bytes, 3),
+        "maxnreg": MAXNREG,
+        "own_shared_bytes": PAIR_TABLE_BYTES * has_table,
+    }
+
+
+def _block_scaled_split_k(backend: Backend, size: Size) -> SplitKConfig:
+    block_m = min(next_power_of_2(size.rows, 16), MMA_ROWS)
+    row_tiles, block_r = cdiv(size.rows, block_m), rank_block(size.rank)
+    fields = block_scaled(backend, size, block_m, row_tiles)
+    programs, per_sm = cdiv(size.outputs, fields["block_n"]) * row_tiles, 2
+    if fields["own_shared_bytes"] and (block_m, fields["block_n"]) == (16, 256):
+        # Shorter steps leave room for a third program, which hides more of the table's latency.
+        fields |= {name: min(fields[name], 64) for name in ("block_k", "slice_k")}
+        fields["num_stages"], per_sm = 4, 3
+    length = k_per_split(size.inputs, fields["block_k"], programs, per_sm * backend.target.sms)
+    return SplitKConfig(block_m=block_m, block_r=block_r, k_per_split=length, **fields)
+
+
 def _split_k(backend: Backend, size: Size, options: Options) -> SplitKConfig:
-    # 64 rows take wgmma. It is slow on decoded weights, and `ptxas` may race it on a masked x.
+    if size.group_size:
+        return _block_scaled_split_k(backend, size)
     is_plain = size.w_bytes == 2 and not options.dropout_rate
-    block_m = min(next_power_of_2(size.rows, 16), 64 if is_plain else 32)
+    block_m = min(next_power_of_2(size.rows, 16), 64 if is_plain else MMA_ROWS)
     if size.w_bytes > 1:
         block_n, step_bytes, warps, most_stages = 64, 128, 4, 6 if block_m < 64 else 3
     elif size.inputs * size.outputs > 2**24 or block_m > 16:
@@ -216,4 +260,19 @@ REDUCE = Kernel(
     lambda _, size: GemmConfig(16, 32, rank_block(size.rank), num_warps=2, maxnreg=MAXNREG),
     axes=FEW_ROWS,
     multiples=whole_row_tiles,
+)
+
+
+# Dequantisation
+
+
+def _dequantize(backend: Backend, group_size: int) -> GemmConfig:
+    """A tile within one group needs only one row of scales."""
+    return GemmConfig(0, 256, max(math.gcd(group_size, 32), _MMA_K))
+
+
+DEQUANTIZE = Kernel(
+    f"{_KERNELS}.block_scaled:dequantize",
+    _dequantize,
+    candidates=sweep(block_n=(128, 256, 512), block_k=(16, 32), num_warps=(4, 8)),
 )

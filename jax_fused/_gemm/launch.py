@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax_fused._device.scalars import Divisor, run_time
 from jax_fused._gemm import choice, configs, reference
 from jax_fused._gemm.epilogues import BiasActivation, Epilogue
-from jax_fused._gemm.formats import format_of
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import (
     Problem,
@@ -20,8 +19,8 @@ from jax_fused._gemm.problem import (
     size_of,
     with_rows,
 )
-from jax_fused._gemm.quantized import QuantizedWeight
-from jax_fused._gemm.rule import BASE, EPILOGUE, NOISE
+from jax_fused._gemm.rule import EPILOGUE, NOISE
+from jax_fused._gemm.widening import with_wide_base
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import float32, launch
 from jax_fused._op.rule import Arrays
@@ -39,13 +38,25 @@ def matmul(
     project: Projection = reference.project,
 ) -> Arrays:
     """What `reference.forward` computes, by `gemm` unless the default leaves it to XLA."""
-    if not choice.runs_matmul(backend, size_of(options, arrays), "x_int8" in arrays):
+    arrays = readable(backend, options, arrays)
+    if not choice.runs_matmul(backend, options, arrays):
         return reference.forward(dataclasses.replace(options, rounds_products=True), **arrays)
     leading, arrays = arrays["x"].shape[:-1], with_rows(backend, arrays)
     epilogue = BiasActivation(activation=options.activation)
     epilogue_args = {name: arrays[name] for name in EPILOGUE if name in arrays}
     results = gemm(backend, options, wanted, arrays, epilogue, epilogue_args, project)
     return {name: x.reshape(*leading, x.shape[1]) for name, x in results.items()}
+
+
+def readable(backend: Backend, options: Options, arrays: Arrays) -> Arrays:
+    """Only the split-K kernel reads a block-scaled w. For any other, it is written out."""
+    size = size_of(options, arrays)
+    if size.group_size:
+        is_few = configs.SPLIT_K.supports(backend, size) and size.rank <= choice.FEW_ROWS_RANK
+        widens = not (is_few and configs.reads_words(options, size, arrays))
+    else:
+        widens = choice.widens_base(backend, size, arrays)
+    return with_wide_base(backend, options, arrays) if widens else arrays
 
 
 def gemm(
@@ -61,12 +72,10 @@ def gemm(
 
     `project` is called where no GEMM kernel computes `hidden` itself.
     """
+    arrays = readable(backend, options, arrays)
     size = size_of(options, arrays)
     if configs.SPLIT_K.supports(backend, size):
         return _split_k(backend, options, wanted, arrays, epilogue, epilogue_args)
-    if choice.widens_base(backend, arrays):
-        arrays = _with_wide_base(arrays)
-        size = size_of(options, arrays)
     on_sm90 = configs.SM90.supports(backend, arrays["w"])
     results = {}
     if size.rank and not (on_sm90 and _sm90_projects(backend, options, size)):
@@ -76,13 +85,6 @@ def gemm(
     outputs = {"y": y, "total": y if "total" in wanted else None}
     run = _sm90 if on_sm90 else _portable
     return results | run(backend, options, arrays, inputs, outputs, epilogue)
-
-
-def _with_wide_base(arrays: Arrays) -> Arrays:
-    # Tied to x, or XLA would write out every layer's base at once, and keep it for both passes.
-    x, base = jax.lax.optimization_barrier((arrays["x"], [arrays.get(name) for name in BASE]))
-    others = {name: array for name, array in arrays.items() if name not in BASE}
-    return others | {"x": x, "w": QuantizedWeight(*base).dequantize(x.dtype)}
 
 
 def _sm90_projects(backend: Backend, options: Options, size: Size) -> bool:
@@ -109,7 +111,7 @@ def pad_rank(array: jax.Array, axis: int) -> jax.Array:
     return jnp.pad(array, padding)
 
 
-def _for_tiles(problem: Problem, size: Size, config: configs.GemmConfig) -> Problem:
+def for_tiles(problem: Problem, size: Size, config: configs.GemmConfig) -> Problem:
     height = cdiv(size.rows, config.block_m) % config.group_m or config.group_m
     return dataclasses.replace(problem, last_group=Divisor.at_run_time(height))
 
@@ -124,8 +126,8 @@ def _portable(
 ) -> Arrays:
     size, kernel = size_of(options, arrays), configs.PORTABLE
     config = kernel.config(backend, size, "scales" in arrays or "token_noise" in inputs)
-    problem = problem_for(backend, options, arrays["x"].dtype, format_of(arrays["w"]))
-    problem = _for_tiles(problem, size, config)
+    problem = problem_for(backend, options, arrays["x"].dtype, arrays)
+    problem = for_tiles(problem, size, config)
     grid, inputs = (config.tile_count(size),), base_inputs(arrays) | inputs
     return launch(
         kernel, backend, config, grid, inputs, outputs, epilogue=epilogue, problem=problem
@@ -163,7 +165,7 @@ def _sm90(
         inputs,
         outputs,
         epilogue=dataclasses.replace(epilogue, approximate=True),
-        problem=_for_tiles(problem_for(backend, options, dtype), size, config),
+        problem=for_tiles(problem_for(backend, options, dtype), size, config),
     )
     results.pop("ready", None)
     if projects:
@@ -180,7 +182,7 @@ def _split_k(
     epilogue_args: Arrays,
 ) -> Arrays:
     x, size, options = arrays["x"], size_of(options, arrays), for_rows(options, arrays["x"])
-    problem = problem_for(backend, options, x.dtype, format_of(arrays["w"]))
+    problem = problem_for(backend, options, x.dtype, arrays)
     constants: dict = {"epilogue": epilogue, "problem": problem}
     shared, noise = _among(arrays, "b") | epilogue_args, _among(arrays, *NOISE)
 

@@ -17,6 +17,7 @@ class Options:
     transposed: bool = False  # w, a and b are stored as [N, K], [r, K] and [N, r].
     activation: Activation | None = None
     dropout_rate: float = 0.0
+    four_bit: str | None = None  # The format of a packed w.
     rounds_products: bool = False  # XLA rounds each one to x's dtype, and so writes half the bytes.
 
     def typical(self) -> "Options":

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._device.scalars import Divisor, run_time
-from jax_fused._gemm.formats import DENSE, WeightFormat, format_of
+from jax_fused._gemm.formats import DENSE, FOUR_BIT, as_stored, format_of, is_block_scaled, shape_of
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.rule import BASE
 from jax_fused._op import checks, dropout
@@ -27,6 +27,7 @@ class Problem:
     dropout_threshold: int  # A constant, or Triton sends masked tiles through shared memory.
     has_fp8: bool
     has_ptx: bool
+    is_block_scaled: bool
     last_group: Divisor | None = None  # For `scheduler.tile_origin`: its tiles of rows.
     transposes_x: bool = False  # The sum runs over its rows, as for a weight's gradient.
 
@@ -40,7 +41,13 @@ class Size:
     outputs: int
     rank: int  # 0 without an adapter.
     x_bytes: int  # Of one entry.
-    w_bytes: int
+    w_bytes: int  # Of one entry, or of two in 4 bits.
+    group_size: int = 0  # Of a block-scaled w.
+    w_format: str = DENSE.name
+
+    @property
+    def is_packed(self) -> bool:
+        return self.w_format in FOUR_BIT
 
 
 def with_rows(backend: Backend, arrays: Arrays) -> Arrays:
@@ -56,8 +63,21 @@ def with_rows(backend: Backend, arrays: Arrays) -> Arrays:
 def size_of(options: Options, arrays: Arrays) -> Size:
     x, w, axis = arrays["x"], arrays["w"], -2 if options.transposed else -1
     rank = arrays["a"].shape[axis] if "a" in arrays else 0
-    rows, inputs = math.prod(x.shape[:-1]), x.shape[-1]
-    return Size(rows, inputs, w.shape[axis], rank, x.dtype.itemsize, w.dtype.itemsize)
+    sizes = math.prod(x.shape[:-1]), x.shape[-1], shape_of(arrays)[axis], rank
+    return Size(
+        *sizes,
+        x.dtype.itemsize,
+        w.dtype.itemsize,
+        size_of_group(arrays),
+        format_of(w, options.four_bit).name,
+    )
+
+
+def size_of_group(base: Arrays) -> int:
+    """0 unless it is block-scaled. With a `group_index`, each input is on its own."""
+    if not is_block_scaled(base):
+        return 0
+    return 1 if "group_index" in base else base["w"].shape[-2] // base["scales"].shape[-2]
 
 
 def for_rows(options: Options, x: jax.Array) -> Options:
@@ -69,22 +89,23 @@ def for_rows(options: Options, x: jax.Array) -> Options:
 
 
 def problem_for(
-    backend: Backend, options: Options, dtype: Any, w_format: WeightFormat = DENSE
+    backend: Backend, options: Options, dtype: Any, base: Arrays | None = None
 ) -> Problem:
     return Problem(
         transposed=options.transposed,
         tf32=backend.uses_tf32(dtype, options.precision),
         scale=run_time(options.scale),
-        w_format=w_format.name,
+        w_format=format_of(base["w"], options.four_bit).name if base else "dense",
         dropout_threshold=int(dropout.threshold(options.dropout_rate)),
         has_fp8=backend.target.platform == "cuda" and backend.target.capability >= 89,
         has_ptx=backend.target.platform == "cuda" and not backend.interpreted,
+        is_block_scaled=is_block_scaled(base or {}),
     )
 
 
 def base_inputs(arrays: Arrays) -> dict[str, jax.Array | None]:
     """The fields of the portable kernels' `Product`."""
-    inputs = {name: arrays.get(name) for name in ("x", *BASE, "token_scales")}
+    inputs: dict = {name: arrays[name] for name in ("x", *BASE, "token_scales") if name in arrays}
     if "x_int8" in arrays:  # It holds the input scales already.
         inputs |= {"x": arrays["x_int8"], "input_scales": None}
-    return inputs | {"w": format_of(arrays["w"]).as_stored(arrays["w"])}
+    return inputs | {"w": as_stored(arrays["w"])}

@@ -1,14 +1,17 @@
 """The shared matmul in plain JAX. rule.py has the shapes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused._gemm.einsum import product
+from jax_fused._gemm.formats import is_block_scaled
 from jax_fused._gemm.options import Options
-from jax_fused._gemm.quantized import QuantizedWeight
+from jax_fused._gemm.quantized import widened
+from jax_fused._gemm.rule import BASE
 from jax_fused._op import dropout
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
@@ -67,7 +70,8 @@ def project(options: Options, arrays: Arrays) -> jax.Array:
     """`hidden`, which is `scale * (x @ a)`, rounded once. Dropout's mask is never a residual."""
 
     def projected(x: jax.Array, a: jax.Array) -> jax.Array:
-        return _dot(options, x if options.transposed else apply_dropout(options, x, arrays), a)
+        kept = x if options.transposed else apply_dropout(options, x, arrays)
+        return _dot(options, kept, a, options.rounds_products)
 
     x, a = arrays["x"], arrays["a"]
     projection = jax.checkpoint(projected)(x, a) if options.dropout_rate else projected(x, a)
@@ -75,17 +79,29 @@ def project(options: Options, arrays: Arrays) -> jax.Array:
 
 
 def base_product(options: Options, arrays: Arrays) -> jax.Array:
+    if "scales" not in arrays:
+        return _dot(options, arrays["x"], arrays["w"], options.rounds_products or "a" not in arrays)
+    needed = {
+        name: arrays[name] for name in ("x", "x_int8", "token_scales", *BASE) if name in arrays
+    }
+    # A backward pass converts w again, so that no widened copy is kept for it.
+    return jax.checkpoint(functools.partial(_quantized_product, options))(needed)
+
+
+def _quantized_product(options: Options, arrays: Arrays) -> jax.Array:
     x, w, wide = arrays["x"], arrays["w"], wide_dtype(arrays["x"].dtype)
     rounds = options.rounds_products
-    if "scales" not in arrays:
-        return _dot(options, x, w, rounds or "a" not in arrays)
+    if is_block_scaled(arrays):
+        # Tied to x, or XLA would write out every layer's base at once, and share it between passes.
+        arrays = jax.lax.optimization_barrier(arrays)
+        return _dot(options, arrays["x"], widened(arrays, options.four_bit, x.dtype), rounds)
     scales, input_scales = arrays["scales"], arrays.get("input_scales")
     rounds &= x.dtype != jnp.float16  # Its range is too small for the scales to come apart from w.
     if options.transposed and rounds:  # XLA converts a bare w inside the product.
         total = _dot(options, (x * scales.astype(wide)).astype(x.dtype), w, rounds)
         return total if input_scales is None else total * input_scales.astype(wide)
     if options.transposed:
-        return _dot(options, x, QuantizedWeight(w, scales, input_scales).dequantize(x.dtype))
+        return _dot(options, x, widened(arrays, None, x.dtype))
     if "x_int8" in arrays:
         counts = jnp.matmul(arrays["x_int8"], w, preferred_element_type=jnp.int32)
         unscaled = counts.astype(wide) * arrays["token_scales"].astype(wide)[..., None]

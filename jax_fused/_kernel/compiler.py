@@ -1,5 +1,6 @@
 """Compiles a specialization of a kernel for an explicit target."""
 
+import dataclasses
 import functools
 
 from jax_fused._kernel import compat
@@ -21,7 +22,7 @@ def compile_specialization(specialization: Specialization, target: Target) -> Bi
     multiples = [1 if x.block else 16 for x in arrays]  # The handler checks each pointer's.
     multiples += [min(x.multiple_of & -x.multiple_of, _MOST_DIVISIBILITY) for x in symbols]
     promises = {(i,): [["tt.divisibility", x]] for i, x in enumerate(multiples) if x > 1}
-    warps, stages, maxnreg = specialization.options
+    warps, stages, maxnreg, own_shared_bytes = specialization.options
     options = {"num_warps": warps, "num_stages": stages}
     if maxnreg and target.platform == "cuda":
         options["maxnreg"] = maxnreg
@@ -33,7 +34,7 @@ def compile_specialization(specialization: Specialization, target: Target) -> Bi
     )
     if binary.scratch_bytes:
         raise NotImplementedError(f"{binary.name} got scratch. Turn off Triton's instrumentation.")
-    return binary
+    return dataclasses.replace(binary, shared_bytes=binary.shared_bytes + own_shared_bytes)
 
 
 def _type(array: Array) -> str:

@@ -20,6 +20,7 @@ class Config:
     num_warps: int = 4
     num_stages: int = 1
     maxnreg: int | None = None  # NVIDIA only. Without it, ptxas saves registers for occupancy.
+    own_shared_bytes: int = 0  # After Triton's shared memory, for the kernel's inline assembly.
 
 
 ConfigType = TypeVar("ConfigType", bound=Config)

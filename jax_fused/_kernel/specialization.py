@@ -22,7 +22,7 @@ class Specialization:
     device_functions: tuple[str, ...]
     arrays: tuple[Array, ...]  # The first parameters. The arguments' symbols follow.
     arguments: Fields  # The layout of each array, and all else that the kernel takes.
-    options: tuple[int, int, int | None]  # The config's num_warps, num_stages and maxnreg.
+    options: tuple[int, int, int | None, int]  # The fields of `Config`.
     checks_bounds: bool
     traced: bool
 
@@ -64,7 +64,7 @@ def specialize(
         call.device_functions,
         tuple(Array(x.name, x.element_type, x.block if x.box else None) for x in buffers),
         arguments,
-        (config.num_warps, config.num_stages, config.maxnreg),
+        (config.num_warps, config.num_stages, config.maxnreg, config.own_shared_bytes),
         any(buffer.layout.checked_as for buffer in buffers),
         call.traced,
     )

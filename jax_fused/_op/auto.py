@@ -88,9 +88,10 @@ def _shardy_rule(rule: Rule) -> dict[str, Any]:
     operands, results = ([x.factors for x in side] for side in (rule.operands, rule.results))
     factors = dict.fromkeys("".join(operands + results))  # Shardy wants them in this order.
     kept = "".join(results)
+    whole = (f for f in factors if rule.blocks.get(f, f) not in rule.split)
     return {
         "sharding_rule": " -> ".join(", ".join(map(" ".join, x)) for x in (operands, results)),
-        "need_replication_factors": tuple(f for f in factors if f not in rule.split),
+        "need_replication_factors": tuple(whole),
         "reduction_factors": tuple(f for f in factors if f in rule.split and f not in kept),
     }
 
@@ -100,6 +101,8 @@ def _partition(op: Op, backend: Backend, mesh: Mesh, operands: tuple, results: t
     types = named(rule.arrays, (*operands, *results))
     mesh, specs = proposed.as_specs(mesh.devices, types)
     axes = rule.assign(specs)
+    while cut := rule.cut_block(axes, types, mesh):  # XLA then gathers along that factor.
+        axes = {f: names for f, names in axes.items() if rule.blocks.get(f, f) != cut[1]}
     sizes, layout = rule.sizes(types), shardings(mesh, rule.arrays, axes)
 
     def per_shard(*shards: jax.Array) -> tuple:

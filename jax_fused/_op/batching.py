@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
+from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays, Names, Operand, Result, Rule
 
 Function = Callable[[Arrays], Arrays]
@@ -16,6 +18,25 @@ def mapped(function: Function, shared: Names) -> Function:
         axes = {name: None if name in shared else 0 for name in arrays}
         results = jax.vmap(function, in_axes=(axes,))(arrays)
         return {name: x.sum(0) if name in shared else x for name, x in results.items()}
+
+    return over_axis
+
+
+def in_turn(function: Function, shared: Names) -> Function:
+    """One element after another. A shared result is summed as it goes."""
+
+    def over_axis(arrays: Arrays) -> Arrays:
+        own = {name: x for name, x in arrays.items() if name not in shared}
+        first = {name: jnp.zeros_like(x, shape=x.shape[1:]) for name, x in own.items()}
+        types = {k: x for k, x in jax.eval_shape(function, arrays | first).items() if k in shared}
+
+        def step(sums: Arrays, element: Arrays) -> tuple[Arrays, Arrays]:
+            results = function(arrays | element)
+            return {name: x + results.pop(name) for name, x in sums.items()}, results
+
+        zeros = {name: jnp.zeros_like(x, wide_dtype(x.dtype)) for name, x in types.items()}
+        sums, results = jax.lax.scan(step, zeros, own)
+        return results | {name: x.astype(types[name].dtype) for name, x in sums.items()}
 
     return over_axis
 

@@ -70,9 +70,9 @@ def indices(name: str, value: Any) -> jax.Array:
     return array if array.dtype == jnp.int32 else clipped(array, -1, 2**31 - 1)
 
 
-def check_shape(name: str, array: jax.Array, legend: str, *expected: int | None) -> None:
+def check_shape(name: str, array: Any, legend: str, *expected: int | None) -> None:
     """`legend` names the dimensions, as in "[K, N]". None stands for any size."""
-    if array.ndim != len(expected) or any(
+    if len(array.shape) != len(expected) or any(
         size is not None and size != actual
         for size, actual in zip(expected, array.shape, strict=True)
     ):

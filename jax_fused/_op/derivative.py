@@ -44,20 +44,22 @@ def jvp(
     primitive: Primitive, primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op
 ) -> tuple[tuple, tuple]:
     inputs = named(op.rule.operands, primals)
+    given = {
+        name: tangent
+        for name, tangent in named(op.rule.operands, tangents).items()
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
     if op.definition.gradients is not None and not op.saves:
         prefix = "d_"
         lookahead.forget(op)
+        if op.definition.saving:
+            op = op.definition.saving(op, given, {name: x.dtype for name, x in inputs.items()})
         results = op.named_for_checkpoint(
             dataclasses.replace(op, saves=True).bind(primitive, inputs)
         )
     else:  # It is refused only if it is used, which stop_gradient may yet prevent.
         prefix, results = "refused_", op.bind(primitive, inputs)
-    perturbed = {
-        prefix + name: tangent
-        for name, tangent in named(op.rule.operands, tangents).items()
-        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
-    }
-    arrays = inputs | results | perturbed
+    arrays = inputs | results | {prefix + name: tangent for name, tangent in given.items()}
     linear = _linear_op(op, prefix, arrays)
     d_results = linear.bind(tangent_p, arrays)
     zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}

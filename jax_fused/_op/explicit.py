@@ -51,15 +51,24 @@ def time_shards(array: jax.Array, dimension: int, sequence_axis: Any) -> TimeSha
     array_type = jax.typeof(array)
     mesh, axes = mesh_of({"array": array_type}), axis_names(array_type)[dimension]
     if sequence_axis is not None:
-        named = tuple(sequence_axis if isinstance(sequence_axis, tuple | list) else [sequence_axis])
-        if axes or not all(x in mesh.manual_axes for x in named) or len(set(named)) < len(named):
-            raise ValueError(
-                f"sequence_axis={sequence_axis!r} must name, once each, axes of the enclosing "
-                f"shard_map, which has {mesh.manual_axes}. Or leave it out, and shard time over "
-                "Explicit axes alone."
-            )
-        axes = named
+        axes = manual_axes("sequence_axis", sequence_axis, array, dimension)
     return TimeShards(axes, math.prod(mesh.shape[x] for x in axes), sequence_axis is not None)
+
+
+def manual_axes(name: str, given: Any, array: jax.Array, dimension: int) -> Names:
+    """An argument that says how the caller's shard_map splits this dimension. None says not."""
+    if given is None:
+        return ()
+    array_type = jax.typeof(array)
+    manual = mesh_of({"array": array_type}).manual_axes
+    named = tuple(given if isinstance(given, tuple | list) else [given])
+    is_known = all(x in manual for x in named) and len(set(named)) == len(named)
+    if axis_names(array_type)[dimension] or not is_known:
+        raise ValueError(
+            f"{name}={given!r} must name, once each, axes of the enclosing shard_map, which has "
+            f"{manual}. Or leave it out, and shard over Explicit axes alone."
+        )
+    return named
 
 
 def layout(rule: Rule, types: Types) -> dict[str, NamedSharding]:
@@ -154,6 +163,14 @@ def _explicit_axes(rule: Rule, types: Types) -> Axes:
     """Raises where an operand other than a weight would have to be gathered."""
     given = {name: axis_names(array_type) for name, array_type in types.items()}
     axes = rule.assign(given)
+
+    if cut := rule.cut_block(axes, types, mesh_of(types)):
+        name, factor = cut
+        raise ValueError(
+            f"The {factor!r} dimension is sharded over {axes[factor]}, which would cut the groups "
+            f"or packed bytes of {name} ({types[name].str_short(True)}). Use fewer shards, or "
+            "smaller groups."
+        )
 
     def cuts(names: Names) -> Names:
         return tuple(name for name in names if mesh_of(types).shape[name] > 1)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -35,6 +35,9 @@ class Definition:
     around_sum: Callable[["Op"], tuple["Op", "Op"]] | None = None
     # Where time is sharded: `(op, a shard's types)` to the same for one device, with its kernels.
     stand_in: Callable[["Op", dict[str, Any]], tuple["Op", dict[str, Any]]] | None = None
+    # Where residuals depend on what is differentiated: `(op, those operands, dtypes)` to the op.
+    saving: Callable[["Op", Collection[str], dict[str, Any]], "Op"] | None = None
+    in_turn: bool = False  # A vmap that cannot join the batch is a loop, which bounds the scratch.
 
     @classmethod
     def without_kernel(cls, name: str, reference: Callable[..., Arrays]) -> "Definition":
@@ -70,6 +73,14 @@ class Op:
         vmaps = tuple((*shared, *(x for x in merged if x not in names)) for shared in self.vmaps)
         return dataclasses.replace(self, element_rule=rule, vmaps=vmaps)
 
+    def exchanging_over(self, axes: Names) -> "Op":
+        """With no axes, one shard runs the same kernels on its own."""
+        if not self.rule.exchanged:
+            return self
+        forward = self.forward and self.forward.exchanging_over(axes)
+        options = dataclasses.replace(self.options, axes=axes)
+        return dataclasses.replace(self, options=options, forward=forward)
+
     def bind(self, primitive: Primitive, operands: Mapping[str, jax.Array]) -> Arrays:
         results = primitive.bind(*ordered(self.rule.operands, operands), op=self)
         return named(self.rule.results, results)
@@ -88,12 +99,13 @@ class Op:
             return self.untuned(None)
 
         def by_kernels(arrays: Arrays) -> Arrays:
-            call, settings = self._described(backend, arrays), backend.settings
+            alone = self.exchanging_over(())
+            call, settings = alone._described(backend, arrays), backend.settings
             if settings.recorder:
-                settings.recorder(call, self, backend, arrays)
+                settings.recorder(call, alone, backend, arrays)
             file = settings.tuning_file
             tuned = backend.with_changes(file.changes(backend.target, call) if file else {})
-            may_run = backend.gate is None or backend.gate(self, tuned, arrays)
+            may_run = backend.gate is None or backend.gate(alone, tuned, arrays)
             return self.untuned(tuned if may_run else None)(arrays)
 
         return by_kernels
@@ -127,29 +139,33 @@ class Op:
         for rule, shared in zip(self._rules, self.vmaps, strict=False):
             # The reference gets whole arrays, where merging two sharded axes would move data.
             folds = backend is not None and batching.can_fold(rule, shared)
-            function = (batching.folded if folds else batching.mapped)(function, shared)
+            mapped = batching.in_turn if self.definition.in_turn else batching.mapped
+            function = (batching.folded if folds else mapped)(function, shared)
         return function
 
     def plain(self, types: explicit.Types) -> Callable[[Arrays], Arrays]:
         """The reference. XLA partitions it, unless it exchanges arrays between shards itself.
 
-        Nor where it would move resident weights, except inside a shard_map.
+        Nor where it might move weights that must stay split, except inside a shard_map.
         """
-        keeps_weights = self.rule.resident and explicit.splits_explicitly(self.rule, types)
+        stays_split = self.rule.resident or self.rule.exchanged
+        keeps_weights = stays_split and explicit.splits_explicitly(self.rule, types)
         if self.rule.time_shards.count == 1 and not keeps_weights:
             return explicit.over_whole(self.function(None), self.rule, types)
         return explicit.over_shards(functools.partial(self.on_a_shard, None), self.rule, types)
 
     def on_a_shard(self, backend: Backend | None, axes: Axes) -> Callable[[Arrays], Arrays]:
         """The op on one shard of a mesh, with its partial sums added across `axes`."""
-        around_sum = self.definition.around_sum
+        around_sum, op = self.definition.around_sum, self
+        if names := axes.get(self.rule.exchanged):
+            op = self.exchanging_over(names)
 
         def complete(shards: Arrays) -> Arrays:
             if around_sum is None or jax.lax.axis_size(self.rule.summed_axes(axes)) == 1:
-                return self.rule.completing_sums(self.function(backend), axes)(shards)
-            for op in around_sum(self):
-                operands = {operand.name: shards[operand.name] for operand in op.rule.operands}
-                shards = shards | op.on_a_shard(backend, axes)(operands)
+                return self.rule.completing_sums(op.function(backend), axes)(shards)
+            for part in around_sum(self):
+                operands = {operand.name: shards[operand.name] for operand in part.rule.operands}
+                shards = shards | part.on_a_shard(backend, axes)(operands)
             return {result.name: shards[result.name] for result in self.rule.results}
 
         return complete

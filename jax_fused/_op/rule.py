@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,9 @@ class Operand:
     is_addend: bool = False  # Enters a sum across shards once, not once for each shard.
     span: Span | None = None  # None is -1 to 1 for floats, and any value for other types.
     is_residual: bool = False  # The forward pass saved it.
+    # Pairs of one of its factors, which counts blocks of entries, and the factor of those entries.
+    # Both are split alike, and so that no block is cut.
+    blocks: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +64,27 @@ class Rule:
     time: str = ""  # Factors that `time_shards` split together. The op exchanges what they need.
     time_shards: TimeShards = WHOLE
     resident: str = ""  # Split factors along which weights stay put, whatever that costs.
+    # A split factor across whose shards the op exchanges values. Its options get the mesh `axes`.
+    exchanged: str = ""
 
     @property
     def arrays(self) -> tuple[Operand | Result, ...]:
         return self.operands + self.results
+
+    @property
+    def blocks(self) -> dict[str, str]:
+        """From each factor that counts blocks to that of their entries."""
+        return {pair[0]: pair[1] for operand in self.operands for pair in operand.blocks}
+
+    def cut_block(self, axes: Axes, types: Mapping[str, Any], mesh: Any) -> tuple[str, str] | None:
+        """An operand whose blocks these shards would cut, and the factor that they split."""
+        sizes = self.sizes(types)
+        for operand in self.operands:
+            for pair in operand.blocks:
+                shards = math.prod(mesh.shape[name] for name in axes.get(pair[1], ()))
+                if any(sizes[factor] % shards for factor in pair):
+                    return operand.name, pair[1]
+        return None
 
     def keeping(self, names: Collection[str]) -> "Rule":
         """Drops the optional operands that a call does not have."""
@@ -106,20 +127,21 @@ class Rule:
         over_time = self.time_shards.explicit
         axes: Axes = dict.fromkeys(self.time, over_time) if over_time else {}
         claims = [
-            (factor, names, isinstance(array, Operand) and array.is_weight)
+            (self.blocks.get(factor, factor), names, isinstance(array, Operand) and array.is_weight)
             for array in self.arrays
             if array.name in specs
             for factor, names in zip(array.factors, specs[array.name], strict=True)
         ]
+        kept_split = self.resident + self.exchanged
         for factor, names, is_weight in sorted(claims, key=lambda x: x[0] not in self.resident):
             # As a plain matmul does, gather a weight rather than sum activations for its sake.
-            is_gathered = is_weight and factor in summed and factor not in self.resident
+            is_gathered = is_weight and factor in summed and factor not in kept_split
             if factor not in self.split or is_gathered:
                 continue
             unclaimed = set(names).difference(*axes.values())
             if free := tuple(itertools.takewhile(unclaimed.__contains__, names)):
                 axes.setdefault(factor, free)
-        return axes
+        return axes | {block: axes[own] for block, own in self.blocks.items() if own in axes}
 
     def summed_axes(self, axes: Axes) -> Names:
         return _over(axes, dict.fromkeys("".join(result.summed for result in self.results)))

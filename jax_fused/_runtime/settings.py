@@ -74,6 +74,11 @@ class Backend:
         return self.target.platform == "cuda" and not self.interpreted
 
     @property
+    def has_own_shared_memory(self) -> bool:
+        """Whether a config may have `own_shared_bytes`. jax-triton would launch without them."""
+        return self.is_nvidia and self.launcher == "native"
+
+    @property
     def interpreted(self) -> bool:
         return self.launcher in ("interpreter", "callback")
 

@@ -40,18 +40,19 @@ def _two_at_once(assembly: tl.constexpr, pairs: tl.tensor, dtype: tl.constexpr) 
 
 
 @triton.jit
-def unpair(
-    pairs: tl.tensor, product: tl.tuple, w_format: tl.constexpr, problem: Record
-) -> tl.tuple:
-    """The even columns and the odd ones, as bytes or already in x's dtype."""
-    byte: tl.constexpr = product.w.data.dtype.element_ty
-    dtype: tl.constexpr = product.x.data.dtype.element_ty
-    if problem.has_ptx and w_format == "int8" and dtype.primitive_bitwidth == 16:
+def byte_planes(pairs: tl.tensor, dtype: tl.constexpr, problem: Record) -> tl.tuple:
+    """The even columns of 8 bits and the odd ones, in `dtype`."""
+    if problem.w_format == "fp8_e4m3":
+        even = _from_e4m3(pairs.to(tl.uint8), dtype, problem.has_fp8)
+        return even.to(dtype), _from_e4m3((pairs >> 8).to(tl.uint8), dtype, problem.has_fp8).to(
+            dtype
+        )
+    elif problem.has_ptx and dtype.primitive_bitwidth == 16:
         assembly: tl.constexpr = _TO_BFLOAT16 if dtype == tl.bfloat16 else _TO_FLOAT16
         swapped = _two_at_once("prmt.b32 $0, $1, 0, 0x2301;", pairs, tl.int16)
         return _two_at_once(assembly, pairs, dtype), _two_at_once(assembly, swapped, dtype)
     else:
-        return pairs.to(byte), (pairs >> 8).to(byte)
+        return pairs.to(tl.int8).to(dtype), (pairs >> 8).to(tl.int8).to(dtype)
 
 
 @triton.jit
@@ -61,6 +62,12 @@ def of_group(group: tl.tensor, at: tl.tuple) -> tl.tuple:
         return at
     else:
         return (group,) + at
+
+
+@triton.constexpr_function
+def scales_left(dtype: tl.dtype) -> bool:
+    """Whether a backward pass puts w's scales on the cotangent. float16 has too small a range."""
+    return dtype != tl.float16
 
 
 @triton.jit
@@ -82,7 +89,7 @@ def decode(
         of_inputs = load(product.input_scales, of_group(group, (at[0],)))
         tile = tile.to(tl.float32) * of_inputs.to(tl.float32)
     if product.scales is not None:
-        if problem.transposed:
+        if problem.transposed and not scales_left(dtype):
             of_outputs = load(product.scales, of_group(group, (at[1],)))
             tile = tile.to(tl.float32) * of_outputs.to(tl.float32)
     return tile.to(dtype)

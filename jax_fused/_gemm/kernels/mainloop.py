@@ -5,20 +5,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import load, load_pairs
+from jax_fused._device.addressing import load, load_words
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
-from jax_fused._gemm.kernels.formats import decode, of_group, unpair
+from jax_fused._gemm.kernels.formats import byte_planes, decode, of_group, scales_left
 
 
 class Product(NamedTuple):
-    """Each is a `View`, and a scale may be None. With `token_scales`, x is int8 too."""
+    """Each is a `View`, and all but x and w may be None. With `token_scales`, x is int8 too."""
 
     x: Any
     w: Any
     scales: Any
     input_scales: Any
     token_scales: Any
+    zeros: Any
 
 
 @triton.jit
@@ -61,6 +62,10 @@ def add_product(
         stored = load(product.w, of_group(group, at))
         weights = decode(stored, product, at, w_format, problem, group)
         left = load(product.x, (rows[:, None], k_idx[None, :]))
+        if product.scales is not None:
+            if problem.transposed and scales_left(left.dtype):
+                of_outputs = load(product.scales, of_group(group, (k_idx,))).to(tl.float32)
+                left = (left.to(tl.float32) * of_outputs[None, :]).to(left.dtype)
         acc = _add_step(acc, left, weights, problem)
     return acc
 
@@ -82,9 +87,10 @@ def paired_product(
         k_idx = tl.multiple_of(start, block_k) + tl.arange(0, block_k)
         at = (k_idx[:, None], pairs[None, :])
         left = load(product.x, (rows[:, None], k_idx[None, :]))
-        low, high = unpair(load_pairs(product.w, at[0], at[1]), product, problem.w_format, problem)
-        even = _add_step(even, left, decode(low, product, at, problem.w_format, problem), problem)
-        odd = _add_step(odd, left, decode(high, product, at, problem.w_format, problem), problem)
+        stored = load_words(product.w, (at[0],), at[1], tl.int16)
+        low, high = byte_planes(stored, left.dtype, problem)
+        even = _add_step(even, left, decode(low, product, at, "dense", problem), problem)
+        odd = _add_step(odd, left, decode(high, product, at, "dense", problem), problem)
     return tl.interleave(even, odd)
 
 
@@ -97,7 +103,7 @@ def output_scales(
     if product.token_scales is not None:
         factors *= load(product.token_scales, (rows,))[:, None]
     if product.scales is not None:
-        if not problem.transposed:
+        if not (problem.transposed or problem.is_block_scaled):
             factors *= load(product.scales, of_group(group, (columns,))).to(tl.float32)[None, :]
     return factors
 

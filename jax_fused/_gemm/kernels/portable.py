@@ -26,10 +26,10 @@ def gemm(
     config: Record,
 ) -> None:
     """With noise it is a backward pass, where the update goes first so that it is masked alone."""
-    row, column = tile_origin(grid, tl.program_id(0), y.layout, problem, config)
+    row, column = tile_origin(grid, tl.program_id(0), y.layout.shape, problem, config)
     rows = row + tl.arange(0, config.block_m)
     columns = column + tl.arange(0, config.block_n)
-    update = Product(hidden, b, None, None, None)
+    update = Product(hidden, b, None, None, None, None)
     acc = zeros(base, (config.block_m, config.block_n))
     if noise.token_noise is not None:
         acc = add_whole(acc, update, rows, columns, 16, "dense", problem)

@@ -9,15 +9,13 @@ from jax_fused._device.compat import Record
 
 @triton.jit
 def tile_origin(
-    grid: Record, work: tl.tensor, output: Record, problem: Record, config: Record
+    grid: Record, work: tl.tensor, shape: tl.tuple, problem: Record, config: Record
 ) -> tl.tuple:
     """A work item's first row and column. `group_m` row tiles share each tile of w in L2."""
-    per_group: tl.constexpr = config.group_m * (
-        (output.shape[1] + config.block_n - 1) // config.block_n
-    )
+    per_group: tl.constexpr = config.group_m * ((shape[1] + config.block_n - 1) // config.block_n)
     index = coordinates(grid, work)[0]
     first, within = index // per_group * config.group_m, index % per_group
-    is_last = (first + problem.last_group.size) * config.block_m >= output.shape[0]
+    is_last = (first + problem.last_group.size) * config.block_m >= shape[0]
     column, row = divide(within, problem.last_group)
     row = tl.where(is_last, row, within % config.group_m)
     column = tl.where(is_last, column, within // config.group_m)

@@ -33,7 +33,6 @@ from jax_fused._device.sm90.flags import set_flag, take_role, wait_flag
 from jax_fused._device.sm90.pipeline import (
     allocate_pipeline,
     allocate_tiles,
-    producer_load,
     store_tile,
 )
 from jax_fused._device.sm90.wgmma import accumulator_layout, materialize_as
@@ -44,32 +43,11 @@ from jax_fused._gemm.kernels.sm90_mainloop import (
     advance,
     finish,
     k_steps,
+    load_product,
     projectors,
     start_step,
     write_part,
 )
-
-
-@gluon.jit
-def _load_product(
-    factors: gl.tuple,
-    pipelines: gl.tuple,
-    state: gl.tensor,
-    work: gl.tensor,
-    row: gl.tensor,
-    column: gl.tensor,
-    problem: Record,
-    config: Record,
-) -> gl.tensor:
-    for k_idx in range(0, factors[0].layout.shape[1], config.block_k):
-        producer_load(pipelines[0], state, factors[0], (row, k_idx), work)
-        if problem.transposed:
-            producer_load(pipelines[1], state, factors[1], (column, k_idx), work)
-        else:
-            producer_load(pipelines[1], state, factors[1], (k_idx, column), work)
-        state += 1
-    return state
-
 
 _PROJECTION_STAGES = gl.constexpr(8)
 
@@ -103,7 +81,7 @@ def _projection_producer(
     state = 0
     for item in range(cta, grid.elements * _row_tiles(ready, config), projectors(config)):
         work, tile = _projection_tile(grid, item, ready, config)
-        state = _load_product(
+        state = load_product(
             (x, a), pipelines, state, work, tile * config.block_m, 0, problem, config
         )
 
@@ -191,12 +169,12 @@ def _producer(
     first, count, stride = _tile_range(grid, cta, config)
     for tile in range(first, count, stride):
         work = _work_item(grid, tile, config)
-        row, column = tile_origin(grid, work, output, problem, config)
+        row, column = tile_origin(grid, work, output.shape, problem, config)
         for product in gl.static_range(len(products)):
             if ready is not None and product == 1:
                 if config.projector_ctas > 0:
                     wait_flag(ready, row // config.block_m, work)
-            state = _load_product(
+            state = load_product(
                 products[product], pipelines, state, work, row, column, problem, config
             )
 
@@ -227,7 +205,7 @@ def _consumer(
     between: gl.constexpr = min(config.epilogue_subtiles, first_steps) - 1
     for tile in range(first, count, stride):
         work = _work_item(grid, tile, config)
-        row, column = tile_origin(grid, work, y.layout, problem, config)
+        row, column = tile_origin(grid, work, y.layout.shape, problem, config)
         acc = gl.zeros([config.block_m, config.block_n], gl.float32, layout)
         running = start_step(acc, pipelines, state, problem, False)
         write_part(y, done_at, done_work, staging, done, 0)

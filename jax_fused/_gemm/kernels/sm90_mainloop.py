@@ -1,4 +1,4 @@
-"""The consumer's side of a Hopper GEMM: wgmma steps over a pair of pipelines, and the TMA store.
+"""The main loop of a Hopper GEMM: TMA loads and wgmma steps over two pipelines, and the store.
 
 One step is always running. So a consumer can do other work between two of them, such as to store
 the tile before, and the tensor cores do not wait.
@@ -12,7 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import halves
-from jax_fused._device.sm90.pipeline import consumer_release, consumer_wait, store_tile
+from jax_fused._device.sm90.pipeline import (
+    consumer_release,
+    consumer_wait,
+    producer_load,
+    store_tile,
+)
 from jax_fused._device.view import Layout, View
 
 
@@ -25,6 +30,27 @@ def k_steps(left: Layout, block_k: int) -> int:
 def projectors(config: Record) -> gl.tensor:
     """How many CTAs project. A MIG slice may run far fewer than were planned."""
     return gl.minimum(config.projector_ctas, gl.num_programs(0) // 2)
+
+
+@gluon.jit
+def load_product(
+    factors: gl.tuple,
+    pipelines: gl.tuple,
+    state: gl.tensor,
+    work: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    problem: Record,
+    config: Record,
+) -> gl.tensor:
+    for k_idx in range(0, factors[0].layout.shape[1], config.block_k):
+        producer_load(pipelines[0], state, factors[0], (row, k_idx), work)
+        if problem.transposed:
+            producer_load(pipelines[1], state, factors[1], (column, k_idx), work)
+        else:
+            producer_load(pipelines[1], state, factors[1], (k_idx, column), work)
+        state += 1
+    return state
 
 
 @gluon.jit

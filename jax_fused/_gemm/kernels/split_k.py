@@ -11,6 +11,7 @@ from jax_fused._device.addressing import coordinates, load, prefetch, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
+from jax_fused._gemm.kernels.block_scaled import block_scaled_product, per_word
 from jax_fused._gemm.kernels.dropout import Noise, apply_dropout
 from jax_fused._gemm.kernels.mainloop import (
     Product,
@@ -36,8 +37,9 @@ def _projection(
     config: Record,
 ) -> tl.tensor:
     acc = tl.zeros([config.block_m, config.block_r], tl.float32)
-    for start in range(first, end, config.block_k):
-        k_idx = tl.multiple_of(start, config.block_k) + tl.arange(0, config.block_k)
+    step: tl.constexpr = min(config.block_k, max(4096 // config.block_r, 128))  # It has to fit.
+    for start in range(first, end, step):
+        k_idx = tl.multiple_of(start, step) + tl.arange(0, step)
         tokens = load(x, (rows[:, None], k_idx[None, :]))
         if noise.token_noise is not None:
             tokens = apply_dropout(tokens, noise, rows[:, None], k_idx[None, :], None, problem)
@@ -60,7 +62,11 @@ def store_base_part(
 ) -> None:
     """One K split's share of `x @ w`, for a tile of columns."""
     columns = tile * config.block_n + tl.arange(0, config.block_n)
-    if config.reads_pairs:
+    if problem.is_block_scaled:
+        count: tl.constexpr = config.block_n // per_word(problem.w_format)
+        words = tile * count + tl.arange(0, count)
+        acc = block_scaled_product(base, rows, words, columns, first, end, problem, config)
+    elif config.reads_pairs:
         pairs = tile * (config.block_n // 2) + tl.arange(0, config.block_n // 2)
         acc = paired_product(base, rows, pairs, first, end, config.block_k, problem)
     else:
@@ -101,7 +107,8 @@ def gemm_split_k(
         # These programs end early, and can spare the next kernel its cache misses.
         if problem.has_ptx and tile == base_tiles:
             prefetch(b, split, grid.shape[0])
-            prefetch(base.scales, split, grid.shape[0])
+            if not problem.is_block_scaled:
+                prefetch(base.scales, split, grid.shape[0])
             count: tl.constexpr = epilogue_args.__len__()  # Triton 3.6's `len` fails on a None.
             for i in tl.static_range(count):
                 prefetch(epilogue_args[i], split, grid.shape[0])

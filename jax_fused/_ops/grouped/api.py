@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_fused._gemm import arguments
+from jax_fused._gemm.formats import is_packed, shape_of
 from jax_fused._gemm.options import Call
 from jax_fused._gemm.quantized import QuantizedWeight
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.grouped import op, sharding
-from jax_fused._ops.grouped.groups import PAIRED, operand_name
+from jax_fused._ops.grouped.groups import PAIRED, operand_name, weights_of
 from jax_fused._ops.grouped.options import Gating, LayerOptions
 
 Adapter = tuple[ArrayLike, ArrayLike]
@@ -63,7 +64,7 @@ def grouped_matmul(
     arrays = {"x": x} | _projection(names, x, w, a, b, bias, E=None, K=x.shape[1], N=None)
     sizes = checks.integer_array("group_sizes", group_sizes)
     checks.check_shape("group_sizes", sizes, "[E]", arrays["w"].shape[0])
-    call, arrays = _call("fused_grouped_matmul", arrays, "a", scale, precision, implementation)
+    call, arrays = _call("fused_grouped_matmul", arrays, w, "a", scale, precision, implementation)
     return _matmul(call, arrays, sizes)
 
 
@@ -131,13 +132,14 @@ def moe_mlp(
     }
     width = x.shape[-1]
     arrays |= _of_layer("down", x, down, down_adapter, down_bias, E=None, I=None, D=width)
-    experts, hidden, _ = arrays["down"].shape
+    experts, hidden = arrays["down"].shape[:2]
     sizes = {"E": experts, "D": width, "2I": 2 * hidden}
     arrays |= _of_layer("gate_up", x, gate_up, gate_up_adapter, gate_up_bias, **sizes)
     call, arrays = _call(
-        "fused_moe_mlp", arrays, "gate_up_a down_a", scale, precision, implementation
+        "fused_moe_mlp", arrays, gate_up, "gate_up_a down_a", scale, precision, implementation
     )
-    options = LayerOptions(**vars(call.options), gating=activation)
+    own: dict[str, Any] = {"gating": activation, "down_four_bit": arguments.four_bit(down)}
+    options = LayerOptions(**vars(call.options) | own)
     return _layer(dataclasses.replace(call, options=options), arrays, ids)
 
 
@@ -148,7 +150,7 @@ def _projection(
     arrays = arguments.weight(names["w"], w, **sizes)
     if "scales" not in arrays:
         checks.check_same_dtype(names["w"], arrays["w"], "x", x)
-    (groups, inputs, outputs), (_, k, n) = arrays["w"].shape, sizes
+    (groups, inputs, outputs), (_, k, n) = shape_of(arrays), sizes
     if a is not None or b is not None:
         arrays["a"] = arguments.shaped(names["a"], a, f"[E, {k}, r]", groups, inputs, None)
         rank = arrays["a"].shape[2]
@@ -167,22 +169,37 @@ def _of_layer(name: str, x: jax.Array, w: Any, adapter: Any, bias: Any, /, **siz
     pair = f"{name}_adapter"
     names = {"w": name, "a": f"{pair}[0]", "b": f"{pair}[1]", "bias": f"{name}_bias"}
     given = dict(zip(names, (w, *(adapter or (None, None)), bias), strict=True))
-    in_halves = {
-        own: checks.float_array(names[own], given[own])
-        for own, ndim in PAIRED.items()
-        if name == "gate_up" and getattr(given.get(own), "shape", ())[ndim - 1 : -1] == (2,)
-    }
-    # Only the checks see these in the usual form, and under jit nothing computes it.
-    given |= {own: sharding.joined_halves(array) for own, array in in_halves.items()}
-    arrays = _projection(names, x, *given.values(), **sizes) | in_halves
-    return {operand_name(name, own): array for own, array in arrays.items()}
+    in_halves: Arrays = {}
+    for own, ndim in {"w": 3, "b": 3, "bias": 2}.items():
+        if name == "gate_up" and getattr(given[own], "shape", ())[ndim - 1 : -1] == (2,):
+            # Only the checks see these in the usual form, and under jit nothing computes it.
+            parts, given[own] = _parts_and_joined(names[own], own, given[own])
+            in_halves |= parts
+    arrays = _projection(names, x, *given.values(), **sizes)
+    if name == "gate_up" and is_packed(arrays["w"]) and sizes["2I"] % 4:
+        raise ValueError(f"gate_up is in 4 bits, so I must be even, not {sizes['2I'] // 2}.")
+    return {operand_name(name, own): array for own, array in (arrays | in_halves).items()}
+
+
+def _parts_and_joined(name: str, own: str, value: Any) -> tuple[Arrays, Any]:
+    """Its arrays that end in `[2, I]`, and the whole with `[2I]` in their place."""
+    if not isinstance(value, QuantizedWeight):
+        array = checks.float_array(name, value)
+        return {own: array}, sharding.joined_halves(array)
+    fields = {"w": "values", "scales": "scales", "zeros": "zeros"}
+    given = {own: getattr(value, field) for own, field in fields.items()}
+    parts = {own: checks.array(name, x) for own, x in given.items() if x is not None}
+    if stray := [fields[own] for own, x in parts.items() if x.shape[-2:-1] != (2,)]:
+        raise ValueError(f"{name}.values ends in [2, I], so {name}.{stray[0]} must too.")
+    joined: dict[str, Any] = {fields[own]: sharding.joined_halves(x) for own, x in parts.items()}
+    return parts, dataclasses.replace(value, **joined)
 
 
 def _call(
-    name: str, arrays: Arrays, scaled: str, scale: Any, precision: Any, implementation: Any
+    name: str, arrays: Arrays, w: Any, scaled: str, scale: Any, precision: Any, implementation: Any
 ) -> tuple[Call, Arrays]:
     options = {"scale": scale, "precision": precision, "implementation": implementation}
-    return arguments.call(name, arrays, scaled, **options, int8_activations=False)
+    return arguments.call(name, arrays, scaled, w=w, **options, int8_activations=False)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -204,9 +221,11 @@ def _layer(call: Call, arrays: Arrays, ids: jax.Array) -> jax.Array:
     if x.ndim == 1:  # vmap needs a row dimension to merge into.
         one_row = {name: arrays[name][None] for name in ("x", "expert_weights")}
         return _layer(call, arrays | one_row, ids[None])[0]
-    for name, ndim in PAIRED.items():
-        if (own := operand_name("gate_up", name)) in arrays and arrays[own].ndim == ndim:
-            arrays = arrays | {own: sharding.in_halves(arrays[own])}
+    weights = weights_of("gate_up", arrays)
+    for name in weights.keys() & PAIRED:
+        # Scales and zero points are in the form of their values.
+        if weights[name if name in ("b", "bias") else "w"].ndim == (2 if name == "bias" else 3):
+            arrays = arrays | {operand_name("gate_up", name): sharding.in_halves(weights[name])}
     is_known = (ids >= 0) & (ids < jnp.asarray(experts, jnp.int32))
     arrays = arrays | {"chosen_numbers": jnp.where(is_known, ids + 1, 0)}
     return sharding.over_experts(call, arrays | {"expert_numbers": op.numbers(experts)})

@@ -4,7 +4,14 @@ import dataclasses
 import math
 from typing import Any
 
-from jax_fused._gemm.configs import MAXNREG, PORTABLE, GemmConfig, Sm90Config, fitting_stages
+from jax_fused._gemm.configs import (
+    MAXNREG,
+    PORTABLE,
+    GemmConfig,
+    Sm90Config,
+    block_scaled,
+    fitting_stages,
+)
 from jax_fused._gemm.problem import Size
 from jax_fused._kernel.arguments import Box, cdiv, next_power_of_2
 from jax_fused._kernel.kernel import Config, Kernel, sweep
@@ -32,7 +39,7 @@ TILES = Kernel(
 )
 
 
-def _has_few_rows(size: Size, groups: int) -> bool:
+def has_few_rows(size: Size, groups: int) -> bool:
     """Then the time goes to reading each weight, and many small programs keep more in flight."""
     return size.rows <= max(_FEW_ROWS * groups, _SM90_ROWS)
 
@@ -46,14 +53,16 @@ def _streaming(backend: Backend, size: Size, block_m: int, block_n: int) -> Gemm
 
 
 def _gemm(backend: Backend, size: Size, groups: int) -> GemmConfig:
-    if _has_few_rows(size, groups):  # Under gating, half a tile's row is one cache line.
+    if size.group_size:
+        return GemmConfig(_FEW_ROWS, **block_scaled(backend, size, _FEW_ROWS, groups))
+    if has_few_rows(size, groups):  # Under gating, half a tile's row is one cache line.
         return _streaming(backend, size, _FEW_ROWS, 128)
     return PORTABLE.heuristic(backend, size, size.w_bytes == 1)
 
 
 def _projection(backend: Backend, size: Size, groups: int) -> GemmConfig:
     block_n = min(next_power_of_2(size.outputs, 16), _THIN)
-    return _streaming(backend, size, _FEW_ROWS if _has_few_rows(size, groups) else 64, block_n)
+    return _streaming(backend, size, _FEW_ROWS if has_few_rows(size, groups) else 64, block_n)
 
 
 _OF_GEMM = {"m": "order y total", "*": "x hidden ready tiles grid"}
@@ -85,7 +94,7 @@ def _sm90(backend: Backend, size: Size, groups: int) -> Sm90Config:
 
 def _supports_sm90(backend: Backend, size: Size, groups: int, dtype: Any, width: int) -> bool:
     """`width` is that of y, which under gating is half that of w."""
-    return backend.fits_sm90(dtype, size.inputs, width) and not _has_few_rows(size, groups)
+    return backend.fits_sm90(dtype, size.inputs, width) and not has_few_rows(size, groups)
 
 
 def _gemm_boxes(config: Sm90Config, problem: GroupedProblem) -> dict[str, Box]:

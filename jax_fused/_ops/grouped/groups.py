@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_fused._gemm.rule import BASE
 from jax_fused._op.checks import exceeds
 from jax_fused._op.gather import is_index
 from jax_fused._op.rule import Arrays
 
-WEIGHTS = ("w", "scales", "input_scales", "a", "b", "bias")
-# In `gate_up`, an op gets these as `[..., 2, I]`. As `[..., 2I]`, each has so many axes.
-PAIRED = {"w": 3, "scales": 2, "b": 3, "bias": 2}
+WEIGHTS = (*BASE, "a", "b", "bias")
+PAIRED = ("w", "scales", "zeros", "b", "bias")  # Of `gate_up`, an op gets these as `[..., 2, I]`.
 _MOST_COMPARISONS = 2**20  # Up to here, comparing every pair is quicker than a binary search.
 
 
@@ -63,15 +63,17 @@ def only_on_first(numbers: jax.Array, arrays: Arrays, name: str) -> Arrays:
 
 def projections(arrays: Arrays) -> tuple[Arrays, Arrays]:
     """A layer's two sets of weights, each under the names of a grouped matmul."""
-    gate_up, down = (
-        {name: arrays[x] for name in WEIGHTS if (x := operand_name(projection, name)) in arrays}
-        for projection in ("gate_up", "down")
-    )
+    gate_up, down = weights_of("gate_up", arrays), weights_of("down", arrays)
     paired = {
         name: jax.lax.collapse(gate_up[name], gate_up[name].ndim - 2)
-        for name in gate_up.keys() & PAIRED
+        for name in PAIRED
+        if name in gate_up
     }
     return gate_up | paired, only_on_first(arrays["hidden_numbers"], down, "bias")
+
+
+def weights_of(projection: str, arrays: Arrays) -> Arrays:
+    return {name: arrays[x] for name in WEIGHTS if (x := operand_name(projection, name)) in arrays}
 
 
 def operand_name(projection: str, weight: str) -> str:

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fused._gemm.configs import reads_words
 from jax_fused._gemm.launch import pad_rank
 from jax_fused._gemm.problem import Size, base_inputs
 from jax_fused._gemm.rule import BASE
+from jax_fused._gemm.widening import with_wide_base
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Kernel
 from jax_fused._kernel.launch import launch
@@ -19,9 +21,13 @@ from jax_fused._ops.grouped.problem import GroupedProblem, Shard
 
 def matmul(shard: Shard, x: jax.Array, weights: Arrays, saves: bool = False, **how: Any) -> Arrays:
     """y, an adapter's `hidden`, and if it `saves`, `total`. `how` has fields of the problem."""
-    w, axis = weights["w"], 1 if shard.options.transposed else 2
-    size = shard.size(x, w.shape[axis], w, weights["a"].shape[axis] if "a" in weights else 0)
-    problem = shard.problem(x, w, **how)
+    size = shard.size_of(x, weights)
+    is_read = reads_words(shard.options, size, weights, 2 if how.get("gating") else 1)
+    if size.group_size and not (is_read and configs.has_few_rows(size, shard.group_count)):
+        weights = with_wide_base(shard.backend, shard.options, weights | {"x": x})
+        x = weights.pop("x")
+        size = shard.size_of(x, weights)
+    w, problem = weights["w"], shard.problem(x, weights, **how)
     width = size.outputs // 2 if problem.gating else size.outputs
     outputs = {"y": jax.ShapeDtypeStruct((size.rows, width), x.dtype)}
     if saves:
@@ -36,9 +42,9 @@ def matmul(shard: Shard, x: jax.Array, weights: Arrays, saves: bool = False, **h
 
 def project(shard: Shard, x: jax.Array, a: jax.Array, gathers: bool = False) -> jax.Array:
     """An adapter's `hidden`, by a launch of its own."""
-    size = shard.size(x, a.shape[1 if shard.options.transposed else 2], a)
+    size = shard.size_of(x, {"w": a})
     outputs = {"y": jax.ShapeDtypeStruct((size.rows, size.outputs), x.dtype)}
-    problem = shard.problem(x, a, gathers=gathers)
+    problem = shard.problem(x, gathers=gathers)
     return _portable(shard, configs.PROJECTION, size, {"x": x, "w": a}, outputs, problem)["y"]
 
 

@@ -34,7 +34,7 @@ def forward(
     groups, (gate_up, down) = of_tokens(arrays), projections(arrays)
     shard, x = Shard(backend, options, groups), _by_token(arrays["x"])
     first = matmul(shard, x, gate_up, "total" in wanted, gathers=True, gating=options.gating)
-    parts = matmul(shard, first["y"], down, scatters=True)["y"]
+    parts = matmul(Shard(backend, options.of_down, groups), first["y"], down, scatters=True)["y"]
     out = _combined(backend, groups, parts, _by_token(arrays["expert_weights"]))
     results = {"out": out.reshape(arrays["x"].shape)}
     if "total" in wanted:
@@ -56,7 +56,9 @@ def backward(
     # The router's weight is on the left of these products, so that `d_out` is read as it is.
     sides = {"d_y": d_out, "ones": weights[groups.order, None].astype(x.dtype)}
     sides = only_on_first(arrays["hidden_numbers"], sides, "ones")
-    sides |= input_gradients(shard, d_out, down, True, gathers=True)
+    sides |= input_gradients(
+        Shard(backend, options.of_down, groups), d_out, down, True, gathers=True
+    )
     needs_hidden = bool(of_down.keys() - {"bias"})
     middle = _through_gating(shard, options, arrays, sides["d_x"], needs_hidden)
     if needs_hidden:

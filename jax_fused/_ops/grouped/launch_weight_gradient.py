@@ -44,5 +44,5 @@ def _summed(
     order = None if gathered < 0 else shard.groups.order
     inputs = {"edges": shard.groups.edges, "order": order, "left": left, "right": right}
     outputs = {"d_w": jax.ShapeDtypeStruct((groups, size.inputs, size.outputs), dtype)}
-    problem = shard.problem(left, right, transposes_x=True, gathered_side=gathered)
+    problem = shard.problem(left, transposes_x=True, gathered_side=gathered)
     return launch(kernel, shard.backend, config, grid, inputs, outputs, problem=problem)["d_w"]

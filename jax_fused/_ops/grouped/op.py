@@ -5,7 +5,7 @@
 
 Factors: m rows, e groups or experts, k inputs, n outputs, r rank. A layer has one letter for each
 leading dimension of x, d its width, j a token's choices, i an expert's hidden width, g gate and up,
-and r and s the two ranks.
+and r and s the two ranks. Capitals count the groups and packed bytes of a quantised weight.
 
 A shard learns its place along an axis from that axis's `numbers`, which count from 1. So the zeros
 that pad an uneven shard name nothing.
@@ -22,13 +22,13 @@ from jax.sharding import NamedSharding
 
 from jax_fused._gemm.gradients import refuse_frozen
 from jax_fused._gemm.options import Call
-from jax_fused._gemm.rule import weight
+from jax_fused._gemm.rule import BASE, base_operands, weight
 from jax_fused._op.apply import apply, by_op
 from jax_fused._op.derivative import pulling_back
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule, Span
 from jax_fused._ops.grouped import launch, launch_layer, reference
-from jax_fused._ops.grouped.groups import WEIGHTS, operand_name
+from jax_fused._ops.grouped.groups import operand_name, weights_of
 
 _LEADING_FACTORS = [letter for letter in string.ascii_lowercase if letter not in "degijrs"]
 MAX_LEADING_DIMENSIONS = len(_LEADING_FACTORS)
@@ -43,7 +43,7 @@ def _definition(
 
     def gradients(op: Op, arrays: Arrays, shardings: dict[str, NamedSharding]) -> Arrays:
         for base in bases:
-            refuse_frozen(arrays, shardings, [operand_name(base, x) for x in WEIGHTS[:3]])
+            refuse_frozen(arrays, shardings, [operand_name(base, x) for x in BASE])
         return by_op(backward)(op, arrays, shardings)
 
     return Definition(name, forward, kernels.forward, gradients)
@@ -53,12 +53,13 @@ _MATMUL = _definition("fused_grouped_matmul", reference.forward, launch, "hidden
 _LAYER = _definition("fused_moe_mlp", reference.layer, launch_layer, "total", "gate_up", "down")
 
 
-def _weights(projection: str, inputs: str, outputs: str, rank: str) -> list[Operand]:
-    factors = (inputs + outputs, outputs, inputs, inputs + rank, rank + outputs, outputs)
-    return [
-        dataclasses.replace(weight(name, "e" + own), name=operand_name(projection, name))
-        for name, own in zip(WEIGHTS, factors, strict=True)
-    ]
+def _weights(
+    arrays: Arrays, projection: str, inputs: str, outputs: str, rank: str, blocks: str = "GP"
+) -> list[Operand]:
+    operands = base_operands(weights_of(projection, arrays), inputs, outputs, "e", blocks)
+    factors = {"a": inputs + rank, "b": rank + outputs, "bias": outputs}
+    operands += [weight(name, "e" + own) for name, own in factors.items()]
+    return [dataclasses.replace(x, name=operand_name(projection, x.name)) for x in operands]
 
 
 def numbers(count: int) -> jax.Array:
@@ -69,7 +70,7 @@ def matmul(call: Call, arrays: Arrays) -> jax.Array:
     (rows, inputs), dtype = arrays["x"].shape, arrays["x"].dtype
     operands = (
         Operand("x", "mk"),
-        *_weights("", "k", "n", "r"),
+        *_weights(arrays, "", "k", "n", "r"),
         Operand("starts", "e", span=Span(0, 0.05, "m")),
         Operand("stops", "e", span=Span(0, 1.1, "m", is_sorted=True)),
         Operand("row_numbers", "m", span=_FIRST_SHARD),
@@ -89,8 +90,8 @@ def layer(call: Call, arrays: Arrays) -> jax.Array:
         Operand("x", tokens + "d"),
         Operand("chosen_numbers", tokens + "j", span=Span(0, 1.5, "e")),
         Operand("expert_weights", tokens + "j"),
-        *_weights("gate_up", "d", "gi", "r"),
-        *_weights("down", "i", "d", "s"),
+        *_weights(arrays, "gate_up", "d", "gi", "r"),
+        *_weights(arrays, "down", "i", "d", "s", "HQ"),
         Operand("expert_numbers", "e", span=_FIRST_SHARD),
         Operand("hidden_numbers", "i", span=_FIRST_SHARD),
     )

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from jax_fused._gemm.formats import format_of
 from jax_fused._gemm.options import Options
-from jax_fused._gemm.problem import Problem, Size, problem_for
+from jax_fused._gemm.problem import Problem, Size, problem_for, size_of
+from jax_fused._op.rule import Arrays
 from jax_fused._ops.grouped.groups import Groups
 from jax_fused._ops.grouped.options import Gating
 from jax_fused._runtime.settings import Backend
@@ -39,7 +39,11 @@ class Shard:
         rows = len(x if self.groups.order is None else self.groups.order)
         return Size(rows, x.shape[1], outputs, rank, x.dtype.itemsize, w.dtype.itemsize)
 
-    def problem(self, x: jax.Array, w: jax.Array, **fields: Any) -> GroupedProblem:
-        shared = problem_for(self.backend, self.options, x.dtype, format_of(w))
+    def size_of(self, x: jax.Array, weights: Arrays) -> Size:
+        rows = len(x if self.groups.order is None else self.groups.order)
+        return dataclasses.replace(size_of(self.options, weights | {"x": x}), rows=rows)
+
+    def problem(self, x: jax.Array, base: Arrays | None = None, **fields: Any) -> GroupedProblem:
+        shared = problem_for(self.backend, self.options, x.dtype, base)
         choices = 1 if self.groups.experts is None else self.groups.experts.shape[1]
         return GroupedProblem(**vars(shared) | fields, choices=choices)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jax_fused._gemm import reference as gemm
 from jax_fused._gemm.options import Options
+from jax_fused._gemm.rule import BASE
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.gather import rows_or_zeros
 from jax_fused._op.rule import Arrays
@@ -45,7 +46,7 @@ def layer(options: LayerOptions, **arrays: jax.Array) -> Arrays:
     total = _matmul(options, edges, by_expert, gate_up)["y"]
     gate, up = jnp.split(total.astype(wide), 2, -1)
     hidden = gated(gate, up, options.gating).astype(x.dtype)
-    parts = unsorted(_matmul(options, edges, hidden, down)["y"])
+    parts = unsorted(_matmul(options.of_down, edges, hidden, down)["y"])
     weights = jnp.where(experts.reshape(weights.shape) >= 0, weights.astype(wide), 0)
     return {
         "out": (parts.astype(wide) * weights[..., None]).sum(-2).astype(x.dtype),
@@ -67,7 +68,7 @@ def _matmul(options: Options, edges: jax.Array, x: jax.Array, weights: Arrays) -
 
     def of_each_tile(name: str) -> jax.Array:
         array = weights[name]
-        if name == "w" and "scales" in weights:
+        if name in BASE and "scales" in weights:
             return rows_or_zeros(array, groups)
         # Widened first, so that the tiles' gradients are not added up in 16 bits.
         return rows_or_zeros(array.astype(wide_dtype(array.dtype)), groups).astype(array.dtype)

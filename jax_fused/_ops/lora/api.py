@@ -7,6 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_fused._gemm import arguments
+from jax_fused._gemm.formats import shape_of
 from jax_fused._gemm.options import Activation
 from jax_fused._gemm.quantized import QuantizedWeight
 from jax_fused._op import dropout
@@ -64,13 +65,14 @@ def lora_matmul(
     arrays = arguments.matmul(x, w, bias)
     rate = dropout.checked_rate(dropout_rate, dropout_key)
     if a is not None or b is not None:
-        arrays |= low_rank_pair(arrays["w"], a=a, b=b)
+        arrays |= low_rank_pair(arrays, a=a, b=b)
     elif rate:
         raise ValueError(f"dropout_rate={dropout_rate!r} needs an adapter, but a and b are None.")
     call, arrays = arguments.call(
         "fused_lora_matmul",
         arrays,
         "a",
+        w=w,
         scale=scale,
         precision=precision,
         implementation=implementation,
@@ -106,16 +108,17 @@ def dora_matmul(
         Inside a `shard_map` that splits K it must be given, since it is a sum over all of K.
     """
     arrays = arguments.matmul(x, w, bias)
-    arrays |= low_rank_pair(arrays["w"], a=a, b=b)
-    arrays["magnitude"] = arguments.shaped("magnitude", magnitude, "[N]", arrays["w"].shape[1])
+    arrays |= low_rank_pair(arrays, a=a, b=b)
+    arrays["magnitude"] = arguments.shaped("magnitude", magnitude, "[N]", shape_of(arrays)[1])
     if norm is not None:
-        arrays["norm"] = arguments.shaped("norm", norm, "[N]", arrays["w"].shape[1])
+        arrays["norm"] = arguments.shaped("norm", norm, "[N]", shape_of(arrays)[1])
     else:
         check_whole_columns(arrays)
     call, arrays = arguments.call(
         "fused_dora_matmul",
         arrays,
         "a",
+        w=w,
         scale=scale,
         precision=precision,
         implementation=implementation,
@@ -135,11 +138,12 @@ def dora_norm(
       [N], in float32.
     """
     arrays = arguments.base(w)
-    arrays |= low_rank_pair(arrays["w"], a=a, b=b)
+    arrays |= low_rank_pair(arrays, a=a, b=b)
     call, arrays = arguments.call(
         "fused_dora_matmul",
         arrays,
         "a",
+        w=w,
         scale=scale,
         precision="highest",
         implementation="xla",
@@ -172,12 +176,13 @@ def loha_matmul(
       a2, b2: [K, r2] and [r2, N], likewise.
     """
     arrays = arguments.matmul(x, w, bias)
-    arrays |= low_rank_pair(arrays["w"], a1=a1, b1=b1)
-    arrays |= low_rank_pair(arrays["w"], a2=a2, b2=b2)
+    arrays |= low_rank_pair(arrays, a1=a1, b1=b1)
+    arrays |= low_rank_pair(arrays, a2=a2, b2=b2)
     call, arrays = arguments.call(
         "fused_loha_matmul",
         arrays,
         "a1",
+        w=w,
         scale=scale,
         precision=precision,
         implementation=implementation,
@@ -198,7 +203,7 @@ def lokr_matmul(
     precision: jax.lax.Precision | str | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """`x @ (w + scale * kron(w1, w2)) + bias`, with the Kronecker product never formed.
+    """`x @ (w + scale * kron(w1, w2)) + bias`, with the update never merged into w.
 
     The update is two small XLA products in x's dtype. All else is as in `lora_matmul`.
 
@@ -206,11 +211,12 @@ def lokr_matmul(
       w1, w2: [K1, N1] and [K2, N2], with K = K1 * K2 and N = N1 * N2, in any float dtype.
     """
     arrays = arguments.matmul(x, w, bias)
-    arrays |= kronecker_pair(arrays["w"], w1, w2)
+    arrays |= kronecker_pair(arrays, w1, w2)
     call, arrays = arguments.call(
         "fused_lokr_matmul",
         arrays,
         "w1",
+        w=w,
         scale=scale,
         precision=precision,
         implementation=implementation,

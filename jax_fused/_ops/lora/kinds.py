@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused._gemm.choice import FEW_ROWS_RANK
 from jax_fused._gemm.einsum import product
+from jax_fused._gemm.formats import shape_of
 from jax_fused._gemm.options import Call, Options
 from jax_fused._gemm.problem import for_rows
 from jax_fused._gemm.rule import leading_factors, weight
@@ -23,6 +25,7 @@ from jax_fused._ops.lora.op import matmul
 _CHEAP_RANK = 64  # One step of the matmul.
 _PAIRING_ROWS, _FORMING_ROWS = 700, 1200  # To make a matrix takes as long as so many rows by it.
 _FACTORED_ROWS = 32  # More take longer through the factors than it takes to pair or form them.
+_FORMED_ENTRIES, _KRONECKER_ROWS = 3 * 2**19, 8  # LoKr's two thin products cost more launches.
 _LOHA_FACTORS = (weight("a1", "kr"), weight("b1", "rn"), weight("a2", "kS"), weight("b2", "Sn"))
 _LOKR_FACTORS = (weight("w1", "IJ"), weight("w2", "KL"))
 
@@ -48,10 +51,10 @@ def loha(call: Call, arrays: Arrays) -> jax.Array:
 
 def _without_pairs(arrays: Arrays) -> Callable[..., Arrays] | None:
     """A faster way to add the update, where the pairs would be many."""
-    (inputs, outputs), rows = arrays["w"].shape, math.prod(arrays["x"].shape[:-1])
+    (inputs, outputs), rows = shape_of(arrays), math.prod(arrays["x"].shape[:-1])
     second_rank = arrays["a2"].shape[1]
     rank = arrays["a1"].shape[1] * second_rank
-    has_few_rows = all(checks.exceeds(most + 1, rows) for most in (second_rank, _FACTORED_ROWS))
+    has_few_rows = all(checks.exceeds(x + 1, rows) for x in (second_rank // 4, _FACTORED_ROWS))
     if has_few_rows and checks.exceeds(rank, FEW_ROWS_RANK):
         return _add_factored_loha
     paired = rank * (inputs + outputs) * (rows + _PAIRING_ROWS)
@@ -60,12 +63,14 @@ def _without_pairs(arrays: Arrays) -> Callable[..., Arrays] | None:
 
 
 def _paired_factors(dtype: jax.typing.DTypeLike, _: Options, **factors: jax.Array) -> Arrays:
-    wide = wide_dtype(dtype)  # Or the gradients would be summed in 16 bits.
-    a1, b1, a2, b2 = (factors[x.name].astype(wide) for x in _LOHA_FACTORS)
-    return {
-        "a": jax.lax.collapse(a1[:, :, None] * a2[:, None], 1, 3).astype(dtype),
-        "b": jax.lax.collapse(b1[:, None] * b2, 0, 2).astype(dtype),
-    }
+    def paired(first: jax.Array, second: jax.Array, axis: int) -> jax.Array:
+        # Repeated while they are wide, or their gradients would be summed in 16 bits.
+        wide = jnp.expand_dims(first, axis + 1), jnp.expand_dims(second, axis)
+        first, second = jnp.broadcast_arrays(*(x.astype(wide_dtype(dtype)) for x in wide))
+        return jax.lax.collapse(first.astype(dtype) * second.astype(dtype), axis, axis + 2)
+
+    a1, b1, a2, b2 = (factors[x.name] for x in _LOHA_FACTORS)
+    return {"a": paired(a1, a2, 1), "b": paired(b1, b2, 0)}
 
 
 def _add_factored_loha(
@@ -91,7 +96,18 @@ def _add_dense_loha(
 
 @functools.partial(jax.jit, static_argnums=0)
 def lokr(call: Call, arrays: Arrays) -> jax.Array:
-    return _base_plus(call, _add_kronecker, _LOKR_FACTORS, arrays)
+    rows, entries = math.prod(arrays["x"].shape[:-1]), math.prod(shape_of(arrays))
+    is_small = checks.exceeds(_FORMED_ENTRIES, entries) and checks.exceeds(rows, _KRONECKER_ROWS)
+    add = _add_dense_kronecker if is_small else _add_kronecker
+    return _base_plus(call, add, _LOKR_FACTORS, arrays)
+
+
+def _add_dense_kronecker(
+    options: Options, *, base: jax.Array, x: jax.Array, w1: jax.Array, w2: jax.Array
+) -> Arrays:
+    wide = wide_dtype(x.dtype)
+    update = jnp.kron(w1.astype(wide) * options.scale, w2.astype(wide))
+    return {"y": base + product(options, x.dtype, "...k,kn->...n", x, update)}
 
 
 def _add_kronecker(

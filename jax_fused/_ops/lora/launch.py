@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._gemm import choice
+from jax_fused._gemm.formats import is_block_scaled
 from jax_fused._gemm.launch import matmul
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import for_rows, problem_for, with_rows
 from jax_fused._gemm.reference import project, transposing
 from jax_fused._gemm.rule import EPILOGUE, NOISE
+from jax_fused._gemm.widening import with_wide_base
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import float32, launch
 from jax_fused._op.dispatch import log_choice
@@ -74,6 +76,8 @@ def _dropout_matmul(
 def squared_norms(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
+    if is_block_scaled(arrays):
+        arrays = with_wide_base(backend, options, arrays, beside="a")
     if not _runs_norm(backend, arrays):
         return reference.squared_norms(options, **arrays)
     w, config = arrays["w"], configs.NORM.config(backend, arrays["w"])

@@ -7,7 +7,7 @@ import jax
 
 from jax_fused._gemm import reference
 from jax_fused._gemm.options import Call
-from jax_fused._gemm.quantized import rounded_activations
+from jax_fused._gemm.quantizer import rounded_activations
 from jax_fused._gemm.rule import EPILOGUE, NOISE, matmul_rule
 from jax_fused._op import dropout
 from jax_fused._op.apply import apply
@@ -29,7 +29,7 @@ def matmul(call: Call, arrays: Arrays, dropout_key: jax.Array | None = None) -> 
         x_int8, token_scales = rounded_activations(x, arrays.get("input_scales"))
         arrays = arrays | {"x_int8": x_int8, "token_scales": token_scales}
     has_epilogue = "gain" in arrays or call.options.activation is not None
-    rule = matmul_rule(x, arrays, has_epilogue)
+    rule = matmul_rule(arrays, has_epilogue)
     return apply(
         Op(_definition(call.name, has_epilogue), rule, call.options, call.request), arrays
     )["y"]

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._gemm.einsum import product
+from jax_fused._gemm.formats import is_block_scaled
 from jax_fused._gemm.options import Options
+from jax_fused._gemm.quantized import widened
 from jax_fused._gemm.reference import apply_dropout
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
@@ -21,19 +23,13 @@ def dropped_gradient(options: Options, **arrays: jax.Array) -> Arrays:
     return {"d_a": product(options, x.dtype, spec, x, d_projection, result=wide)}
 
 
-def squared_norms(
-    options: Options,
-    *,
-    w: jax.Array,
-    a: jax.Array,
-    b: jax.Array,
-    scales: jax.Array | None = None,
-    input_scales: jax.Array | None = None,
-) -> Arrays:
+def squared_norms(options: Options, *, a: jax.Array, b: jax.Array, **base: jax.Array) -> Arrays:
     """`|w + a b|^2 = |w|^2 + b . (2 a.T w + a.T a b)` for each column, with the scale in b."""
-    wide = wide_dtype(a.dtype)
-    inner = 1 if input_scales is None else input_scales.astype(wide)[:, None]
-    outer = 1 if scales is None else scales.astype(wide)
+    if is_block_scaled(base):
+        base = {"w": widened(base, options.four_bit, a.dtype)}
+    w, wide = base["w"], wide_dtype(a.dtype)
+    inner = base["input_scales"].astype(wide)[:, None] if "input_scales" in base else 1
+    outer = base["scales"].astype(wide) if "scales" in base else 1
     summed = functools.partial(product, options, a.dtype, "kr,kn->rn", result=wide)
     # XLA can split a copy of a like w's rows. Given a replicated argument, it gathers w instead.
     a, b = jax.lax.optimization_barrier(a), b.astype(wide) * options.scale

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_fused._gemm import arguments
+from jax_fused._gemm.formats import shape_of
 from jax_fused._gemm.quantized import QuantizedWeight
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation
@@ -53,12 +54,13 @@ def multi_lora_matmul(
       [..., N], in x's dtype.
     """
     arrays = arguments.matmul(x, w, bias)
-    arrays |= _stacked_pair(arrays["w"], a, b)
+    arrays |= _stacked_pair(shape_of(arrays), a, b)
     static_scale, scales = _scales(scale, arrays["a"].shape[0], arrays["x"].dtype)
     call, arrays = arguments.call(
         "fused_multi_lora_matmul",
         arrays | scales,
         "a",
+        w=w,
         scale=static_scale,
         precision=precision,
         implementation=implementation,
@@ -67,11 +69,11 @@ def multi_lora_matmul(
     return op.matmul(call, arrays | {"adapter_ids": _ids(adapter_ids, arrays["x"])})
 
 
-def _stacked_pair(w: jax.Array, a: Any, b: Any) -> Arrays:
+def _stacked_pair(shape: tuple[int, ...], a: Any, b: Any) -> Arrays:
     arrays = checks.float_arrays({"a": a, "b": b}, {})
-    checks.check_shape("a", arrays["a"], "[E, K, r]", None, w.shape[0], None)
+    checks.check_shape("a", arrays["a"], "[E, K, r]", None, shape[0], None)
     adapters, _, rank = arrays["a"].shape
-    checks.check_shape("b", arrays["b"], "[E, r, N]", adapters, rank, w.shape[1])
+    checks.check_shape("b", arrays["b"], "[E, r, N]", adapters, rank, shape[1])
     return arrays
 
 

@@ -7,8 +7,7 @@ from collections.abc import Collection
 import jax
 
 from jax_fused._gemm import choice
-from jax_fused._gemm.formats import format_of
-from jax_fused._gemm.launch import matmul
+from jax_fused._gemm.launch import matmul, readable
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import Size, base_inputs, for_rows, problem_for, size_of, with_rows
 from jax_fused._gemm.reference import transposing
@@ -29,12 +28,15 @@ def forward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
     leading, arrays = arrays["x"].shape[:-1], with_rows(backend, arrays)
+    arrays = readable(backend, options, arrays)
     size = size_of(options, arrays)
     outputs = {
         "y": jax.ShapeDtypeStruct((size.rows, size.outputs), arrays["x"].dtype),
         "hidden": float32(size.rows, size.rank) if "hidden" in wanted else None,
     }
-    is_few = configs.SPLIT_K.supports(backend, size) and choice.runs_matmul(backend, size, False)
+    is_few = configs.SPLIT_K.supports(backend, size) and choice.runs_matmul(
+        backend, options, arrays
+    )
     results = (_few_tokens if is_few else _many_tokens)(backend, options, arrays, size, outputs)
     return {name: x.reshape(*leading, x.shape[1]) for name, x in results.items()}
 
@@ -43,7 +45,7 @@ def _few_tokens(
     backend: Backend, options: Options, arrays: Arrays, size: Size, outputs: dict
 ) -> Arrays:
     options = for_rows(options, arrays["x"])
-    problem = problem_for(backend, options, arrays["x"].dtype, format_of(arrays["w"]))
+    problem = problem_for(backend, options, arrays["x"].dtype, arrays)
     config = configs.SPLIT_K.config(backend, size, options)
     splits = cdiv(size.inputs, config.k_per_split)
     parts = launch(

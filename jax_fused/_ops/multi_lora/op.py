@@ -12,7 +12,7 @@ import functools
 import jax
 
 from jax_fused._gemm.options import Call
-from jax_fused._gemm.rule import BASE_OPERANDS, BIAS, leading_factors, weight
+from jax_fused._gemm.rule import BIAS, base_operands, leading_factors, weight
 from jax_fused._op.apply import apply
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.explicit import axis_names, sharding_like
@@ -30,7 +30,7 @@ def matmul(call: Call, arrays: Arrays) -> jax.Array:
     if x.ndim == 1:  # vmap needs a row dimension to merge into.
         return matmul(call, arrays | {"x": x[None]})[0]
     arrays = arrays | {"adapter_ids": _for_each_token(arrays["adapter_ids"], x)}
-    return apply(Op(_DEFINITION, _rule(x), call.options, call.request), arrays)["y"]
+    return apply(Op(_DEFINITION, _rule(arrays), call.options, call.request), arrays)["y"]
 
 
 def _for_each_token(ids: jax.Array, x: jax.Array) -> jax.Array:
@@ -41,12 +41,13 @@ def _for_each_token(ids: jax.Array, x: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(ids, x.shape[:-1], range(ids.ndim), out_sharding=sharding)
 
 
-def _rule(x: jax.Array) -> Rule:
+def _rule(arrays: Arrays) -> Rule:
+    x = arrays["x"]
     rows, wide = leading_factors(x), wide_dtype(x.dtype)
     operands = (
         Operand("x", rows + "k"),
         Operand("adapter_ids", rows, span=Span(-0.1, 1, "Z")),
-        *BASE_OPERANDS,
+        *base_operands(arrays),
         weight("a", "Zkr"),
         weight("b", "Zrn"),
         weight("adapter_scales", "Z"),

@@ -42,12 +42,17 @@ def column_tile_count(width: int, block_n: int, gating: str | None) -> int:
 
 @triton.jit
 def columns_of_w(
-    tile: Tile, offsets: tl.tensor, width: tl.constexpr, problem: Record, config: Record
+    tile: Tile,
+    offsets: tl.tensor,
+    width: tl.constexpr,
+    problem: Record,
+    config: Record,
+    packing: tl.constexpr = 1,
 ) -> tl.tensor:
-    """`width` is that of y."""
-    own: tl.constexpr = y_width(config.block_n, problem.gating)
+    """`width` is that of y. With `packing`, they are the words that hold so many columns each."""
+    own: tl.constexpr = y_width(config.block_n, problem.gating) // packing
     if problem.gating is not None:
-        offsets = offsets % own + offsets // own * width
+        offsets = offsets % own + offsets // own * (width // packing)
     return tile.column_tile * own + offsets
 
 

@@ -7,6 +7,7 @@ from jax_fused._device.addressing import coordinates, load
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import halves
 from jax_fused._device.view import View
+from jax_fused._gemm.kernels.block_scaled import block_scaled_product, per_word
 from jax_fused._gemm.kernels.mainloop import Product, add_whole
 from jax_fused._ops.grouped.kernels.epilogue import (
     Outputs,
@@ -46,12 +47,21 @@ def _compute_tile(
         rows = tl.minimum(tile.first + row_offsets, tile.stop - 1)  # So that loads need no mask.
         of_x = load(table.order, (rows,)) // problem.choices if problem.gathers else rows
         columns = columns_of_w(tile, tl.arange(0, config.block_n), width, problem, config)
-        acc = tl.zeros([config.block_m, config.block_n], tl.float32)
-        acc = scale * add_whole(
-            acc, base, of_x, columns, config.block_k, problem.w_format, problem, tile.group
-        )
+        if problem.is_block_scaled:
+            packing: tl.constexpr = per_word(problem.w_format)
+            words = tl.arange(0, config.block_n // packing)
+            words = columns_of_w(tile, words, width, problem, config, packing)
+            length: tl.constexpr = base.x.layout.shape[1]
+            acc = block_scaled_product(
+                base, of_x, words, columns, 0, length, problem, config, tile.group
+            )
+        else:
+            acc = tl.zeros([config.block_m, config.block_n], tl.float32)
+            acc = scale * add_whole(
+                acc, base, of_x, columns, config.block_k, problem.w_format, problem, tile.group
+            )
         if hidden is not None:
-            update = Product(hidden, b, None, None, None)
+            update = Product(hidden, b, None, None, None, None)
             acc = add_whole(acc, update, rows, columns, 16, "dense", problem, tile.group)
         done = add_bias(acc, bias, tile, columns, work).to(outputs.y.data.dtype.element_ty)
         column = tile.column_tile * column_offsets.shape[0]
