@@ -5,6 +5,7 @@ from jax_fused._gemm.quantizer import quantize
 from jax_fused._ops.attention.api import dot_product_attention
 from jax_fused._ops.attention.balanced_order import from_balanced_order, to_balanced_order
 from jax_fused._ops.attention.paged_api import append_to_pages, paged_attention
+from jax_fused._ops.cross_entropy.api import linear_cross_entropy
 from jax_fused._ops.grouped.api import grouped_matmul, moe_mlp
 from jax_fused._ops.lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
 from jax_fused._ops.multi_lora.api import multi_lora_matmul
@@ -38,6 +39,7 @@ __all__ = [
     "flax",
     "from_balanced_order",
     "grouped_matmul",
+    "linear_cross_entropy",
     "loha_matmul",
     "lokr_matmul",
     "lora_matmul",

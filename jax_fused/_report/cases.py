@@ -12,6 +12,7 @@ import jax_fused
 
 # The relative error, in the L2 norm, that each output and gradient may have.
 LIMITS = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5}
+_GROUPED = 96  # The inputs of a 4-bit base: whole groups, in several steps.
 _Variant = tuple[str | None, Callable, dict, dict]  # Its name, op, options and arrays.
 
 
@@ -82,12 +83,22 @@ def _adapter_variants(lora: dict[str, np.ndarray], magnitude: np.ndarray) -> lis
     with jax.default_device(jax.local_devices(backend="cpu")[0]):  # The GPU is under test.
         key, w = jax.random.key(0), lora["w"].astype(np.float32)
         int8, fp8 = (jax_fused.quantize(w, dtype=x) for x in ("int8", "float8_e4m3fn"))
+        nf4, int4 = (
+            jax_fused.quantize(np.resize(w, (_GROUPED, 264)), x, 16) for x in ("nf4", "int4")
+        )
+    grouped = few | {
+        name: np.resize(few[name], x) for name, x in [("x", (5, _GROUPED)), ("a", (_GROUPED, 16))]
+    }
+    labels = {"labels": np.arange(len(lora["x"])) * 37 % 300 - 36}
     dropping = {"activation": "gelu", "dropout_rate": 0.25, "dropout_key": key}
     return [
         (None, jax_fused.dora_matmul, {}, lora | {"magnitude": magnitude}),
         ("GELU and dropout", jax_fused.lora_matmul, dropping, lora),
         ("an fp8 base", jax_fused.lora_matmul, {"w": fp8}, many),
         ("an int8 base and few tokens", jax_fused.lora_matmul, {"w": int8}, few),
+        ("an NF4 base and few tokens", jax_fused.lora_matmul, {"w": nf4}, grouped),
+        ("an int4 base and few tokens", jax_fused.lora_matmul, {"w": int4}, grouped),
+        (None, jax_fused.linear_cross_entropy, labels, lora),
     ]
 
 

@@ -12,6 +12,7 @@ import oracles
 from accuracy import assert_accurate, assert_close, dropout_factors, lora_inputs, normal
 from catalog import DORA, LOHA, LOKR, for_each
 from jax_fused import QuantizedWeight, lora_matmul, quantize
+from programs import python
 
 FP8 = "float8_e4m3fn"
 
@@ -235,6 +236,25 @@ def test_a_program_that_takes_one_can_be_stored():
     assert_close(jax.export.deserialize(stored).call(*arguments), lora_matmul(*arguments))
 
 
+@pytest.mark.integration
+def test_a_program_that_was_stored_with_only_three_fields_runs(tmp_path):
+    script = """
+        import dataclasses, jax, numpy as np, pathlib
+        Weight = dataclasses.make_dataclass("Weight", ["values", "scales", "input_scales"])
+        jax.tree_util.register_dataclass(Weight)
+        name = "jax_fused.QuantizedWeight"
+        jax.export.register_pytree_node_serialization(
+            Weight, serialized_name=name, serialize_auxdata=lambda _: b"", deserialize_auxdata=bytes
+        )
+        widen = jax.jit(lambda w: w.values * w.scales)
+        w = Weight(np.ones((4, 2), "int8"), np.ones(2, "float32"), None)
+        pathlib.Path(sys.argv[1]).write_bytes(jax.export.export(widen)(w).serialize())"""
+    python(script, tmp_path / "program")
+    w = quantized(normal(0, (4, 2)))
+    program = jax.export.deserialize(bytearray((tmp_path / "program").read_bytes()))
+    assert_close(program.call(w), w.dequantize())
+
+
 W = np.ones((16, 8), "float32")
 
 
@@ -244,7 +264,7 @@ W = np.ones((16, 8), "float32")
         (W[0], {}, r"w has shape \(8,\)"),
         (W[:0], {}, "K and N above 0"),
         (W.astype("int8"), {}, "w has dtype int8"),
-        (W, {"dtype": "int4"}, "dtype='int4' is not supported"),
+        (W, {"dtype": "int2"}, "dtype='int2' is not supported"),
         (W, {"dtype": "fp8"}, "dtype='fp8' is not supported"),
         (W, {"smoothing": 0.5}, "needs activation_max"),
         (W, {"activation_max": W[0]}, r"activation_max has shape \(8,\)"),
@@ -263,7 +283,7 @@ def test_the_quantiser_names_a_mistake(w, options, message):
     [
         (W.astype("int8"), False, r"Pass it as QuantizedWeight\(w, scales\)"),
         (QuantizedWeight(W, W[0]), False, "w.values is float32"),
-        (QuantizedWeight(W.astype("int8")[None], W[0]), False, r"w.values has shape \(1, 16, 8\)"),
+        (QuantizedWeight(W.astype("int8")[None], W[:1]), False, r"w has shape \(1, 16, 8\)"),
         (QuantizedWeight(W.astype("int8"), W[:, 0]), False, r"w.scales has shape \(16,\)"),
         (QuantizedWeight(W.astype("int8"), W[0], W[0]), False, "w.input_scales has shape"),
         (W, True, "needs an int8 w, not float32"),

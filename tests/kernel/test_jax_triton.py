@@ -15,6 +15,7 @@ from catalog import (
     CONV_STEP,
     EXPERTS,
     LORA,
+    LOSS,
     OPS,
     PAGED,
     SCAN,
@@ -102,7 +103,7 @@ def test_export_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.each_value
-@for_each(OPS + SERVING + EXPERTS)
+@for_each([*OPS, *SERVING, *EXPERTS, LOSS])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_both_launchers_agree_to_a_rounding(op, dtype, poisons):

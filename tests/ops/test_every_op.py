@@ -80,7 +80,8 @@ def test_strict_promotion(op, implementation):
     function, arrays = with_gradients(op.using(implementation)), op.inputs("bfloat16")
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         text = lowered_for_cpu(function, arrays)
-    assert launch_count(text) == op.launches(on_hopper=False) * (implementation == "interpret")
+    launches = op.launches(on_hopper=False) - op.widening_launches
+    assert launch_count(text) == launches * (implementation == "interpret")
 
 
 @for_each_op

@@ -54,6 +54,18 @@ def lora_inputs(leading, inputs, outputs, rank, dtype="float32", adapter_dtype=N
     }
 
 
+def loss_inputs(leading, inputs, words, rank, dtype="float32", adapter_dtype=None):
+    """With a rank of None, there is neither an adapter nor a bias."""
+    arrays = lora_inputs(leading, inputs, words, rank or 1, dtype, adapter_dtype)
+    arrays["x"] = normal(1, (*leading, inputs), dtype, 3)
+    return arrays if rank else {name: arrays[name] for name in "xw"}
+
+
+def random_labels(shape, words):
+    """A fifth are ignored."""
+    return np.random.default_rng(0).integers(-(words // 4), words, shape, np.int32)
+
+
 def multi_lora_inputs(
     leading, inputs, outputs, adapters, rank, dtype="float32", adapter_dtype=None
 ):
@@ -258,10 +270,13 @@ def assert_accurate(function, oracle, arrays, *, forward_only=False, loss_scale=
     def violations(plain):
         # A float32 gradient still comes from products in the activations' dtype.
         is_tf32 = _shows_tf32(plain["output 0"], exact["output 0"])
-        unit = rounding(jnp.float16) if is_tf32 else max(rounding(t.dtype) for t in types)
+        narrowest = max(rounding(x.dtype) for x in [*types, *jax.tree.leaves(arrays.get("x"))])
+        unit = rounding(jnp.float16) if is_tf32 else narrowest
+        is_loss = all(rounding(t.dtype) < narrowest for t in types)
         floors = {} if forward_only else contract.cancellation_floors(wide[0], exact, unit)
         for name, x in actual.items():
-            from_products = name in floors or oracle.func is oracles.ssd  # Its state does too.
+            # So do Mamba-2's state and a loss.
+            from_products = name in floors or oracle.func is oracles.ssd or is_loss
             with np.errstate(invalid="ignore"):
                 plain_error = plain[name] - exact[name]
             if found := contract.violation(

@@ -47,6 +47,7 @@ class Entry:
     forward_launches: int = 1
     backward_launches: int = 1  # Of the portable kernels.
     folded_launches: int = 0  # Forward, if it takes more for the many rows that a vmap can make.
+    widening_launches: int = 0  # Forward, those that only float32 needs.
     merged_launches: int = 0  # Those that repeat another, and that XLA drops.
     fixed: str = ""  # Dimensions that cannot be symbolic.
     variant: str = ""  # Tells entries of one op apart.
@@ -239,6 +240,44 @@ LORA_INT8 = _adapter(
     variant="int8",
     **_FEW_ROWS,
 )
+
+
+def _on_a_4_bit_base(matmul):
+    def function(x, w, scales, zeros, **others):
+        w, scales, zeros = jax.lax.stop_gradient((w, scales, zeros))
+        w, zeros = ((x * 128 + 128).astype("uint8") for x in (w, zeros))
+        return matmul(
+            x, jax_fused.QuantizedWeight(w, scales / 32, None, zeros, None, "int4"), **others
+        )
+
+    return function
+
+
+def _int4_inputs(dtype):
+    arrays = accuracy.lora_inputs((4, 6), 32, 32, 5, dtype)
+    bytes_ = (np.random.default_rng(0).integers(-128, 128, (34, 16)) / 128).astype(
+        arrays["w"].dtype
+    )
+    return arrays | {
+        "w": bytes_[2:],
+        "zeros": bytes_[:2],
+        "scales": accuracy.normal(6, (2, 32), dtype),
+    }
+
+
+LORA_INT4 = _adapter(
+    _on_a_4_bit_base(jax_fused.lora_matmul),
+    _on_a_4_bit_base(oracles.dequantizing(oracles.lora)),
+    _int4_inputs,
+    _PAIR | {"scales": "kn", "zeros": "kn"},
+    [({}, sums(3)), ({}, sums(5)), (sums(1), sums(5))],
+    name="lora_matmul",
+    variant="int4",
+    forward_launches=3,
+    backward_launches=3,
+    widening_launches=1,
+    fixed="kn",
+)
 DORA = _adapter(
     jax_fused.dora_matmul,
     oracles.dora,
@@ -260,7 +299,7 @@ LOKR = _adapter(
     oracles.lokr,
     functools.partial(accuracy.lokr_inputs, (4, 6), (4, 8), (4, 4)),
     {"w1": "kn", "w2": "pq"},
-    [({}, sums(4)), ({}, sums(6, 1)), (sums(2), sums(7, 1))],  # It gathers w1's gradient.
+    [({}, sums(4)), ({}, sums(6, 1)), (sums(2), sums(6, 1))],  # It gathers w1's gradient.
     fixed="knpq",
     stored={"w1": P()},
     **_FEW_ROWS,
@@ -283,6 +322,28 @@ MULTI_LORA = _adapter(
     forward_launches=2,
     backward_launches=5,
     folded_launches=4,
+)
+
+
+def _loss_inputs(dtype):
+    labels = accuracy.random_labels((4, 6), 32).clip(-2).astype(jax.numpy.dtype(dtype))
+    return accuracy.lora_inputs((4, 6), 16, 32, 5, dtype) | {"labels": labels}
+
+
+LOSS = Entry(
+    "linear_cross_entropy",
+    _with_integers(jax_fused.linear_cross_entropy, labels=(-2, 32)),
+    _with_integers(oracles.cross_entropy, labels=(-2, 32)),
+    {"scale": 0.5, "logits_soft_cap": 5.0},
+    _loss_inputs,
+    LORA.dimensions | {"labels": "bt"},
+    "bt",
+    [
+        Layout("batch", BATCH, {}, sums(4), mesh=(4, 1)),
+        Layout("vocabulary", BATCH | {"n": "model"}, sums(3), sums(10)),
+        Layout("tokens", BATCH | {"t": "model"}, {}, sums(4)),
+    ],
+    backward_launches=2,
 )
 
 
@@ -414,10 +475,10 @@ SSD_STEP = _step_of(SSD, jax_fused.ssd_step)
 CONV_STEP = _step_of(CONV, jax_fused.causal_conv1d_step)
 OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
 # They share LoRA's launches, so the tests of caches, processes and launchers leave them out.
-ADAPTERS = [LORA_GELU, LORA_INT8, DORA, LOHA, LOKR]
+ADAPTERS = [LORA_GELU, LORA_INT8, LORA_INT4, DORA, LOHA, LOKR]
 SERVING = [DECODING, PAGED, MULTI_LORA]
 EXPERTS = [GROUPED, MOE]
-EVERY_OP = OPS + ADAPTERS + SERVING + EXPERTS
+EVERY_OP = OPS + ADAPTERS + SERVING + EXPERTS + [LOSS]
 
 
 def _toy(public, shapes, dimensions, outputs, layouts, **others):

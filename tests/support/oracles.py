@@ -1,5 +1,7 @@
 """Each op's definition, written apart from the package. They compute in their inputs' dtype."""
 
+import statistics
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -164,11 +166,75 @@ def lokr(x, w, w1, w2, *, scale=1.0, bias=None):
     return _biased(x @ w + x @ (scale * jnp.kron(w1, w2)).astype(x.dtype), bias)
 
 
+def cross_entropy(
+    x,
+    w,
+    labels,
+    a=None,
+    b=None,
+    *,
+    scale=1.0,
+    bias=None,
+    weights=None,
+    logits_soft_cap=None,
+    transposed=False,
+    reduction="none",
+):
+    wide = jnp.promote_types(x.dtype, "float32")
+    logits = lora(x, w.T if transposed else w, a, b, scale=scale).astype(wide)
+    logits += 0 if bias is None else bias.astype(wide)
+    if logits_soft_cap:
+        logits = logits_soft_cap * jnp.tanh(logits / logits_soft_cap)
+    labels = jnp.asarray(labels)
+    picked = jnp.take_along_axis(jax.nn.log_softmax(logits), labels.clip(0)[..., None], -1)[..., 0]
+    counts = (labels >= 0) * (1 if weights is None else weights.astype(wide))
+    losses = jnp.where(labels >= 0, -picked * counts, 0)
+    if reduction == "none":
+        return losses
+    count = counts.sum() if reduction == "mean" else 1
+    return losses.sum() / jnp.where(count == 0, 1, count)
+
+
+def _normal_float():
+    """QLoRA's recipe: quantiles, 8 above zero and 7 below, scaled to [-1, 1]."""
+    quantile = np.vectorize(statistics.NormalDist().inv_cdf)
+    above, below = (quantile(np.linspace(0.9677083, 0.5, n + 1)[:-1]) for n in (8, 7))
+    return np.r_[-below, 0, above[::-1]] / above[0]
+
+
+_FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
+CODES = {
+    "int4": np.arange(16),
+    "nf4": _normal_float(),
+    "mxfp4": np.arange(16, dtype="uint8").view(jnp.float4_e2m1fn).astype(float),
+    "fp4": np.r_[_FP4, -_FP4],
+}
+
+
 def dequantized(w, dtype):
     """From anything with the fields of a `QuantizedWeight`."""
-    wide, values = jnp.promote_types(dtype, "float32"), _unfolded(w.values)
+    wide, inputs, outputs = jnp.promote_types(dtype, "float32"), w.values.shape[-2], w.shape[-1]
+
+    def numbers(stored):
+        if w.format is None:
+            return _unfolded(stored).astype(wide)
+        columns = np.arange(outputs, dtype="int32")
+        stored = _unfolded(stored).astype("int32")[..., columns // 2]
+        codes = stored >> np.broadcast_to(columns % 2 * 4, stored.shape) & 15
+        return jnp.asarray(CODES[w.format], wide)[codes]
+
+    def by_input(rows):
+        if w.group_index is None:
+            return rows[..., np.arange(inputs) * rows.shape[-2] // inputs, :]
+        return jnp.take_along_axis(rows, jnp.asarray(w.group_index)[..., None], -2)
+
+    scales = jnp.asarray(w.scales).astype(wide)
+    if w.scales.dtype == np.uint8:
+        scales = jnp.ldexp(jnp.ones_like(scales), scales.astype("int32") - 127)
+    scales = by_input(scales if scales.ndim == w.values.ndim else scales[..., None, :])
+    zeros = 8 * (w.format == "int4") if w.zeros is None else by_input(numbers(w.zeros))
     rows = 1 if w.input_scales is None else w.input_scales.astype(wide)[..., None]
-    return (rows * values.astype(wide) * w.scales.astype(wide)[..., None, :]).astype(dtype)
+    return (rows * (numbers(w.values) - zeros) * scales).astype(dtype)
 
 
 def dequantizing(matmul):

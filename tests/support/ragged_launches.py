@@ -98,6 +98,24 @@ def adapter_cases():
     ]
 
 
+def block_scaled_cases():
+    def case(rows, inputs, outputs, stored):
+        arrays = accuracy.lora_inputs((rows,), inputs, outputs, 5, "bfloat16")
+        w = jax_fused.quantize(arrays.pop("w"), stored, 16)
+        return functools.partial(jax_fused.lora_matmul, w=w), arrays, False
+
+    return [case(3, 336, 68, "nf4"), case(19, 336, 140, "int4"), case(3, 48, 67, "mxfp4")]
+
+
+def loss_cases():
+    labels = accuracy.random_labels(131, 264)
+    loss = functools.partial(jax_fused.linear_cross_entropy, labels=labels, logits_soft_cap=9.0)
+    return [
+        (loss, accuracy.loss_inputs((131,), 72, 264, 5, "bfloat16"), False),
+        (loss, accuracy.loss_inputs((131,), 67, 267, 5, "float16"), True),
+    ]
+
+
 def expert_cases():
     def grouped(rows):
         sizes = np.int32([5, 0, rows // 2, rows // 3])
@@ -136,6 +154,8 @@ FAMILIES = {
     "attention": attention_cases,
     "serving": serving_cases,
     "adapters": adapter_cases,
+    "block-scaled": block_scaled_cases,
+    "loss": loss_cases,
     "experts": expert_cases,
     "scans": scan_cases,
 }

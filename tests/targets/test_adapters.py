@@ -67,6 +67,7 @@ TWICE, MASKED, DECODING = (
     "dropout matmul matmul dropout",
     "split_k reduce split_k reduce",
 )
+PACKED = "split_k reduce dequantize split_k reduce"
 RAGGED = {"dtype": "float16", "widths": (100, 130)}
 NARROW = {"widths": (2048, 2048)}  # So that 64 rows take split-K on a GPU of few SMs too.
 CASES = {
@@ -97,25 +98,40 @@ CASES = {
     "decoding-ragged": Case(DECODING, GELU, 1, 1, "int8", **RAGGED),
     "decoding-checks_bounds": Case(DECODING, rows=3, stored="int8", checks_bounds=True),
     "decoding-int8-activations": Case("split_k reduce", INT8_ACTIVATIONS, 32, 64, "int8"),
+    "nf4": Case("dequantize matmul dequantize matmul", stored="nf4"),
+    **{
+        f"decoding-{stored}": Case(PACKED, rows=rows, stored=stored, widths=(4096, 14336))
+        for stored, rows in [("nf4", 16), ("int4", 1), ("mxfp4", 32)]
+    },
+    "decoding-fp4-float16": Case(PACKED, rows=3, stored="fp4", dtype="float16", widths=(80, 132)),
+    "decoding-int4-checks_bounds": Case(PACKED, rows=3, stored="int4", checks_bounds=True),
 }
 
 
-ON_HOPPER = ["gelu-dropout", "int8", "int8-activations", "decoding", "decoding-int8"]
+ON_HOPPER = [
+    "gelu-dropout",
+    "int8",
+    "int8-activations",
+    "decoding",
+    "decoding-int8",
+    "decoding-nf4",
+]
 
 
 @for_each_target_and_case(CASES, ON_HOPPER)
 def test_each_option_compiles_and_fits(target, case, kernels_planned):
     case.lower(target)
-    is_hopper = target == "sm_90" and case.dtype == "bfloat16" and not case.stored
+    is_hopper = target == "sm_90" and case.dtype == "bfloat16" and case.stored in (None, "nf4")
     large = "gemm_sm90" if is_hopper else "gemm"
     names = {"matmul": large, "norm": "dora_norm_squares", "dropout": "lora_dropout_matmul"}
+    names["dequantize"] = "dequantize"
     expected = [names.get(x, f"gemm_{x}") for x in case.kernels.split()]
     assert [launch.call.name for launch in kernels_planned] == expected
     for launch in kernels_planned:
         assert_plan_fits_binary(launch.call, launch.plan)
         assert not has_float_atomics(launch)
         code = machine_code(launch)
-        if case.dtype != "float32":
+        if case.dtype != "float32" and launch.call.name != "dequantize":
             assert re.search("mma|mfma", code)
         assert_no_known_fault(launch)
         if launch.call.name == "gemm_sm90" and not case.checks_bounds:
@@ -128,7 +144,9 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
         (CASES["dora"], "squares sm90 sm90"),
         (CASES["gelu-dropout"], "dropout sm90 sm90 dropout"),
         (CASES["decoding-int8"], DECODING),
-        (CASES["int8"], "sm90 sm90"),  # On a base that XLA has written out.
+        (CASES["int8"], "dequantize sm90 dequantize sm90"),
+        (CASES["decoding-nf4"], PACKED),
+        (Case("", rows=64, stored="int8", widths=(18944, 3584)), "split_k reduce"),  # Backward.
         (Case("", rows=256, stored="int8"), ""),
         (CASES["int8-activations"], ""),
         (CASES["lokr"], ""),

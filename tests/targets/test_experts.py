@@ -21,7 +21,7 @@ from planned import (
 from programs import lowered_for
 from register_races import assert_products_overlap
 
-_WITHOUT_PRODUCTS = {"grouped_tiles", "moe_combine", "moe_gating_backward"}
+_WITHOUT_PRODUCTS = {"grouped_tiles", "moe_combine", "moe_gating_backward", "dequantize"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,9 @@ class Case:
             fixed = {"group_sizes": accuracy.uneven_sizes(self.tokens, 8)}
         for name in arrays.keys() & {"w", "gate_up", "down"} if self.stored else ():
             w, quantize = arrays.pop(name), functools.partial(jax_fused.quantize, dtype=self.stored)
-            fixed[name] = jax.eval_shape(quantize, w, activation_max=w[..., 0])
+            fixed[name] = jax.eval_shape(
+                quantize, w, activation_max=w[..., 0] if "8" in self.stored else None
+            )
 
         def run(fixed, arrays):
             options = self.options | {"implementation": implementation}
@@ -76,6 +78,7 @@ CASES = {
     "layer-float32": Case(choices=2, dtype="float32"),
     "layer-ragged": Case(choices=3, **RAGGED, options={"activation": "gelu"}),
     "layer-int8": Case(choices=2, stored="int8"),
+    "layer-few-mxfp4": Case(tokens=8, choices=4, stored="mxfp4"),
     "layer-checks_bounds": Case(BOTH, choices=2, checks_bounds=True),
 }
 SLOW = ["layer-gpt-oss", "layer-ragged", "grouped-checks_bounds"]

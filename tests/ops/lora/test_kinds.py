@@ -105,7 +105,8 @@ def test_loha_ranks(implementation, rows, ranks):
     "shapes", [((2, 16), (12, 3)), ((12, 3), (2, 16)), ((1, 1), (7, 9)), ((7, 9), (1, 1))]
 )
 def test_lokr_in_either_order(implementation, shapes):
-    check("lokr", implementation, lokr_inputs((19,), *shapes, "float16"), scale=2.0)
+    """With more tokens, so small a product would be formed."""
+    check("lokr", implementation, lokr_inputs((7,), *shapes, "float16"), scale=2.0)
 
 
 @pytest.mark.each_value

@@ -10,6 +10,7 @@ import numpy as np
 import jax_fused
 import oracles
 from accuracy import dropout_factors
+from fuzz import bases
 from fuzz.case import Case
 
 _MOST_ENTRIES = 8e6
@@ -18,9 +19,11 @@ _RANKS = (1, 3, 4, 8, 8, 16, 16, 17, 32, 48, 64, 64, 65, 128, 200, 256, 300)
 
 def _base(draw, public, oracle, most_rows=(5000,)):
     """A case with x, w and perhaps a bias, and its leading dimensions, K and N."""
-    multiple = 8 if draw.chance(0.8) else 1
+    is_quantized = draw.chance(draw.quantized_share)
+    multiple = bases.side_multiple(draw, is_quantized)
+    few_rows = (16, 16, 65) * is_quantized  # Only those read a block-scaled base as it is.
     while True:
-        rows = draw.size(draw.by_size((16, 90), (16, 65, 300, 1500, *most_rows)))
+        rows = draw.size(draw.by_size((16, 90), (16, 65, 300, 1500, *most_rows, *few_rows)))
         sides = (draw.size(draw.by_size((80,), (200, 400, 1100, 4200, 9000))) for _ in range(2))
         inputs, outputs = (-(-side // multiple) * multiple for side in sides)
         if max(inputs * outputs, rows * inputs, rows * outputs) <= _MOST_ENTRIES:
@@ -32,11 +35,8 @@ def _base(draw, public, oracle, most_rows=(5000,)):
     if draw.chance(0.2):
         case.arrays["x"][..., ::37] *= 20  # Real activations have such channels.
     w = draw.normal((inputs, outputs), inputs**-0.5)
-    if draw.chance(0.3):
-        smoothing = {"activation_max": np.exp(draw.normal(inputs, dtype="float32"))}
-        stored = draw.pick("int8", "int8", "float8_e4m3fn")
-        quantized = jax_fused.quantize(w, dtype=stored, **draw.pick({}, smoothing))
-        case.constants["w"], case.oracle = jax.device_get(quantized), oracles.dequantizing(oracle)
+    if is_quantized:
+        case.constants["w"], case.oracle = bases.quantized(draw, w), oracles.dequantizing(oracle)
     else:
         case.arrays["w"] = w
     if draw.chance(0.5):
@@ -75,7 +75,7 @@ def lora(draw):
         rate, key = draw.pick(0.1, 0.5), jax.random.key(draw.integer(0, 999))
         case.own_options |= {"dropout_rate": rate, "dropout_key": key}
         case.oracle_arrays["dropout_factors"] = dropout_factors((*leading, inputs), rate, key)
-    elif "w" in case.constants and case.constants["w"].values.dtype == "int8" and draw.chance(0.6):
+    elif _is_plain_int8(case.constants.get("w")) and draw.chance(0.6):
         case.own_options["int8_activations"] = True
         case.constants["x"], case.oracle = case.arrays.pop("x"), _with_int8_activations
         return case
@@ -87,6 +87,10 @@ def lora(draw):
         case.unweighted["output 0"], case.may_stack = y < 0.15 * typical, False
     case.options["activation"] = activation
     return case
+
+
+def _is_plain_int8(w):
+    return w is not None and w.values.dtype == "int8" and w.scales.ndim == 1
 
 
 def _with_int8_activations(x, w, **others):

@@ -36,6 +36,8 @@ class Case:
 
 
 class Draw:
+    quantized_share = 0.45
+
     def __init__(self, seed, index, is_small):
         """`is_small` keeps to sizes that the interpreter can run."""
         self.generator, self.is_small = np.random.default_rng([seed, index]), is_small

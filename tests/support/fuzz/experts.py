@@ -6,6 +6,7 @@ import numpy as np
 import jax_fused
 import oracles
 from accuracy import with_flat_adapters
+from fuzz import bases
 from fuzz.adapters import draw_pair, draw_scale
 from fuzz.case import Case
 
@@ -13,9 +14,9 @@ _MOST_ENTRIES = 8e6
 _MOST_PRODUCTS = 2e10  # The oracle multiplies every row by every expert.
 
 
-def _sizes(draw, choices=1):
+def _sizes(draw, is_quantized, choices=1):
     """Rows or tokens, groups, and the two widths."""
-    multiple = 8 if draw.chance(0.85) else 1
+    multiple = bases.side_multiple(draw, is_quantized)
     while True:
         rows = draw.size(draw.by_size((16, 90), (16, 300, 1500, 5000, 5000, 20_000)))
         groups = draw.by_size((1, 2, 5), (1, 2, 3, 8, 8, 17, 64, 130, 1024))
@@ -37,15 +38,12 @@ def _case(draw, public, oracle, shape):
     return case
 
 
-def _weights(draw, case, names, is_unused, inputs, outputs):
+def _weights(draw, case, names, is_quantized, is_unused, inputs, outputs):
     """`names` are those of w, a, b and the bias. An unused group's weights may hold anything."""
     groups, (of_w, of_a, of_b, of_bias) = len(is_unused), names
     w = draw.normal((groups, inputs, outputs), inputs**-0.5)
-    if draw.chance(0.2):
-        smoothing = {"activation_max": np.exp(draw.normal((groups, inputs), dtype="float32"))}
-        stored = draw.pick("int8", "float8_e4m3fn")
-        quantized = jax_fused.quantize(w, dtype=stored, **draw.pick({}, smoothing))
-        case.constants[of_w] = jax.device_get(quantized)
+    if is_quantized:
+        case.constants[of_w] = bases.quantized(draw, w, of_w != "gate_up" or outputs % 4 == 0)
     else:
         case.arrays[of_w] = w
     if draw.chance(0.6):
@@ -60,7 +58,8 @@ def _weights(draw, case, names, is_unused, inputs, outputs):
 
 
 def grouped(draw):
-    rows, groups, inputs, outputs = _sizes(draw)
+    is_quantized = draw.chance(draw.quantized_share)
+    rows, groups, inputs, outputs = _sizes(draw, is_quantized)
     case = _case(draw, jax_fused.grouped_matmul, oracles.grouped, (rows, inputs))
     draw_scale(draw, case)
     total = draw.pick(rows, rows, rows, draw.integer(0, rows), 2 * rows)
@@ -70,15 +69,19 @@ def grouped(draw):
         sizes[draw.integer(0, groups - 1)] = draw.pick(-1, -(2**31), 2**31 - 1)
     case.constants["group_sizes"] = np.int32(sizes)
     group = np.searchsorted(np.cumsum(sizes.clip(0)), np.arange(rows), side="right")
-    _weights(draw, case, ("w", "a", "b", "bias"), ~np.isin(range(groups), group), inputs, outputs)
+    is_unused = ~np.isin(range(groups), group)
+    _weights(draw, case, ("w", "a", "b", "bias"), is_quantized, is_unused, inputs, outputs)
     for masks, where in ((case.padding, group == groups), (case.document, group == group[-1])):
         masks["x"] = masks["output 0"] = where[:, None]
     return case
 
 
 def moe(draw):
-    choices = draw.by_size((1, 3), (1, 2, 4, 8, 10))
-    tokens, experts, width, hidden = _sizes(draw, 2 * choices)
+    choices, is_quantized = (
+        draw.by_size((1, 3), (1, 2, 4, 8, 10)),
+        draw.chance(draw.quantized_share),
+    )
+    tokens, experts, width, hidden = _sizes(draw, is_quantized, 2 * choices)
     batch = draw.pick(*(x for x in range(1, 9) if tokens % x == 0))
     leading = (batch, tokens // batch) if draw.chance(0.4) else (tokens,)
     functions = map(with_flat_adapters, (jax_fused.moe_mlp, oracles.moe))
@@ -91,7 +94,8 @@ def moe(draw):
     case.arrays["expert_weights"] = draw.normal(ids.shape, 0.3, 0.5, draw.weight_dtype())
     for name, sides in {"gate_up": (width, 2 * hidden), "down": (hidden, width)}.items():
         names = [name + end for end in ("", "_a", "_b", "_bias")]
-        _weights(draw, case, names, ~np.isin(range(experts), ids), *sides)
+        is_own_quantized = is_quantized and draw.chance(0.8)
+        _weights(draw, case, names, is_own_quantized, ~np.isin(range(experts), ids), *sides)
     case.padding["expert_weights"] = is_stray
     case.padding["x"] = case.padding["output 0"] = is_stray.all(-1, keepdims=True)
     case.document["x"] = case.document["output 0"] = ids[..., :1] == ids.flat[0]

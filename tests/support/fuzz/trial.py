@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import contract
-from fuzz import adapters, attention, experts, scans
+from fuzz import adapters, attention, experts, loss, scans
 from fuzz.case import Case, Draw
 from jax_fused._runtime.settings import override_settings
 from programs import WITH_XLAS_MATMULS
@@ -24,6 +24,7 @@ OPS = {
     "multi_lora": (adapters.multi_lora, 2),
     "grouped": (experts.grouped, 3),
     "moe": (experts.moe, 3),
+    "cross_entropy": (loss.cross_entropy, 3),
     "selective": (scans.selective, 2),
     "ssd": (scans.ssd, 3),
     "conv": (scans.conv, 1),

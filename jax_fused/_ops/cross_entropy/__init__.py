@@ -1,0 +1,1 @@
+"""The output layer and its softmax cross-entropy, without the whole logits."""

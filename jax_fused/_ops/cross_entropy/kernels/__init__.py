@@ -1,0 +1,1 @@
+"""The device code of the loss."""
