@@ -56,7 +56,7 @@ test-gpu-large: $(VENV)/has-test$(SUFFIX)
 fuzz: $(VENV)/has-test$(SUFFIX)
 	PYTHONPATH=tests/support $(BIN)/python -m fuzz $(if $(EXTRA),,--implementation interpret) $(FUZZ)
 
-test-llama: $(VENV)/has-test$(COMMA)transformers$(SUFFIX)
+test-llama: $(VENV)/has-test$(COMMA)transformers$(SUFFIX) $(VENV)/packers
 	$(PYTEST) -n 2 -m checkpoint
 
 test-install:
@@ -83,6 +83,12 @@ lint: $(VENV)/has-lint$(SUFFIX)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Neither imports beside today's transformers, so the tests take single modules from them.
+$(VENV)/packers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ autoawq==0.2.9
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ \
+		--python-version 3.11 --only-binary :all: auto-gptq==0.7.1
 
 # The file's name lists the extras. The handler is rebuilt when its source changes.
 $(VENV)/has-%: pyproject.toml $(wildcard ffi/*) | $(BIN)/python

@@ -21,7 +21,7 @@ from jax_fused._tune.api import tune
 
 # isort: split
 # These import the names above.
-from jax_fused import extend, flax, peft
+from jax_fused import checkpoints, extend, flax, peft
 
 __all__ = [
     "QuantizedWeight",
@@ -29,6 +29,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_step",
     "check_bounds",
+    "checkpoints",
     "compile_for",
     "dequantize",
     "dora_matmul",

@@ -9,7 +9,7 @@ from declared import PACKAGE, module_name
 
 # A module may import from its own layer and from those after it.
 LAYERS = ["_report", "_extend", "_tune", "_ops", "_gemm", "_op", "_kernel", "_device", "_runtime"]
-INTEGRATIONS = ["flax", "peft"]
+INTEGRATIONS = ["checkpoints", "flax", "peft"]
 # What is private to Triton: one module for the compiler and the interpreter, one for device code.
 COMPAT = {"jax_fused._kernel.compat", "jax_fused._device.compat"}
 PUBLIC_TRITON = ("triton.language", "triton.experimental.gluon", "triton.runtime.cache")
