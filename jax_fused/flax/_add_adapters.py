@@ -1,7 +1,7 @@
 """`add_adapters`."""
 
+import copy
 import functools
-import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+import jax_fused
 from jax_fused import peft
 from jax_fused.flax._checks import check_options
 from jax_fused.flax._experts import ExpertProjection
-from jax_fused.flax._linear import AdaptedLinear, Layer, Linear, feature_shapes
+from jax_fused.flax._kernels import Quantizer, dtype_of, is_quantized, quantize_kernel
+from jax_fused.flax._linear import AdaptedLinear, Layer, Linear, as_matrices, matrix_shape
 
 _KINDS = ("lora", "dora", "loha")
 
@@ -26,6 +28,8 @@ def add_adapters(
     kind: Literal["lora", "dora", "loha"] | None = None,
     scale: float | None = None,
     layers: Mapping[str, Layer | peft.ExpertLoRA] | None = None,
+    quantize: jax.typing.DTypeLike | None = None,
+    group_size: int | None = None,
     dropout_rate: float = 0.0,
     implementation: str | None = None,
     rngs: nnx.Rngs | None = None,
@@ -36,6 +40,9 @@ def add_adapters(
     leave the model's outputs as they were. `nnx.LoRAParam` selects their parameters. The
     `gate_up_proj` and `down_proj` of `Experts` count as linear layers, for LoRA without dropout.
 
+    Flax's own layers cannot run a kernel that is a `QuantizedWeight`. So each of those is replaced
+    too, without an adapter if it is no target.
+
     Args:
       model: its `nnx.Linear`s and `nnx.LinearGeneral`s may be shared, or stacked by `nnx.vmap`.
       rank: of new adapters.
@@ -43,11 +50,13 @@ def add_adapters(
       kind: of new adapters. None is "lora".
       scale: of their updates: `alpha / rank` in PEFT's terms. None is 1.
       layers: adapters that exist, by name, as `peft.load` gives them. Instead of the four above.
+      quantize, group_size: `jax_fused.quantize`'s `dtype` and `group_size`, for the kernels of the
+        layers that get an adapter. Those then are no `nnx.Param`s.
       dropout_rate, implementation: as for `AdaptedLinear`.
       rngs: for new adapters, and for dropout.
 
     Returns:
-      The new layers, by name.
+      The layers that got an adapter, by name.
     """
     places = list(_linear_layers(model, "", ()))
     bases = {name: base for name, _, _, base in places}
@@ -61,17 +70,29 @@ def add_adapters(
     else:
         names = list(layers)
 
+    if quantize is None and group_size is not None:
+        raise ValueError(f"group_size={group_size!r} needs quantize.")
+    quantizer = functools.partial(jax_fused.quantize, dtype=quantize, group_size=group_size)  # type: ignore[arg-type]
+    bare = [
+        k for k, x in bases.items() if k not in names and isinstance(x, Linear) and is_quantized(x)
+    ]
+
     options: dict[str, Any] = {"dropout_rate": dropout_rate, "implementation": implementation}
-    added, by_base = {}, {}
-    for name in names:
+    added: dict[str, Any] = {}
+    by_base: dict[int, Any] = {}
+    for name in names + bare:
         if id(base := bases[name]) in by_base:
-            if layers is not None:
+            if layers is not None and name in layers:
                 raise ValueError(f"{name} is a shared layer, and has a second adapter in layers.")
             continue
         try:
-            adapter = new(base) if layers is None else layers[name]
-            added[name] = by_base[id(base)] = _adapted(base, adapter, rngs, **options)
-            if any(isinstance(x, tuple) and own is base for _, x, _, own in places):
+            if name in bare:
+                by_base[id(base)] = AdaptedLinear(base, None, implementation=implementation)
+            else:
+                own = base if quantize is None else _quantized(base, quantizer)
+                adapter = new(own) if layers is None else layers[name]
+                added[name] = by_base[id(base)] = _adapted(own, adapter, rngs, **options)
+            if any(isinstance(x, tuple) and held is base for _, x, _, held in places):
                 raise ValueError("It is held in a tuple. Use nnx.List.")
         except ValueError as error:
             raise ValueError(f"Cannot adapt {name}: {error}") from None
@@ -80,6 +101,17 @@ def add_adapters(
             put = setattr if isinstance(holder, nnx.Module) else type(holder).__setitem__
             put(holder, key, by_base[id(base)])
     return added
+
+
+def _quantized(base: Any, quantizer: Quantizer) -> Any:
+    new = copy.copy(base)
+    if not isinstance(base, ExpertProjection):
+        quantize_kernel(new, lambda kernel: quantizer(kernel.reshape(matrix_shape(base))))
+    elif len(base.out_shape) == 1:
+        quantize_kernel(new, quantizer)
+    else:  # Gate and up keep their axis, so that I can be sharded.
+        quantize_kernel(new, jax.vmap(quantizer, in_axes=-2, out_axes=-2))
+    return new
 
 
 def _adapted(
@@ -100,10 +132,15 @@ def _linear_layers(node: Any, prefix: str, ancestors: tuple) -> Iterator[tuple[s
     else:
         children = list(enumerate(node)) if isinstance(node, list | tuple) else []
     for key, child in children:
-        if isinstance(child, Linear) or (isinstance(child, ExpertProjection) and child.a is None):
+        is_bare = isinstance(child, AdaptedLinear | ExpertProjection) and not _has_adapter(child)
+        if isinstance(child, Linear) or is_bare:
             yield f"{prefix}{key}", node, key, child
         elif not any(child is x for x in ancestors):
             yield from _linear_layers(child, f"{prefix}{key}.", (*ancestors, node))
+
+
+def _has_adapter(layer: AdaptedLinear | ExpertProjection) -> bool:
+    return bool(layer.names) if isinstance(layer, AdaptedLinear) else layer.a is not None
 
 
 def _matching(names: list[str], targets: Sequence[str] | None) -> list[str]:
@@ -133,12 +170,9 @@ def _new_adapter(
     rank: int, kind: str, scale: float, rngs: nnx.Rngs, base: Linear | ExpertProjection
 ) -> Layer | peft.ExpertLoRA:
     """As PEFT starts them: the last factor is 0, and the others are uniform."""
-    if isinstance(base, ExpertProjection):
-        *stack, inputs, outputs = base.shape
-    else:
-        in_shape, out_shape = feature_shapes(base)
-        stack = list(base.kernel.shape[: -len(in_shape + out_shape)])
-        inputs, outputs = math.prod(in_shape), math.prod(out_shape)
+    *stack, inputs, outputs = (
+        base.shape if isinstance(base, ExpertProjection) else matrix_shape(base)
+    )
 
     def uniform(rows: int, columns: int) -> jax.Array:
         shape, bound = (*stack, rows, columns), rows**-0.5
@@ -153,5 +187,6 @@ def _new_adapter(
         return peft.LoRA(a, b, scale)
     if kind == "loha":
         return peft.LoHa(uniform(inputs, rank), uniform(rank, outputs), a, b, scale)
-    w = base.kernel[...].reshape(*stack, inputs, outputs).astype(base.dtype or base.param_dtype)
+    w, dtype = as_matrices(base), base.dtype or dtype_of(base)
+    w = w.dequantize(dtype) if isinstance(w, jax_fused.QuantizedWeight) else w.astype(dtype)
     return peft.DoRA(a, b, jnp.linalg.norm(w.astype(jnp.float32), axis=-2), scale)

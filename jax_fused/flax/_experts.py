@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 import jax_fused
 from jax_fused import peft
+from jax_fused.flax._kernels import dtype_of, kernel_of
 
 _LECUN = nnx.initializers.lecun_normal(in_axis=1, out_axis=-1, batch_axis=0)
 
@@ -21,12 +22,12 @@ class ExpertProjection(nnx.Module):
     """One matmul of every expert: a `kernel`, a `bias` or None, and perhaps a LoRA's `a` and `b`.
 
     `add_adapters` gives it the LoRA. Gate and up have an axis of their own, `[..., 2, I]`, so that
-    I can be sharded.
+    I can be sharded. The kernel's value may be a `QuantizedWeight`, also of [E, D, 2I].
     """
 
     def __init__(self, kernel: jax.Array, use_bias: bool, alternates: bool = False) -> None:
         self.out_shape, self.alternates = kernel.shape[2:], alternates
-        self.kernel = nnx.Param(kernel)
+        self.kernel, self.param_dtype = nnx.Param(kernel), kernel.dtype
         self.bias = nnx.data(nnx.Param(jnp.zeros_like(kernel[:, 0])) if use_bias else None)
         self.a: Any = nnx.data(None)
         self.b: Any = nnx.data(None)
@@ -36,7 +37,8 @@ class ExpertProjection(nnx.Module):
     @property
     def shape(self) -> tuple[int, ...]:
         """[..., E, K, N], as an adapter sees it."""
-        return *self.kernel.shape[: -len(self.out_shape)], math.prod(self.out_shape)
+        shape, outputs = kernel_of(self).shape, math.prod(self.out_shape)
+        return shape if shape[-1] == outputs else (*shape[: -len(self.out_shape)], outputs)
 
     @property
     def adapter(self) -> peft.ExpertLoRA | None:
@@ -95,11 +97,12 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array, expert_ids: jax.Array, expert_weights: jax.Array) -> jax.Array:
         """Takes [..., features] to the same shape. The other two are [..., k]."""
         layers = {"gate_up": self.gate_up_proj, "down": self.down_proj}
-        dtype = self.dtype or jnp.result_type(x, *(layer.kernel.dtype for layer in layers.values()))
+        dtype = self.dtype or jnp.result_type(x, *map(dtype_of, layers.values()))
         scales = {layer.scale for layer in layers.values() if layer.a is not None}
         arguments: dict[str, Any] = {"scale": scales.pop()} if len(scales) == 1 else {}
         for name, layer in layers.items():
-            arguments[name] = layer.kernel[...].astype(dtype)
+            w = kernel_of(layer)
+            arguments[name] = w if isinstance(w, jax_fused.QuantizedWeight) else w.astype(dtype)
             arguments[f"{name}_bias"] = None if layer.bias is None else layer.bias[...]
             if layer.a is not None:
                 a = layer.a[...] if "scale" in arguments else layer.scale * layer.a[...]

@@ -1,5 +1,6 @@
 """`AdaptedLinear`."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_fused import peft
+from jax_fused import QuantizedWeight, lora_matmul, peft
 from jax_fused.flax._checks import check_options
+from jax_fused.flax._kernels import Kernel, dtype_of, kernel_of
 
 Layer = peft.LoRA | peft.DoRA | peft.LoHa | peft.LoKr
 Linear = nnx.Linear | nnx.LinearGeneral
@@ -18,11 +20,13 @@ class AdaptedLinear(nnx.Module):
     """An `nnx.Linear` or `nnx.LinearGeneral` and its adapter, as one fused matmul.
 
     It holds the base's own `kernel` and `bias`, under those names. The adapter's arrays are
-    `nnx.LoRAParam`s, under the names of its fields.
+    `nnx.LoRAParam`s, under the names of its fields. The kernel's value may be a `QuantizedWeight`
+    of [inputs, outputs], from the start or later.
 
     Args:
-      base: gives the dtype and the precision too. Several input or output dimensions count as one.
-      adapter: a `LoRA`, `DoRA`, `LoHa` or `LoKr` of `jax_fused.peft`.
+      base: the layer, which gives the dtype and the precision too. Several input or output
+        dimensions count as one.
+      adapter: a `LoRA`, `DoRA`, `LoHa` or `LoKr` of `jax_fused.peft`, or None for the base alone.
       dropout_rate: of a LoRA's inputs. `eval()` turns it off.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
       rngs: for dropout.
@@ -30,15 +34,17 @@ class AdaptedLinear(nnx.Module):
 
     def __init__(
         self,
-        base: Linear,
-        adapter: Layer,
+        base: Any,
+        adapter: Layer | None,
         *,
         dropout_rate: float = 0.0,
         implementation: str | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.in_shape, self.out_shape = feature_shapes(base)
-        if not isinstance(adapter, Layer):
+        if getattr(base, "names", ()):
+            raise ValueError("base has an adapter already.")
+        if not isinstance(adapter, Layer | None):
             kind = type(adapter).__name__
             raise ValueError(f"adapter is {kind}. Pass a linear layer's, from jax_fused.peft.")
         check_options(implementation=implementation, dropout_rate=dropout_rate)
@@ -47,10 +53,12 @@ class AdaptedLinear(nnx.Module):
             raise ValueError(
                 f"dropout_rate={dropout_rate!r} needs a LoRA, and rngs with a dropout stream."
             )
-        if base.kernel.ndim == len(self.in_shape + self.out_shape):  # Or it is a stack of layers.
-            w = jax.ShapeDtypeStruct((math.prod(self.in_shape), math.prod(self.out_shape)), "f")
+        *stack, inputs, outputs = matrix_shape(base)
+        if adapter and not stack:
+            w = jax.ShapeDtypeStruct((inputs, outputs), "f")
             jax.eval_shape(lambda w: adapter(w.T, w), w)  # It names a shape that does not fit.
-        self.kernel, self.bias = base.kernel, nnx.data(base.bias)
+        self.kernel, self.bias = nnx.data(base.kernel), nnx.data(base.bias)
+        self.param_dtype = dtype_of(base)
         self.dtype, self.promote_dtype = base.dtype, base.promote_dtype
         self.precision, self.implementation = base.precision, implementation
         self.dropout_rate, self.deterministic = dropout_rate, False
@@ -61,7 +69,7 @@ class AdaptedLinear(nnx.Module):
             setattr(self, name, nnx.LoRAParam(jnp.asarray(array)))
 
     @property
-    def adapter(self) -> Layer:
+    def adapter(self) -> Layer | None:
         """Its present values, as `peft.save` takes them."""
         return jax.tree.unflatten(self.structure, [getattr(self, name)[...] for name in self.names])
 
@@ -69,15 +77,18 @@ class AdaptedLinear(nnx.Module):
         leading = inputs.shape[: -len(self.in_shape)]
         if inputs.shape != leading + self.in_shape:
             raise ValueError(f"inputs has shape {inputs.shape}. It must end in {self.in_shape}.")
-        arrays = inputs, self.kernel[...], None if self.bias is None else self.bias[...]
-        x, w, bias = self.promote_dtype(arrays, dtype=self.dtype)
+        w, bias = as_matrices(self), None if self.bias is None else self.bias[...]
+        if isinstance(w, QuantizedWeight):
+            like_w = jnp.zeros((), self.param_dtype)
+            x, _, bias = self.promote_dtype((inputs, like_w, bias), dtype=self.dtype)
+        else:
+            x, w, bias = self.promote_dtype((inputs, w, bias), dtype=self.dtype)
         options: dict[str, Any] = {"implementation": self.implementation}
         if self.rngs is not None and not self.deterministic:
             options |= {"dropout_rate": self.dropout_rate, "dropout_key": self.rngs()}
-        sizes = math.prod(self.in_shape), math.prod(self.out_shape)
-        bias = None if bias is None else bias.reshape(sizes[1])
-        x, w = x.reshape(*leading, sizes[0]), w.reshape(sizes)
-        y = self.adapter(x, w, bias=bias, precision=self.precision, **options)
+        x, bias = x.reshape(*leading, w.shape[-2]), None if bias is None else bias.ravel()
+        matmul = self.adapter or functools.partial(lora_matmul, a=None, b=None)
+        y = matmul(x, w, bias=bias, precision=self.precision, **options)
         y = y.reshape(leading + self.out_shape)
         return y if out_sharding is None else jax.reshard(y, out_sharding)
 
@@ -91,8 +102,26 @@ class AdaptedLinear(nnx.Module):
             self.deterministic = deterministic
 
 
+def matrix_shape(layer: Any) -> tuple[int, ...]:
+    """[..., K, N], where any leading dimensions stack layers."""
+    kernel, (in_shape, out_shape) = kernel_of(layer), feature_shapes(layer)
+    sizes = math.prod(in_shape), math.prod(out_shape)
+    if not isinstance(kernel, QuantizedWeight):
+        return *kernel.shape[: -len(in_shape + out_shape)], *sizes
+    if kernel.shape[-2:] != sizes:
+        raise ValueError(f"The quantised kernel has shape {kernel.shape}. Quantise it as {sizes}.")
+    return kernel.shape
+
+
+def as_matrices(layer: Any) -> Kernel:
+    kernel, shape = kernel_of(layer), matrix_shape(layer)
+    return kernel if isinstance(kernel, QuantizedWeight) else kernel.reshape(shape)
+
+
 def feature_shapes(base: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of the inputs and the outputs, for a layer that is nothing but one plain matmul."""
+    if isinstance(base, AdaptedLinear):
+        return base.in_shape, base.out_shape
     if type(base).__call__ not in (nnx.Linear.__call__, nnx.LinearGeneral.__call__):
         raise ValueError(f"{type(base).__name__} is not called as nnx.Linear or LinearGeneral is.")
     for name in ("dot_general", "dot_general_cls", "preferred_element_type", "batch_axis"):
