@@ -76,7 +76,12 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     trained, frozen = initial_parameters()
     with training.reporting_implementations():
         trained, losses = training.train(
-            run, trained, frozen, data, steps=args.steps, learning_rate=1e-2
+            functools.partial(training.loss, run),
+            trained,
+            frozen,
+            data,
+            steps=args.steps,
+            learning_rate=1e-2,
         )
     print(training.describe_losses(losses))
     sampled = bytes(training.sample(run, trained, frozen, PROMPT, LENGTH - len(PROMPT)))

@@ -1,4 +1,4 @@
-"""LoRA-fine-tunes a Llama checkpoint on a text file, samples before and after, and can save it."""
+"""Fine-tunes a Llama checkpoint on a text file with LoRA or QLoRA, and samples before and after."""
 
 import argparse
 import dataclasses
@@ -31,6 +31,11 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--batch", type=count, default=8 if on_gpu else 2, help="sequences in a step")
     add("--length", type=count, default=512 if on_gpu else 128, help="tokens in a sequence")
     add("--rank", type=count, default=16, help="of each adapter")
+    add(
+        "--quantize",
+        choices=["nf4", "int4", "mxfp4", "int8", "float8_e4m3fn"],
+        help="the frozen projections; a quantised checkpoint is used as it is",
+    )
     add("--learning-rate", type=float, default=1e-3, help="at the first step")
     add("--prompt", help="what the samples continue; if None, the start of the text")
     add("--sample-tokens", type=count, default=40, help="new tokens in a sample")
@@ -56,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
         tokens = tokenizer.encode(text).ids
         data = batches(np.array(tokens), args.batch, args.length)
         model, weights = llama_checkpoint.load_model(folder, args.dtype)
+        if args.quantize:
+            weights = llama.quantized(weights, args.quantize)
         prompt = tokens[:16]
         if args.prompt is not None:
             prompt = llama_checkpoint.encode_prompt(tokenizer, args.prompt)
@@ -75,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     print_sample("Before", adapters)
     with training.reporting_implementations():
         adapters, losses = training.train(
-            model, adapters, weights, data, steps=args.steps, learning_rate=args.learning_rate
+            model.loss, adapters, weights, data, steps=args.steps, learning_rate=args.learning_rate
         )
     print(training.describe_losses(losses))
     if args.output:

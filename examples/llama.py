@@ -1,7 +1,7 @@
 """The Llama architecture on jax_fused's attention, with a LoRA adapter on every projection.
 
 Weights keep their `transformers` names. Those of the layers are stacked along a first axis, and
-projections are [inputs, outputs].
+projections are [inputs, outputs], plain or quantised.
 """
 
 import dataclasses
@@ -30,13 +30,26 @@ class Llama:
 
     def __call__(self, adapters: dict, weights: dict, tokens: jax.Array) -> jax.Array:
         """tokens [batch, time] to float32 logits [batch, time, vocabulary]."""
+        return self.logits(weights, self.through_layers(adapters, weights, tokens))
 
+    def loss(self, adapters: dict, weights: dict, batch: jax.Array) -> jax.Array:
+        """Of predicting each next token, in nats. It never holds all the logits."""
+        stream = self.through_layers(adapters, weights, batch[:, :-1])
+        return jax_fused.linear_cross_entropy(
+            self.norm(stream, weights["norm"]),
+            weights.get("head", weights["embedding"]),
+            batch[:, 1:],
+            transposed=True,
+            reduction="mean",
+            implementation=self.implementation,
+        )
+
+    def through_layers(self, adapters: dict, weights: dict, tokens: jax.Array) -> jax.Array:
         def through_layer(stream: jax.Array, own: tuple[dict, dict]) -> tuple[jax.Array, None]:
             return self.layer(stream, own[0], functools.partial(self.project, *own)), None
 
         stream = weights["embedding"][tokens]
-        stream, _ = jax.lax.scan(through_layer, stream, (weights["layers"], adapters))
-        return self.logits(weights, stream)
+        return jax.lax.scan(through_layer, stream, (weights["layers"], adapters))[0]
 
     def logits(self, weights: dict, stream: jax.Array) -> jax.Array:
         head = weights.get("head", weights["embedding"])
@@ -83,6 +96,24 @@ class Llama:
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         low, high = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+
+
+def quantized(
+    weights: dict, dtype: str, group_size: int | None = None, largest: dict | None = None
+) -> dict:
+    """With the `largest` size of each projection's inputs, it applies SmoothQuant."""
+    if any(isinstance(x, jax_fused.QuantizedWeight) for x in weights["layers"].values()):
+        raise ValueError("the checkpoint is quantised already.")
+    projections = {
+        f"{name}.weight": jax_fused.quantize(
+            weights["layers"][f"{name}.weight"],
+            dtype,
+            group_size,
+            activation_max=largest and largest[name],
+        )
+        for name in PROJECTIONS
+    }
+    return weights | {"layers": weights["layers"] | projections}
 
 
 def peft_layers(adapters: dict, scale: float) -> dict[str, jax_fused.peft.LoRA]:

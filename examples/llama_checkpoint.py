@@ -2,23 +2,25 @@
 
 import json
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import huggingface_hub
+import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 import tokenizers
 
+import jax_fused
 from llama import PROJECTIONS, Llama
 from text_data import read_text
 
-_FILES = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
+_FILES = ["*config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
+# Rotations are computed here, and activations are not rounded.
+_INERT = ("rotary_emb.inv_freq", ".input_scale", ".input_zero_point")
 _SUPPORTED = {
     "model_type": "llama",
     "hidden_act": "silu",
-    "quantization_config": None,
     "attention_dropout": 0,
 }
 
@@ -51,7 +53,7 @@ def load_model(folder: pathlib.Path, dtype: Any) -> tuple[Llama, dict]:
             raise ValueError(f"config.json has {key}={config[key]!r}. It must be {supported!r}.")
     try:
         model = Llama(tuple(_rope_frequencies(config)), config.get("rms_norm_eps", 1e-6))
-        return model, _arrange(_read_tensors(folder), config, dtype)
+        return model, _arrange(jax_fused.checkpoints.load(folder), config, dtype)
     except KeyError as error:
         raise ValueError(f"the checkpoint in {folder} lacks {error}.") from None
 
@@ -99,39 +101,42 @@ def _rope_frequencies(config: dict) -> np.ndarray:
             )
 
 
-def _read_tensors(folder: pathlib.Path) -> dict[str, np.ndarray]:
-    index = folder / "model.safetensors.index.json"
-    names = (
-        set(_read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    )
-    tensors = {}
-    for name in sorted(names):
-        try:
-            tensors |= safetensors.numpy.load_file(folder / name)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{folder / name} is damaged: {error}") from None
-    return tensors
-
-
-def _arrange(tensors: dict[str, np.ndarray], config: dict, dtype: Any) -> dict:
+def _arrange(tensors: Mapping[str, Any], config: dict, dtype: Any) -> dict:
     names = [
         f"{name}.weight" for name in ("input_layernorm", "post_attention_layernorm", *PROJECTIONS)
     ]
     has_bias = {"self_attn": config.get("attention_bias"), "mlp": config.get("mlp_bias")}
     names += [f"{name}.bias" for name in PROJECTIONS if has_bias[name.split(".")[0]]]
-    layers = range(config["num_hidden_layers"])
+    layers, unused = range(config["num_hidden_layers"]), set(tensors)
+    biases = [
+        f"{name}.bias" for name in PROJECTIONS
+    ]  # AutoGPTQ saves one whatever the config says.
+    names += [x for x in biases if f"model.layers.0.{x}" in tensors and x not in names]
 
-    def stacked(name: str) -> jnp.ndarray:
-        parts = [tensors.pop(f"model.layers.{layer}.{name}").T for layer in layers]
-        return jnp.asarray(np.stack(parts), dtype)
+    def take(name: str) -> Any:
+        unused.discard(name)
+        return tensors[name]
+
+    def plain(name: str) -> jax.Array:
+        if isinstance(w := take(name), jax_fused.QuantizedWeight):
+            return w.dequantize(dtype).T
+        return jnp.asarray(w, dtype)
+
+    def stacked(name: str) -> Any:
+        parts = [take(f"model.layers.{layer}.{name}") for layer in layers]
+        if len({jax.tree.structure(part) for part in parts}) > 1:
+            raise ValueError(f"the layers' {name} are not all quantised alike, as a scan needs.")
+        if isinstance(parts[0], jax_fused.QuantizedWeight):  # It is [inputs, outputs] already.
+            return jax.tree.map(lambda *x: jnp.asarray(np.stack(x)), *parts)
+        return jnp.asarray(np.stack([part.T for part in parts]), dtype)
 
     weights = {
-        "embedding": jnp.asarray(tensors.pop("model.embed_tokens.weight"), dtype),
+        "embedding": plain("model.embed_tokens.weight"),
         "layers": {name: stacked(name) for name in names},
-        "norm": jnp.asarray(tensors.pop("model.norm.weight"), dtype),
+        "norm": plain("model.norm.weight"),
     }
     if "lm_head.weight" in tensors or not config.get("tie_word_embeddings"):
-        weights["head"] = jnp.asarray(tensors.pop("lm_head.weight"), dtype)
-    if unused := [name for name in tensors if not name.endswith("rotary_emb.inv_freq")]:
-        raise ValueError(f"the checkpoint has {unused[0]}, which its config.json does not explain.")
+        weights["head"] = plain("lm_head.weight")
+    if strays := sorted(name for name in unused if not name.endswith(_INERT)):
+        raise ValueError(f"the checkpoint has {strays[0]}, which its config.json does not explain.")
     return weights

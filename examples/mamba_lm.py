@@ -90,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     prompts = [x.encode(errors="surrogateescape") for x in args.prompt or ["The kernel", "Each"]]
     with training.reporting_implementations():
         model, losses = training.train(
-            lambda model, _, tokens: model(tokens)[0],
+            functools.partial(training.loss, lambda model, _, tokens: model(tokens)[0]),
             Model(args.block, args.implementation),
             None,
             data,

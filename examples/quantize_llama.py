@@ -14,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax_fused
 import llama_checkpoint
 import training
-from llama import PROJECTIONS, Llama
+from llama import Llama, quantized
 from text_data import batches, read_text
 
 
 class Way(NamedTuple):
     dtype: str = "int8"
+    group_size: int | None = None
     smooths: bool = False
     int8_activations: bool = False
 
@@ -33,6 +33,12 @@ WAYS = {
     "int8 weights, smoothed": Way(smooths=True),
     "int8 weights and activations": Way(int8_activations=True),
     "int8 weights and activations, smoothed": Way(smooths=True, int8_activations=True),
+    "fp8 weights, groups of 16": Way("float8_e4m3fn", 16),
+    "NF4": Way("nf4"),
+    "int4": Way("int4"),
+    "int4, groups of 16": Way("int4", 16),
+    "MXFP4": Way("mxfp4"),
+    "FP4": Way("fp4"),
 }
 
 
@@ -52,18 +58,6 @@ def projection_inputs(model: Llama, weights: dict, tokens: jax.Array) -> dict[st
     return jax.lax.scan(through_layer, weights["embedding"][tokens], weights["layers"])[1]
 
 
-def quantized(weights: dict, way: Way, largest: dict[str, jax.Array]) -> dict:
-    projections = {
-        f"{name}.weight": jax_fused.quantize(
-            weights["layers"][f"{name}.weight"],
-            dtype=way.dtype,
-            activation_max=largest[name] if way.smooths else None,
-        )
-        for name in PROJECTIONS
-    }
-    return weights | {"layers": weights["layers"] | projections}
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def layer_errors(model: Llama, exact: dict, rounded: dict, inputs: dict) -> jax.Array:
     """Relative, in the L2 norm. Each projection gets the inputs of the exact model."""
@@ -81,7 +75,7 @@ def layer_errors(model: Llama, exact: dict, rounded: dict, inputs: dict) -> jax.
 
 @functools.partial(jax.jit, static_argnums=0)
 def loss(model: Llama, weights: dict, batch: jax.Array) -> jax.Array:
-    return training.loss(model, {}, weights, batch)
+    return model.loss({}, weights, batch)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, tuple[np.ndarray, float]]:
@@ -105,6 +99,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, tuple[np.ndarray, float
         first, second = (next(batches(half, args.batch, args.length)) for half in halves)
         model, weights = llama_checkpoint.load_model(folder, "float32")
         llama_checkpoint.check_tokens(weights, tokens)
+        jax.eval_shape(lambda x: quantized(x, "nf4"), weights)  # Find out now if it cannot be done.
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
 
@@ -116,7 +111,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, tuple[np.ndarray, float
         print(f"| float32 | | | {loss(model, weights, second):.3f} |", flush=True)
         for name, way in WAYS.items():
             rounding = dataclasses.replace(model, int8_activations=way.int8_activations)
-            rounded = quantized(weights, way, largest)
+            rounded = quantized(
+                weights, way.dtype, way.group_size, largest if way.smooths else None
+            )
             errors = np.asarray(layer_errors(rounding, weights, rounded, inputs))
             results[name] = errors, float(loss(rounding, rounded, second))
             cells = f"{np.median(errors):.2%} | {errors.max():.2%} | {results[name][1]:.3f}"

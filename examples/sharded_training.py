@@ -111,7 +111,11 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     with jax.set_mesh(mesh), training.reporting_implementations():
         sharded = (jax.device_put(batch, STREAM) for batch in data)
         _, losses = training.train(
-            run, *initial_parameters(), sharded, steps=args.steps, learning_rate=1e-2
+            functools.partial(training.loss, run),
+            *initial_parameters(),
+            sharded,
+            steps=args.steps,
+            learning_rate=1e-2,
         )
     print(training.describe_losses(losses))
     return losses

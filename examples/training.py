@@ -24,7 +24,7 @@ def loss(model: Model, trained: Any, frozen: Any, batch: jax.Array) -> jax.Array
 
 
 def train(
-    model: Model,
+    loss: Callable[[Any, Any, jax.Array], jax.Array],
     trained: Any,
     frozen: Any,
     batches: Iterator[np.ndarray],
@@ -38,7 +38,7 @@ def train(
 
     @jax.jit
     def step(trained: Any, frozen: Any, state: Any, batch: jax.Array) -> tuple:
-        value, gradients = jax.value_and_grad(loss, argnums=1)(model, trained, frozen, batch)
+        value, gradients = jax.value_and_grad(loss)(trained, frozen, batch)
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(trained, updates), state, value
 

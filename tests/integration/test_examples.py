@@ -6,8 +6,10 @@ import pytest
 
 import demo
 import finetune_llama
+import jax_fused
 import mamba_lm
 import quantize_llama
+import quantized_folders
 import sharded_training
 import tiny_llama
 from accuracy import assert_close
@@ -108,6 +110,27 @@ def test_finetuning_on_kernels_follows_the_xla_path(finetune, capsys, kernel, st
     np.testing.assert_allclose(actual, expected, atol=0.05 * (expected[0] - expected[-1]))
 
 
+@pytest.mark.parametrize("dtype", ["nf4", pytest.param("mxfp4", marks=pytest.mark.gpu)])
+def test_finetuning_learns_on_a_base_that_it_quantises(finetune, capsys, dtype):
+    losses = finetune(f"--quantize={dtype}")
+    assert "fused_linear_cross_entropy" in capsys.readouterr().out
+    assert losses[-1] < 0.6 * losses[0]
+
+
+def test_finetuning_learns_on_a_quantised_checkpoint(finetune, tmp_path, capsys):
+    tensors = dict(jax_fused.checkpoints.load(tmp_path))
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        parts, _, config = quantized_folders.gptq(*tensors.pop(name).T.shape, shuffles=True)
+        tensors |= {name.replace("weight", end): x for end, x in parts.items()}
+    quantized_folders.save(tmp_path / "model.safetensors", tensors)
+    tiny_llama.write_config(tmp_path, quantization_config=config)
+    losses = finetune()
+    assert losses[-1] < 0.7 * losses[0]
+    with pytest.raises(SystemExit, match="1"):
+        finetune("--quantize=nf4")
+    assert "quantised already" in capsys.readouterr().err
+
+
 def test_an_output_that_cannot_be_written_is_refused_before_training(finetune, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         finetune(f"--output={tmp_path / 'text' / 'adapter'}")
@@ -121,9 +144,10 @@ def test_each_way_to_quantise_loses_a_little(quantize):
     errors = {way: np.median(x[0]) for way, x in results.items()}
     assert 1e-3 < errors["int8 weights"] < errors["int8 weights and activations"] < 0.02
     assert 0.02 < errors["fp8 weights"] < 0.04
+    assert 0.06 < errors["NF4"] < errors["MXFP4"] < 0.15
     losses = [x[1] for x in results.values()]
     assert len(set(losses)) == len(losses)
-    np.testing.assert_allclose(losses, losses[0], rtol=0.02)
+    np.testing.assert_allclose(losses, losses[0], rtol=0.05)
 
 
 def truncate(path):
@@ -138,7 +162,7 @@ def truncate(path):
         (lambda f: (f / "text").write_text(""), "has 0 tokens"),
         (lambda f: (f / "text").write_text(TEXT, "latin-1"), "not utf-8 text: see byte 11"),
         (lambda f: (f / "text").write_text("fox", "utf-16-le"), "holds NUL characters"),
-        (lambda f: truncate(f / "model.safetensors"), "model.safetensors is damaged"),
+        (lambda f: truncate(f / "model.safetensors"), "model.safetensors is cut short"),
         (lambda f: truncate(f / "config.json"), "config.json is damaged"),
         (lambda f: truncate(f / "tokenizer.json"), "tokenizer.json is damaged"),
         (lambda f: tiny_llama.write_tokenizer(f, 256 - ord("ä")), "id 256, but the model has 256"),
