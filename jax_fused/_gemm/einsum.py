@@ -26,3 +26,11 @@ def product(
 
     either = functools.partial(jax.lax.platform_dependent, cpu=widened, default=plain)
     return jax.checkpoint(either, prevent_cse=False)(*rounded)  # Or both ways' residuals are kept.
+
+
+def before_bias(total: jax.Array) -> jax.Array:
+    """Keeps XLA from making a bias cuBLASLt's epilogue, which it does wrongly.
+
+    Under a vmap it may read past the bias's end, and a later factor may leave the bias out.
+    """
+    return jax.lax.optimization_barrier(total)

@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from jax_fused._gemm.einsum import product
+from jax_fused._gemm.einsum import before_bias, product
 from jax_fused._gemm.formats import is_block_scaled
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.quantized import widened
 from jax_fused._gemm.rule import BASE
 from jax_fused._op import dropout
+from jax_fused._op.checks import exceeds
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 
+_JOINED = 64
 _ACTIVATIONS: dict[str | None, Callable] = {
     "gelu": jax.nn.gelu,
     "relu": jax.nn.relu,
@@ -49,6 +52,8 @@ def epilogue(
     y = total.astype(wide_dtype(total.dtype))
     if gain is not None:
         y *= gain.astype(y.dtype)
+    elif bias is not None and total.dtype == y.dtype:
+        y = before_bias(y)
     if bias is not None:
         y += bias.astype(y.dtype)
     return {"y": _ACTIVATIONS[options.activation](y).astype(total.dtype)}
@@ -71,9 +76,12 @@ def project(options: Options, arrays: Arrays) -> jax.Array:
 
     def projected(x: jax.Array, a: jax.Array) -> jax.Array:
         kept = x if options.transposed else apply_dropout(options, x, arrays)
-        return _dot(options, kept, a, options.rounds_products)
+        return _dot(options, kept, a, options.rounds_products and not is_large)
 
     x, a = arrays["x"], arrays["a"]
+    # XLA joins a wide a to w if both products have one dtype. That pays only for few rows.
+    sizes = math.prod(x.shape[:-1]), a.shape[not options.transposed]
+    is_large = all(exceeds(size, _JOINED) for size in sizes)
     projection = jax.checkpoint(projected)(x, a) if options.dropout_rate else projected(x, a)
     return (projection * options.scale).astype(x.dtype)
 

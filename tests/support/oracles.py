@@ -123,7 +123,8 @@ ACTIVATIONS = {
 
 
 def _biased(y, bias):
-    return y if bias is None else (y + bias).astype(y.dtype)
+    """On a GPU, XLA can fold a bias into a product wrongly."""
+    return y if bias is None else (jax.lax.optimization_barrier(y) + bias).astype(y.dtype)
 
 
 def _unfolded(constant):
@@ -182,7 +183,7 @@ def cross_entropy(
 ):
     wide = jnp.promote_types(x.dtype, "float32")
     logits = lora(x, w.T if transposed else w, a, b, scale=scale).astype(wide)
-    logits += 0 if bias is None else bias.astype(wide)
+    logits = _biased(logits, bias)
     if logits_soft_cap:
         logits = logits_soft_cap * jnp.tanh(logits / logits_soft_cap)
     labels = jnp.asarray(labels)
@@ -391,7 +392,7 @@ def _of_one_expert(x, e, w, a, b, bias, scale):
     if a is not None:
         hidden = (scale * (x.astype(wide) @ a[e].astype(x.dtype).astype(wide))).astype(x.dtype)
         y += hidden.astype(wide) @ b[e].astype(x.dtype).astype(wide)
-    return (y if bias is None else y + bias[e].astype(wide)).astype(x.dtype)
+    return _biased(y, None if bias is None else bias[e]).astype(x.dtype)
 
 
 def _summed_over_experts(count, of_expert, zeros):

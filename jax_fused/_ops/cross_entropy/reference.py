@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fused._gemm.einsum import product
+from jax_fused._gemm.einsum import before_bias, product
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.cross_entropy import passes
@@ -55,7 +55,7 @@ def _softmax(options: LossOptions, arrays: Arrays) -> Arrays:
     if "hidden" in arrays:
         logits += times("tr,rn->tn", arrays["hidden"], arrays["b"])
     if "bias" in arrays:
-        logits += arrays["bias"].astype(wide)
+        logits = before_bias(logits) + arrays["bias"].astype(wide)
     if options.soft_cap is not None:
         ratios = jnp.tanh(logits / options.soft_cap)
         logits, slopes = options.soft_cap * ratios, 1 - ratios * ratios

@@ -209,3 +209,19 @@ def test_the_last_rows_of_arrays_past_2_to_the_31(gpu_kernel, inputs_and_outputs
 def test_bad_arguments(changes, message):
     with pytest.raises(ValueError, match=message):
         grouped_matmul(**grouped_inputs(6, 8, 4, 2, 3) | {"group_sizes": [3, 3]} | changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mapped", ["w", "b"])
+def test_xla_adds_a_shared_bias_to_each_element_of_a_vmap(mapped):
+    arrays = grouped_inputs(40, 64, 256, 1, 16)
+    stack = np.stack([arrays[mapped], -arrays[mapped]])
+
+    def run(own):
+        given = arrays | {mapped: own, "group_sizes": np.int32([40])}
+        return 2 * grouped_matmul(**given, precision="highest", implementation="xla")
+
+    x, w, a, b, bias = (np.float64(arrays[name]) for name in ("x", "w", "a", "b", "bias"))
+    signs = np.reshape([1, -1], (2, 1, 1))
+    w, b = (signs * w, b) if mapped == "w" else (w, signs * b)
+    assert_close(jax.jit(jax.vmap(run))(stack), 2 * (x @ w + x @ a @ b + bias))
