@@ -17,6 +17,8 @@ from ops import (
     attention_long_rows,
     attention_memory,
     binaries,
+    block_scaled,
+    cross_entropy,
     experts,
     launch_cost,
     lowering,
@@ -36,7 +38,8 @@ SUITES = [
     for module in (
         *(peers, attention_accuracy, attention_long_rows, attention_memory),
         *(scan_scaling, scan_steps, launch_cost, training, experts),
-        *(serving, elementwise, adapters, tuning, sharded_time, lowering, binaries),
+        *(serving, elementwise, adapters, block_scaled, cross_entropy),
+        *(tuning, sharded_time, lowering, binaries),
     )
 ]
 

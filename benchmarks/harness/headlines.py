@@ -10,8 +10,9 @@ _TEXT = """\
 Inputs are bfloat16, and "both" is forward plus backward. The
 [benchmarks](docs/benchmarks.md) give the shapes and the method.
 
-- A training step of four Llama-8B layers with LoRA runs at {llama:.2f}x plain JAX with cuDNN,
-  in {memory:.0%} of its memory. Mamba-370M's runs at {mamba:.1f}x.
+- A LoRA training step of four Llama-8B layers, the output layer and the loss runs at
+  {llama:.2f}x plain JAX with cuDNN, in {memory:.0%} of its memory.
+  Mamba-370M's runs at {mamba:.1f}x.
 - Where keys and values have a mean, attention's dq in bfloat16 is
   [up to {ours:.0%} off, and cuDNN's {cudnn:.0%} or more](docs/benchmarks.md#attentions-accuracy).
   Very long rows pay for that, and train at down to {long_rows:.2f}x cuDNN's speed.

@@ -18,6 +18,7 @@ import jax_fused
 from harness.case import normal, packed_ids
 from ops import scan_cases
 from ops.adapter_cases import KINDS
+from ops.cross_entropy import plain_loss
 
 sys.path.append(str(pathlib.Path(__file__).parents[2] / "examples"))
 import llama
@@ -81,8 +82,8 @@ def _plain_lora(x: jax.Array, w: jax.Array, a: jax.Array, b: jax.Array) -> jax.A
 
 
 def llama_layers(small: bool) -> Model:
-    layers, tokens, heads, head_size, wide = (
-        (2, 256, 4, 8, 48) if small else (4, 8192, 32, 128, 14336)
+    layers, tokens, heads, head_size, wide, words = (
+        (2, 256, 4, 8, 48, 64) if small else (4, 8192, 32, 128, 14336, 128256)
     )
     width, rank, ids = heads * head_size, 16, packed_ids(tokens)
     model = llama_architecture(head_size)
@@ -107,10 +108,15 @@ def llama_layers(small: bool) -> Model:
             for _ in range(layers)
         ]
         adapters = [{name: adapter(*shape) for name, shape in shapes.items()} for _ in weights]
-        stream, target = (normal(next(seeds), 1, tokens, width) for _ in range(2))
-        return adapters, {"weights": weights, "stream": stream, "target": target}
+        rest = {"weights": weights, "stream": normal(next(seeds), 1, tokens, width)}
+        rest |= {"norm": jnp.ones(width, "bfloat16"), "head": matrix(width, words)}
+        return adapters, rest | {
+            "labels": jax.random.randint(jax.random.key(0), (1, tokens), 0, words)
+        }
 
-    def loss(matmul: Callable, attention: Callable, adapters: list, rest: dict) -> jax.Array:
+    def loss(
+        matmul: Callable, output: Callable, attention: Callable, adapters: list, rest: dict
+    ) -> jax.Array:
         def project(weights: dict, adapters: dict, name: str, x: jax.Array) -> jax.Array:
             return matmul(x, weights[name], *adapters[name])
 
@@ -121,16 +127,20 @@ def llama_layers(small: bool) -> Model:
         stream = rest["stream"]
         for own in zip(rest["weights"], adapters, strict=True):
             stream = model.layer(stream, own[0], functools.partial(project, *own), attend)
-        return jnp.square(stream.astype(jnp.float32) - rest["target"]).mean()
+        last = model.norm(stream, rest["norm"])
+        return output(last, rest["head"], rest["labels"], reduction="mean")
 
+    plain = functools.partial(loss, _plain_lora, plain_loss)
     peers = {"cuDNN, padded documents": _as_a_padded_batch, "cuDNN, dense mask": _with_a_mask}
     return Model(
         "Llama layers with LoRA",
-        f"{layers} layers of width {width}, rank {rank}, {tokens} packed tokens",
+        f"{layers} layers of width {width}, rank {rank}, {tokens} packed tokens, {words} words",
         make_inputs,
-        functools.partial(loss, jax_fused.lora_matmul, _fused_attention),
-        functools.partial(loss, _plain_lora, _recomputed_batch),
-        {name: functools.partial(loss, _plain_lora, attend) for name, attend in peers.items()},
+        functools.partial(
+            loss, jax_fused.lora_matmul, jax_fused.linear_cross_entropy, _fused_attention
+        ),
+        functools.partial(plain, _recomputed_batch),
+        {name: functools.partial(plain, attend) for name, attend in peers.items()},
     )
 
 
@@ -174,7 +184,7 @@ def mamba(small: bool) -> Model:
         logits = jnp.matmul(last, embedding.T, preferred_element_type=jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    def plain_loss(chunk: int | None, *inputs: Any, **options: bool) -> jax.Array:
+    def in_plain_jax(chunk: int | None, *inputs: Any, **options: bool) -> jax.Array:
         scan = functools.partial(_plain_scan, chunk)
         with mock.patch.multiple(jax_fused, selective_scan=scan, causal_conv1d=_plain_convolution):
             return loss(*inputs, **options)
@@ -186,6 +196,6 @@ def mamba(small: bool) -> Model:
         f"{layers} layers of width {width}, {batch} x {length} tokens",
         make_inputs,
         loss,
-        functools.partial(plain_loss, 16, recomputes=True),
-        {name: functools.partial(plain_loss, chunk) for name, chunk in chunks.items()},
+        functools.partial(in_plain_jax, 16, recomputes=True),
+        {name: functools.partial(in_plain_jax, chunk) for name, chunk in chunks.items()},
     )

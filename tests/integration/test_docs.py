@@ -14,7 +14,7 @@ def text_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/experts.md", "docs/flax.md", "docs/sequences.md"]
+    "page", ["README.md", "docs/experts.md", "docs/flax.md", "docs/loss.md", "docs/sequences.md"]
 )
 def test_a_pages_python_runs(page):
     blocks = re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
@@ -38,7 +38,7 @@ def test_every_link_has_its_page_and_heading():
 
 
 def test_the_api_page_lists_every_public_name():
-    modules = ("extend", "flax", "peft")
+    modules = ("checkpoints", "extend", "flax", "peft")
     names = {name for name in jax_fused.__all__ if name not in modules}
     names |= {f"{x}.{name}" for x in modules for name in getattr(jax_fused, x).__all__}
     table = text_of("docs/api.md").partition("\n## ")[0].partition("|")[2]
