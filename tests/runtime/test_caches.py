@@ -63,7 +63,7 @@ def test_the_persistent_cache_misses_when_source_tiles_or_options_change(tmp_pat
     (first,) = map(json.loads, outputs_of(start("first", [2])))
     later = outputs_of(
         start("options", [2, 3]),
-        start("source", [2], ("_gemm/kernels/sm90.py", "state += 1", "state += 2")),
+        start("source", [2], ("_gemm/kernels/sm90_mainloop.py", "state += 1", "state += 2")),
         start(
             "tiles",
             [2],
