@@ -27,7 +27,7 @@ def setting(config: Config, keys: str, allowed: Collection, default: Any = None)
     value = default if config.get(key) is None else config[key]
     if (value := value.lower() if isinstance(value, str) else value) not in list(allowed):
         raise ValueError(f"its config has {key}={value!r}. Only {list(allowed)} can be read.")
-    return value
+    return next(x for x in allowed if x == value)  # 4, where JSON has 4.0.
 
 
 def group_size(value: Any, inputs: int) -> int:

@@ -68,6 +68,12 @@ def test_each_scheme(tmp_path, scheme):
     assert (loaded.group_index is not None) == scheme.endswith("shuffled")
 
 
+def test_bits_with_a_decimal_point(tmp_path):
+    tensors, w, config = layer()
+    folders.write(tmp_path, tensors, config | {"bits": 4.0})
+    assert_loads(tmp_path, w)
+
+
 def test_gpt_oss_experts(tmp_path):
     generator = np.random.default_rng(0)
     blocks = generator.integers(256, size=(3, 6, 2, 16), dtype="uint8")
