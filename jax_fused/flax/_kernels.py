@@ -8,11 +8,11 @@ from flax import nnx
 
 import jax_fused
 
-Kernel = jax.Array | jax_fused.QuantizedWeight
+Weight = jax.Array | jax_fused.QuantizedWeight
 Quantizer = Callable[[jax.Array], jax_fused.QuantizedWeight]
 
 
-def kernel_of(layer: Any) -> Kernel:
+def kernel_of(layer: Any) -> Weight:
     is_variable = isinstance(layer.kernel, nnx.Variable)
     held = layer.kernel.get_value() if is_variable else layer.kernel
     return held if isinstance(held, jax_fused.QuantizedWeight) else layer.kernel[...]

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jax_fused import QuantizedWeight, lora_matmul, peft
 from jax_fused.flax._checks import check_options
-from jax_fused.flax._kernels import Kernel, dtype_of, kernel_of
+from jax_fused.flax._kernels import Weight, dtype_of, kernel_of
 
 Layer = peft.LoRA | peft.DoRA | peft.LoHa | peft.LoKr
 Linear = nnx.Linear | nnx.LinearGeneral
@@ -113,7 +113,7 @@ def matrix_shape(layer: Any) -> tuple[int, ...]:
     return kernel.shape
 
 
-def as_matrices(layer: Any) -> Kernel:
+def as_matrices(layer: Any) -> Weight:
     kernel, shape = kernel_of(layer), matrix_shape(layer)
     return kernel if isinstance(kernel, QuantizedWeight) else kernel.reshape(shape)
 
