@@ -106,12 +106,10 @@ def _arrange(tensors: Mapping[str, Any], config: dict, dtype: Any) -> dict:
         f"{name}.weight" for name in ("input_layernorm", "post_attention_layernorm", *PROJECTIONS)
     ]
     has_bias = {"self_attn": config.get("attention_bias"), "mlp": config.get("mlp_bias")}
-    names += [f"{name}.bias" for name in PROJECTIONS if has_bias[name.split(".")[0]]]
+    for name in PROJECTIONS:  # AutoGPTQ saves a bias whatever the config says.
+        if has_bias[name.split(".")[0]] or f"model.layers.0.{name}.bias" in tensors:
+            names.append(f"{name}.bias")
     layers, unused = range(config["num_hidden_layers"]), set(tensors)
-    biases = [
-        f"{name}.bias" for name in PROJECTIONS
-    ]  # AutoGPTQ saves one whatever the config says.
-    names += [x for x in biases if f"model.layers.0.{x}" in tensors and x not in names]
 
     def take(name: str) -> Any:
         unused.discard(name)

@@ -1,5 +1,6 @@
 """bitsandbytes: NF4 and FP4, with or without double quantisation, and LLM.int8()."""
 
+import functools
 import json
 import math
 
@@ -37,9 +38,14 @@ def _four_bit(parts: Parts) -> QuantizedWeight:
     return weight(codes.reshape(outputs, inputs).T, scales.T, kind, size)
 
 
-def _check_table(table: np.ndarray, kind: str) -> None:
+@functools.cache
+def _our_table(kind: str) -> np.ndarray:
     codes = np.arange(16, dtype=np.uint8)[None]
-    ours = weight(codes, np.ones(codes.shape, np.float32), kind, 1).dequantize()
+    return np.asarray(weight(codes, np.ones(codes.shape, np.float32), kind, 1).dequantize())
+
+
+def _check_table(table: np.ndarray, kind: str) -> None:
+    ours = _our_table(kind)
     # A cast of the whole model may have rounded it. The library does not read it either.
     if not np.allclose(fitting("quant_map", table, 16).astype(np.float32), ours, 2**-8, 0):
         raise ValueError(f"its quant_map is not that of {kind}.")
