@@ -17,13 +17,11 @@ from jax_fused._op.rule import Arrays
 _MOST_INT8_INPUTS = 2**17  # Their products fit an int32 sum.
 
 
-def base(w: Any, inputs: int | None = None) -> Arrays:
-    return weight("w", w, K=inputs, N=None)
+def weight(name: str, w: Any, x: jax.Array | None, /, **sizes: int | None) -> Arrays:
+    """`sizes` has its dimensions by name: any that stack it, then the inputs and the outputs.
 
-
-def weight(name: str, w: Any, /, **sizes: int | None) -> Arrays:
-    """`sizes` has its dimensions by name: any that stack it, then the inputs and the outputs."""
-
+    Unless it is quantised, it must have the dtype of any x.
+    """
     legend = f"[{', '.join(sizes)}]"
     if isinstance(w, QuantizedWeight):
         arrays = parts_of(name, w)
@@ -31,7 +29,10 @@ def weight(name: str, w: Any, /, **sizes: int | None) -> Arrays:
         return arrays
     if getattr(w, "dtype", None) in [*EIGHT_BIT, "uint8"]:
         raise ValueError(f"{name} has dtype {w.dtype}. Pass it as QuantizedWeight({name}, scales).")
-    return {"w": shaped(name, w, legend, *sizes.values())}
+    w = shaped(name, w, legend, *sizes.values())
+    if x is not None:
+        checks.check_same_dtype(name, w, "x", x)
+    return {"w": w}
 
 
 def four_bit(w: Any) -> str | None:
@@ -50,9 +51,7 @@ def tokens(x: Any) -> jax.Array:
 
 def matmul(x: Any, w: Any, bias: Any) -> Arrays:
     x = tokens(x)
-    arrays = {"x": x, **base(w, x.shape[-1])}
-    if "scales" not in arrays:
-        checks.check_same_dtype("w", arrays["w"], "x", x)
+    arrays = {"x": x, **weight("w", w, x, K=x.shape[-1], N=None)}
     if bias is not None:
         arrays["bias"] = shaped("bias", bias, "[N]", shape_of(arrays)[1])
     return arrays

@@ -38,7 +38,7 @@ def matmul(
     project: Projection = reference.project,
 ) -> Arrays:
     """What `reference.forward` computes, by `gemm` unless the default leaves it to XLA."""
-    arrays = readable(backend, options, arrays)
+    arrays = with_readable_base(backend, options, arrays)
     if not choice.runs_matmul(backend, options, arrays):
         return reference.forward(dataclasses.replace(options, rounds_products=True), **arrays)
     leading, arrays = arrays["x"].shape[:-1], with_rows(backend, arrays)
@@ -48,7 +48,7 @@ def matmul(
     return {name: x.reshape(*leading, x.shape[1]) for name, x in results.items()}
 
 
-def readable(backend: Backend, options: Options, arrays: Arrays) -> Arrays:
+def with_readable_base(backend: Backend, options: Options, arrays: Arrays) -> Arrays:
     """Only the split-K kernel reads a block-scaled w. For any other, it is written out."""
     size = size_of(options, arrays)
     if size.group_size:
@@ -72,7 +72,7 @@ def gemm(
 
     `project` is called where no GEMM kernel computes `hidden` itself.
     """
-    arrays = readable(backend, options, arrays)
+    arrays = with_readable_base(backend, options, arrays)
     size = size_of(options, arrays)
     if configs.SPLIT_K.supports(backend, size):
         return _split_k(backend, options, wanted, arrays, epilogue, epilogue_args)

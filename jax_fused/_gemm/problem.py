@@ -95,7 +95,7 @@ def problem_for(
         transposed=options.transposed,
         tf32=backend.uses_tf32(dtype, options.precision),
         scale=run_time(options.scale),
-        w_format=format_of(base["w"], options.four_bit).name if base else "dense",
+        w_format=(format_of(base["w"], options.four_bit) if base else DENSE).name,
         dropout_threshold=int(dropout.threshold(options.dropout_rate)),
         has_fp8=backend.target.platform == "cuda" and backend.target.capability >= 89,
         has_ptx=backend.target.platform == "cuda" and not backend.interpreted,

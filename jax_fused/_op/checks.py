@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+SMALLEST_SCALE = 1e-30  # Safely above 0 in float32.
 _KERNEL_DTYPES = ("bfloat16", "float16", "float32")
 _ALGORITHMS = {
     "BF16_BF16_F32": jax.lax.Precision.DEFAULT,
@@ -110,6 +111,14 @@ def static_scalar(name: str, value: Any) -> float:
     if not isinstance(number := scalar(name, value), float):
         raise ValueError(f"{name} is traced. Under jit, make it static.")
     return number
+
+
+def soft_cap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (cap := static_scalar("logits_soft_cap", value)) < SMALLEST_SCALE:
+        raise ValueError(f"logits_soft_cap={value!r} must be above 0. None turns it off.")
+    return cap
 
 
 def exceeds(size: Any, limit: Any) -> bool:

@@ -164,7 +164,7 @@ def dot_product_attention(
     options = Options(
         scale,
         checks.dot_precision(precision, arrays["query"].dtype),
-        soft_cap=arguments.soft_cap(logits_soft_cap),
+        soft_cap=checks.soft_cap(logits_soft_cap),
         dropout_rate=dropout.checked_rate(dropout_rate, dropout_key),
         broadcasts_dropout=checks.flag("broadcast_dropout", broadcast_dropout),
         returns_residual=checks.flag("return_residual", return_residual),

@@ -15,8 +15,6 @@ from jax_fused._op.time_shards import TimeShards
 from jax_fused._ops.attention.configs import MAX_HEAD_SIZE
 from jax_fused._ops.attention.visibility import MAX_POSITION, MAX_WINDOW
 
-_SMALLEST_SCALE = 1e-30  # Safely above 0 in float32.
-
 
 def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> Arrays:
     """Returns the arrays with a batch dimension."""
@@ -80,7 +78,7 @@ def positive_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
     if scale is None:
         return query, 1 / math.sqrt(max(query.shape[-1], 1))
     scale = checks.scalar("scale", scale)
-    if isinstance(scale, float) and abs(scale) >= _SMALLEST_SCALE:
+    if isinstance(scale, float) and abs(scale) >= checks.SMALLEST_SCALE:
         return (query, scale) if scale > 0 else (-query, -scale)
     wide = wide_dtype(query.dtype)
     # Padding may hold NaN, which would reach the scale's gradient even from a cotangent of 0.
@@ -202,11 +200,3 @@ def _distance(name: str, value: Any, batch: int, limit: int) -> Any:
         return jnp.broadcast_to(array, (batch,))
     checks.check_shape(name, array, "[B]", batch)
     return array
-
-
-def soft_cap(value: Any) -> float | None:
-    if value is None:
-        return None
-    if (cap := checks.static_scalar("logits_soft_cap", value)) < _SMALLEST_SCALE:
-        raise ValueError(f"logits_soft_cap={value!r} must be above 0. None turns it off.")
-    return cap

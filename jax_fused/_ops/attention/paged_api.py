@@ -113,7 +113,7 @@ def paged_attention(
     options = Options(
         scale,
         checks.dot_precision(precision, query.dtype),
-        soft_cap=arguments.soft_cap(logits_soft_cap),
+        soft_cap=checks.soft_cap(logits_soft_cap),
         returns_residual=checks.flag("return_residual", return_residual),
         deterministic_backward=True,
         **static,

@@ -98,7 +98,7 @@ def linear_cross_entropy(
     options = LossOptions(
         **vars(dataclasses.replace(call.options, transposed=transposed)),
         vocabulary=words * math.prod(map(jax.lax.axis_size, axes)),
-        soft_cap=_checked_cap(logits_soft_cap),
+        soft_cap=checks.soft_cap(logits_soft_cap),
         axes=axes,
     )
     call = dataclasses.replace(call, options=options)
@@ -108,9 +108,7 @@ def linear_cross_entropy(
 def _layer(x: jax.Array, w: Any, a: Any, b: Any, bias: Any, transposed: bool) -> Arrays:
     inputs = x.shape[-1]
     sizes = {"V": None, "K": inputs} if transposed else {"K": inputs, "V": None}
-    arrays = {"x": x} | arguments.weight("w", w, **sizes)
-    if "scales" not in arrays:
-        checks.check_same_dtype("w", arrays["w"], "x", x)
+    arrays = {"x": x} | arguments.weight("w", w, x, **sizes)
     if (words := shape_of(arrays)[not transposed]) == 0:
         raise ValueError(f"w has shape {shape_of(arrays)}. Its vocabulary must not be empty.")
     if a is not None or b is not None:
@@ -128,13 +126,6 @@ def _check_whole_vocabulary(w: jax.Array, labels: jax.Array) -> None:
             f"w varies over the mesh axes {axes} and labels does not, so each shard may hold a "
             f"part of the vocabulary. Pass vocabulary_axis={axes}, or () if each has all of w."
         )
-
-
-def _checked_cap(value: Any) -> float | None:
-    cap = None if value is None else checks.static_scalar("logits_soft_cap", value)
-    if cap is not None and cap <= 0:
-        raise ValueError(f"logits_soft_cap={value!r} must be above 0, or None for no cap.")
-    return cap
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_fused._device.scalars import run_time
 from jax_fused._gemm import choice
 from jax_fused._gemm.launch import for_tiles, pad_rank
-from jax_fused._gemm.problem import Problem, Size, problem_for
+from jax_fused._gemm.problem import Problem, problem_for, size_of
 from jax_fused._gemm.widening import with_wide_base
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import float32, launch, like
@@ -92,7 +92,7 @@ def _tiles(
     if "hidden" in arrays:
         b = pad_rank(arrays["b"].astype(x.dtype), 0)
         inputs |= {"hidden": pad_rank(arrays["hidden"], 1), "b": b.T if options.transposed else b}
-    size = Size(len(x), x.shape[1], words, 0, x.dtype.itemsize, w.dtype.itemsize)
+    size = size_of(options, {"x": x, "w": w})
     kernel = configs.LOGITS_SM90 if configs.LOGITS_SM90.supports(backend, w) else configs.LOGITS
     config = kernel.config(backend, size)
     by_tile = float32(cdiv(words, config.block_n), len(x))

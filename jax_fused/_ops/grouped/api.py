@@ -147,9 +147,7 @@ def _projection(
     names: dict[str, str], x: jax.Array, w: Any, a: Any, b: Any, bias: Any, /, **sizes: Any
 ) -> Arrays:
     """`names` are the caller's for w, a, b and the bias."""
-    arrays = arguments.weight(names["w"], w, **sizes)
-    if "scales" not in arrays:
-        checks.check_same_dtype(names["w"], arrays["w"], "x", x)
+    arrays = arguments.weight(names["w"], w, x, **sizes)
     (groups, inputs, outputs), (_, k, n) = shape_of(arrays), sizes
     if a is not None or b is not None:
         arrays["a"] = arguments.shaped(names["a"], a, f"[E, {k}, r]", groups, inputs, None)

@@ -34,7 +34,7 @@ def weight_gradients(shard: Shard, trained: Arrays, sides: Arrays, by_token: str
 def _summed(
     shard: Shard, left: jax.Array, right: jax.Array, gathered: int, dtype: Any
 ) -> jax.Array:
-    size = shard.size(left, right.shape[1], right)
+    size = shard.size_of(left, {"w": right})
     kernel: Kernel = configs.WEIGHT_GRADIENT_SM90
     if dtype != left.dtype or not kernel.supports(shard.backend, size, dtype):
         kernel = configs.WEIGHT_GRADIENT

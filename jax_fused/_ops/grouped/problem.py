@@ -35,10 +35,6 @@ class Shard:
     def transposed(self) -> "Shard":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, transposed=True))
 
-    def size(self, x: jax.Array, outputs: int, w: jax.Array, rank: int = 0) -> Size:
-        rows = len(x if self.groups.order is None else self.groups.order)
-        return Size(rows, x.shape[1], outputs, rank, x.dtype.itemsize, w.dtype.itemsize)
-
     def size_of(self, x: jax.Array, weights: Arrays) -> Size:
         rows = len(x if self.groups.order is None else self.groups.order)
         return dataclasses.replace(size_of(self.options, weights | {"x": x}), rows=rows)

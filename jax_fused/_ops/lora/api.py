@@ -137,7 +137,7 @@ def dora_norm(
     Returns:
       [N], in float32.
     """
-    arrays = arguments.base(w)
+    arrays = arguments.weight("w", w, None, K=None, N=None)
     arrays |= low_rank_pair(arrays, a=a, b=b)
     call, arrays = arguments.call(
         "fused_dora_matmul",

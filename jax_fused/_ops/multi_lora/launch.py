@@ -7,7 +7,7 @@ from collections.abc import Collection
 import jax
 
 from jax_fused._gemm import choice
-from jax_fused._gemm.launch import matmul, readable
+from jax_fused._gemm.launch import matmul, with_readable_base
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import Size, base_inputs, for_rows, problem_for, size_of, with_rows
 from jax_fused._gemm.reference import transposing
@@ -28,15 +28,14 @@ def forward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
     leading, arrays = arrays["x"].shape[:-1], with_rows(backend, arrays)
-    arrays = readable(backend, options, arrays)
+    arrays = with_readable_base(backend, options, arrays)
     size = size_of(options, arrays)
     outputs = {
         "y": jax.ShapeDtypeStruct((size.rows, size.outputs), arrays["x"].dtype),
         "hidden": float32(size.rows, size.rank) if "hidden" in wanted else None,
     }
-    is_few = configs.SPLIT_K.supports(backend, size) and choice.runs_matmul(
-        backend, options, arrays
-    )
+    is_few = configs.SPLIT_K.supports(backend, size)
+    is_few = is_few and choice.runs_matmul(backend, options, arrays)
     results = (_few_tokens if is_few else _many_tokens)(backend, options, arrays, size, outputs)
     return {name: x.reshape(*leading, x.shape[1]) for name, x in results.items()}
 
