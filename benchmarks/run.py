@@ -16,6 +16,7 @@ from ops import (
     attention_accuracy,
     attention_long_rows,
     attention_memory,
+    attention_variants,
     binaries,
     block_scaled,
     cross_entropy,
@@ -36,7 +37,7 @@ RESULTS = ROOT / "benchmarks" / "results.json"
 SUITES = [
     module.SUITE
     for module in (
-        *(peers, attention_accuracy, attention_long_rows, attention_memory),
+        *(peers, attention_variants, attention_accuracy, attention_long_rows, attention_memory),
         *(scan_scaling, scan_steps, launch_cost, training, experts),
         *(serving, elementwise, adapters, block_scaled, cross_entropy),
         *(tuning, sharded_time, lowering, binaries),

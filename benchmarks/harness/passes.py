@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from harness.case import Arrays, Case
+from harness.case import Arrays
 
 # XLA's options for a reference, which should compile quickly.
 UNTIMED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -32,8 +32,8 @@ def compiled(run: Callable, function: Callable, *inputs: Any) -> jax.stages.Comp
     return jax.jit(functools.partial(run, function)).lower(*inputs).compile()
 
 
-def compiled_reference(case: Case, run: Callable, *inputs: Any) -> Callable:
-    """It takes the `widened` inputs."""
+def compiled_reference(case: Any, run: Callable, *inputs: Any) -> Callable:
+    """Of `case.reference`. It takes the `widened` inputs."""
     with jax.default_matmul_precision("highest"):
         wide = jax.eval_shape(widened, inputs)
         reference = jax.jit(functools.partial(run, case.reference)).lower(*wide)

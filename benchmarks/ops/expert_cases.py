@@ -13,6 +13,7 @@ import numpy as np
 
 import jax_fused
 from harness.case import Arrays, Case, normal
+from harness.torch_peers import TorchResults, torch_on_gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,26 +78,17 @@ def jla_matmul() -> Callable | None:
     return lambda x, w, group_sizes: ragged_dot(x, w, group_sizes)  # Its names differ.
 
 
-@dataclasses.dataclass
-class _TorchResults:
-    tensors: Any
-    block_until_ready: Callable[[], None]  # `jax.block_until_ready` calls it.
-
-
 def torch_pass(arrays: Arrays, d_out: jax.Array | None = None) -> Callable | None:
     """A call of `torch._grouped_mm` on these arrays, if PyTorch is installed and has the GPU."""
-    if importlib.util.find_spec("torch") is None or jax.default_backend() != "gpu":
-        return None
-    torch = importlib.import_module("torch")
-    if not torch.cuda.is_available():
+    if not (torch := torch_on_gpu()):
         return None
     x, w = (torch.from_dlpack(arrays[name]).requires_grad_(d_out is not None) for name in "xw")
     stops = torch.from_dlpack(jnp.cumsum(arrays["group_sizes"]))
     cotangent = None if d_out is None else torch.from_dlpack(d_out)
 
-    def run() -> _TorchResults:
+    def run() -> TorchResults:
         y = torch._grouped_mm(x, w, stops)
         gradients = () if cotangent is None else torch.autograd.grad(y, (x, w), cotangent)
-        return _TorchResults((y.detach(), *gradients), torch.cuda.synchronize)
+        return TorchResults((y.detach(), *gradients), torch.cuda.synchronize)
 
     return run

@@ -25,7 +25,7 @@ _MOST_PREFETCHED_LINES = tl.constexpr(1024)
 
 @triton.constexpr_function
 def is_one(size: Any) -> bool:
-    """Whether it is the constant 1."""
+    """Whether it is the constant 1. Pass the field itself: assigning makes a tensor of it."""
     return isinstance(size, int) and size == 1
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from jax_fused._extend.call import Argument, Call, Constant, Pointer, Scalar
 from jax_fused._extend.digest import digest
-from jax_fused._kernel.entry import define
+from jax_fused._kernel import compat
 
 MOST_ALONG_YZ = 65535
 
@@ -36,7 +36,7 @@ class Entry:
         names = [*self.parameters, *(f"{name}: _tl.constexpr" for name in self.constants)]
         name = call.kernel.__name__
         source = "\n    ".join([f"def {name}({', '.join(names)}):", *body]) + "\n"
-        self.function = define(source, name, self._scope, call.kernel.is_gluon())
+        self.function = compat.define(source, self._scope, call.kernel.is_gluon())
 
     def _body(self) -> list[str]:
         lines = ["_element = _tl.program_id(3)"] if self.call.vmaps else []

@@ -40,7 +40,7 @@ def next_power_of_2(size: int, at_least: int = 1) -> int:
 class DeviceFunction:
     """A Triton function as a field of a kernel's constant, such as a GEMM's epilogue."""
 
-    device_function: str  # "module:function"
+    device_function: str  # "module:function", or "module:def ..." for new source in its scope.
 
 
 @dataclasses.dataclass(frozen=True)

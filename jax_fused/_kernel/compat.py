@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import inspect
+import linecache
 import os
 import pkgutil
 import sys
@@ -11,6 +13,7 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import triton
@@ -19,6 +22,7 @@ from triton.backends.amd.compiler import HIPOptions
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import code_generator
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra import cuda, hip
@@ -66,8 +70,26 @@ OPTION_NAMES = {
 
 
 def kernel_named(name: str) -> Any:
+    """Of "module:function", or of a `DeviceFunction` that has its own source."""
+    module, _, source = name.partition(":")
     with _language_lock:
-        return pkgutil.resolve_name(name)
+        return _defined_in(module, source) if "\n" in source else pkgutil.resolve_name(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _defined_in(module: str, source: str) -> Any:
+    return define(source, vars(pkgutil.resolve_name(module)), is_gluon=False)
+
+
+def define(source: str, scope: dict[str, Any], is_gluon: bool) -> Any:
+    """The one Triton function in `source`, whose globals are `scope`."""
+    # Triton reads a function's source through `inspect`.
+    file = f"<source {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    defined: dict[str, Any] = {}
+    exec(compile(source, file, "exec"), {"__name__": __name__, **scope}, defined)
+    (function,) = defined.values()
+    return (gluon.jit if is_gluon else triton.jit)(function)
 
 
 def undecorated(kernel: Any) -> tuple[Any, list[Any]]:
@@ -189,6 +211,7 @@ def compiling(target: Target) -> Iterator[None]:
         knobs.nvidia.scope(),
         knobs.amd.scope(),
         _nested_tuples(),
+        _nesting_in_names(),
     ):
         knobs.compilation.disable_line_info = True  # It would embed the install path.
         if target.platform == "rocm":
@@ -220,11 +243,30 @@ def _nested_tuples() -> Iterator[None]:
             value = outer[path[0]]
         set_path(outer, path[:1], value)
 
-    code_generator.set_iterable_path = set_and_retype
-    try:
+    with mock.patch.object(code_generator, "set_iterable_path", set_and_retype):
         yield
-    finally:
-        code_generator.set_iterable_path = set_path
+
+
+@contextlib.contextmanager
+def _nesting_in_names() -> Iterator[None]:
+    """3.6 takes calls with `(a, (b, c))` and with `(a, b, c)` for calls of one function."""
+    if (find_paths := getattr(code_generator, "find_paths_if", None)) is None:
+        yield
+        return
+
+    def find_and_note(arguments: Any, is_wanted: Callable) -> list:
+        paths[:] = find_paths(arguments, is_wanted)
+        return list(paths)
+
+    def mangle_with_paths(*arguments: Any) -> str:  # It follows the search for a call's tensors.
+        return f"{mangle(*arguments)}_{hashlib.sha256(repr(paths).encode()).hexdigest()[:8]}"
+
+    paths: list[tuple[int, ...]] = []
+    mangle = code_generator.mangle_fn
+    with mock.patch.multiple(
+        code_generator, find_paths_if=find_and_note, mangle_fn=mangle_with_paths
+    ):
+        yield
 
 
 @contextlib.contextmanager

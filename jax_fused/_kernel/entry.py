@@ -5,20 +5,17 @@ It gathers them into views and records, and calls the kernel. Tracing goes round
 
 import dataclasses
 import functools
-import hashlib
-import linecache
 from typing import Any
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon
 
 from jax_fused._device.compat import bind
 from jax_fused._device.scalars import Fields
 from jax_fused._device.view import View
 from jax_fused._kernel import compat
 from jax_fused._kernel.arguments import TIMELINE, DeviceFunction
-from jax_fused._kernel.signature import signature_of
+from jax_fused._kernel.signature import bundled, signature_of
 from jax_fused._kernel.specialization import Specialization
 
 
@@ -47,8 +44,7 @@ def entry_for(specialization: Specialization, platform: str) -> Entry:
     others = [name for name, _ in specialization.arguments.items if name not in pointers]
     arguments = {name: f"record.{name}" for name in others} | dict.fromkeys(taken, "None")
     arguments |= {name: f"View({name}, record.{name})" for name in arrays}
-    for name, bundle in bundles.items():
-        arguments[name] = f"{name}_type({', '.join(map(arguments.pop, bundle._fields))})"
+    arguments = bundled(arguments, bundles, lambda name, x: f"{name}_type({', '.join(x)})")
     scalars = [f"{symbol.name}_" for symbol in specialization.arguments.symbols]
     body = [
         f"record = bind({', '.join(['fields', *scalars])})",
@@ -83,14 +79,4 @@ def _define(source: str, kernel_name: str, platform: str, bundles: tuple) -> Any
     scope = {"tl": tl, "View": View, "bind": bind, "kernel": kernel}
     scope |= {"clock": clock, "unit": unit, "write_row": _write_row}
     scope |= {f"{name}_type": bundle for name, bundle in bundles}
-    return define(source, kernel_name.partition(":")[2], scope, kernel.is_gluon())
-
-
-def define(source: str, name: str, scope: dict[str, Any], is_gluon: bool) -> Any:
-    """The Triton function of that name in `source`, whose globals are `scope`."""
-    # Triton reads a function's source through `inspect`.
-    file = f"<entry {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    defined: dict[str, Any] = {}
-    exec(compile(source, file, "exec"), {"__name__": __name__, **scope}, defined)
-    return (gluon.jit if is_gluon else triton.jit)(defined[name])
+    return compat.define(source, scope, kernel.is_gluon())

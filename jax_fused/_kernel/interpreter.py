@@ -12,7 +12,7 @@ from jax_fused._device.view import View
 from jax_fused._kernel import compat
 from jax_fused._kernel.arguments import Buffer, KernelCall
 from jax_fused._kernel.guards import Guarded
-from jax_fused._kernel.signature import signature_of
+from jax_fused._kernel.signature import bundled, signature_of
 from jax_fused._runtime.interpreter import run_in_place
 from jax_fused._runtime.tracing import ROW
 
@@ -30,8 +30,7 @@ def interpret(call: KernelCall, *inputs: Any) -> list[np.ndarray]:
     for buffer in arrays:
         pointer = compat.interpreted_pointer(memory[buffer.name].address, buffer.element_type)
         arguments[buffer.name] = View(pointer, buffer.layout)
-    for name, bundle in bundles.items():
-        arguments[name] = bundle(*map(arguments.pop, bundle._fields))
+    arguments = bundled(arguments, bundles, lambda name, views: bundles[name](*views))
     timeline = np.zeros((call.grid.total, 1), ROW)
     # A GPU does not warn about infinities either.
     with compat.interpreting(kernel, (call.grid.total, 1, 1)) as run, np.errstate(all="ignore"):

@@ -1,6 +1,6 @@
 """Matches a call's arrays to the parameters of its kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from jax_fused._device.view import View
@@ -31,3 +31,10 @@ def signature_of(source: str, device_functions: Iterable[str], given: Iterable[s
     if unknown := [name for name in given if name not in arrays]:
         raise TypeError(f"{kernel.__name__} takes no array {unknown[0]!r}. It takes {arrays}.")
     return Signature(kernel, arrays, bundles)
+
+
+def bundled(arguments: dict, bundles: dict[str, Any], make: Callable[[str, list], Any]) -> dict:
+    """With `make(parameter, its fields)` in the place of those fields. Bundles may share some."""
+    fields = {field for bundle in bundles.values() for field in bundle._fields}
+    made = {name: make(name, [arguments[x] for x in own._fields]) for name, own in bundles.items()}
+    return {name: x for name, x in arguments.items() if name not in fields} | made

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +69,7 @@ def cases(implementation: str, is_all: bool) -> Iterator[Case]:
         (jax_fused.causal_conv1d_step, silu, first_step(conv, 3, width)),
     ]
     variants = [(None, *op) for op in ops] + _adapter_variants(lora, normal(264))
+    variants += _attention_variants(attention, normal)
     variants += _serving_variants(lora, normal) + _expert_variants(lora["x"], normal)
     dtypes = list(LIMITS) if is_full else ["float32"]
     for dtype in dtypes if is_all else dtypes[:1]:
@@ -75,6 +77,28 @@ def cases(implementation: str, is_all: bool) -> Iterator[Case]:
             rounded = {name: x.astype(jnp.dtype(dtype)) for name, x in arrays.items()}
             function = functools.partial(op, **options)
             yield Case(op.__name__, variant, dtype, implementation, function, rounded)
+
+
+def _attention_variants(attention: dict[str, np.ndarray], normal: Callable) -> list[_Variant]:
+    def with_mods(table: jax.Array, **arguments: Any) -> jax.Array:
+        return attend(
+            **arguments,
+            score_mod=lambda score, b, h, q, k: score + table[h, (q - k) % 9],
+            mask_mod=lambda b, h, q, k: k // 70 <= q // 70,
+        )
+
+    def with_head_sizes(*sizes: int) -> dict[str, np.ndarray]:
+        pairs = zip(attention.items(), (sizes[0], *sizes), strict=True)
+        return {name: normal(*x.shape[:3], size) for (name, x), size in pairs}
+
+    attend, length = jax_fused.dot_product_attention, attention["key"].shape[1]
+    with_mods.__name__, causal = attend.__name__, {"is_causal": True}
+    return [
+        ("head sizes 192 and 128", attend, causal, with_head_sizes(192, 128)),
+        ("head size 512", attend, causal, with_head_sizes(512, 512)),
+        ("a dense mask", attend, {"mask": np.tri(length, dtype=bool)}, attention),
+        ("score_mod and mask_mod", with_mods, {}, attention | {"table": normal(4, 9)}),
+    ]
 
 
 def _adapter_variants(lora: dict[str, np.ndarray], magnitude: np.ndarray) -> list[_Variant]:

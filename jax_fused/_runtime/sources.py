@@ -52,12 +52,15 @@ def compiler_digest() -> str:
 def function_digest(source: str) -> str | None:
     """Covers the function "module:name" and each definition that it reaches, but no comment.
 
-    None for a function outside this package, whose edits would go unseen.
+    In the place of the name may be new source, which is then part of the key itself. None for a
+    function outside this package, whose edits would go unseen.
     """
-    module, _, name = source.partition(":")
+    module, _, text = source.partition(":")
     if module not in _IMPORTED:
         return None
-    return _digest((x, list(map(ast.dump, _statements(x)))) for x in sorted(reached(module, name)))
+    names = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+    definitions = sorted(set().union(*(reached(module, name) for name in names)))
+    return _digest((x, list(map(ast.dump, _statements(x)))) for x in definitions)
 
 
 def reached(module: str, name: str) -> set[_Definition]:

@@ -26,6 +26,11 @@ def test_paged_prefill_is_timed_beside_a_gather(rows_of):
     assert (row["pass"], row["peer"]["name"]) == ("forward", "gather and our dense kernel")
 
 
+@pytest.mark.parametrize(("case", "other"), [("head size 512", "XLA"), ("prefix", "is_causal")])
+def test_a_variant_of_attention_is_timed_beside_another_way(case, other, rows_of):
+    assert [list(row["ms"]) for row in rows_of(f"variants/{case}")] == [["ours", other]] * 2
+
+
 def test_long_rows_are_timed_beside_their_peer(rows_of):
     assert [list(row["ms"]) for row in rows_of("long-rows/")] == [["ours", "peer"]]
 

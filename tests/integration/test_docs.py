@@ -14,7 +14,8 @@ def text_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/experts.md", "docs/flax.md", "docs/loss.md", "docs/sequences.md"]
+    "page",
+    ["README.md", *(f"docs/{x}.md" for x in ("experts", "flax", "loss", "mods", "sequences"))],
 )
 def test_a_pages_python_runs(page):
     blocks = re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)

@@ -150,8 +150,8 @@ def test_unknown_options_are_refused(op):
 @pytest.mark.parametrize(
     ("op", "arrays", "limit"),
     [
-        (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 257), "head size 257, but kernels"),
-        (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 8, value_size=257), "value has head"),
+        (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 513), "head size 513, but kernels"),
+        (ATTENTION, accuracy.attention_inputs(1, 2, 2, 1, 1, 8, value_size=513), "value has head"),
         (SCAN, accuracy.scan_inputs(1, 2, 2, 257), "state size 257, but kernels take up to 256"),
         (SSD, accuracy.ssd_inputs(1, 2, 1, 2, 257), "state size 257, but kernels take up to 256"),
         (CONV, accuracy.conv_inputs(1, 2, 2, 1), "weight has width 1, but kernels take 2 to 8"),

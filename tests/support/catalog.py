@@ -17,6 +17,7 @@ import jax_fused
 import oracles
 import toy_ops
 from jax_fused._ops.attention.configs import DECODE
+from mod_recipes import closing_over
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -146,6 +147,32 @@ DECODING = dataclasses.replace(
     forward_launches=2,
     variant="decoding",
 )
+_MODS = {
+    "score_mod": lambda table: (
+        lambda s, b, h, q, k: jax.numpy.tanh(s) + table[(q - k) % 5].astype(s.dtype)
+    ),
+    "mask_mod": lambda: lambda b, h, q, k: q // 6 >= k // 4,
+}
+MODS = dataclasses.replace(
+    DECODING,
+    public=_with_integers(closing_over(jax_fused.dot_product_attention, **_MODS), **_CACHED),
+    definition=_with_integers(closing_over(oracles.attention, **_MODS), **_CACHED),
+    inputs=lambda dtype: (
+        ATTENTION.inputs(dtype)
+        | {"key_value_seq_lengths": np.array([12, 7, 3, 9], jax.numpy.dtype(dtype))}
+        | {"table": accuracy.normal(5, 5, dtype)}
+    ),
+    dimensions=DECODING.dimensions | {"table": "x"},
+    layouts=[
+        Layout("batch", BATCH, {}, sums(1), mesh=(4, 1)),
+        Layout("heads", BATCH | _HEADS, {}, sums(1)),
+    ],
+    forward_launches=3,
+    backward_launches=9,
+    merged_launches=5,
+    fixed="x",
+    variant="mods",
+)
 PAGED = Entry(
     "paged_attention",
     _with_integers(jax_fused.paged_attention, **_PAGED),
@@ -164,7 +191,8 @@ PAGED = Entry(
         Layout("batch", BATCH, {}, sums(2), mesh=(4, 1)),
         Layout("heads", BATCH | _HEADS, {}, sums(2)),
     ],
-    backward_launches=2,
+    backward_launches=6,  # Missing pages are a mask, and each of two kernels lists its blocks.
+    merged_launches=1,
 )
 LORA = Entry(
     "lora_matmul",
@@ -478,7 +506,7 @@ OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
 ADAPTERS = [LORA_GELU, LORA_INT8, LORA_INT4, DORA, LOHA, LOKR]
 SERVING = [DECODING, PAGED, MULTI_LORA]
 EXPERTS = [GROUPED, MOE]
-EVERY_OP = OPS + ADAPTERS + SERVING + EXPERTS + [LOSS]
+EVERY_OP = OPS + ADAPTERS + SERVING + EXPERTS + [LOSS, MODS]
 
 
 def _toy(public, shapes, dimensions, outputs, layouts, **others):

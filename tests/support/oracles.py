@@ -7,6 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 
+def _at_each_score(function, shape, query_offset, *scores):
+    """A mod's values, for `shape` = [B, N, T, S]."""
+    batch, head, query, key = jnp.indices(shape, "int32", sparse=True)
+    query += jnp.reshape(jnp.asarray(query_offset, "int32"), (-1, 1, 1, 1))
+    return jnp.vectorize(function)(*scores, batch, head, query, key)
+
+
 def visible(
     shape,
     mask=None,
@@ -16,6 +23,7 @@ def visible(
     local_window_size=None,
     segment_ids=None,
     query_offset=0,
+    mask_mod=None,
 ):
     """Which keys each query sees, for scores of `shape` = [B, N, T, S]."""
 
@@ -25,6 +33,8 @@ def visible(
     t, s = jnp.arange(shape[2])[:, None], jnp.arange(shape[3])
     behind = t + per_sequence(query_offset) - s
     sees = jnp.full(shape, True if mask is None else mask)
+    if mask_mod is not None:
+        sees &= _at_each_score(mask_mod, shape, query_offset)
     if is_causal:
         sees &= behind >= 0
     if local_window_size is not None:
@@ -60,6 +70,7 @@ def attention(
     logits_soft_cap=None,
     sinks=None,
     alibi_slopes=None,
+    score_mod=None,
     dropout_factors=None,
     return_residual=False,
     deterministic_backward=False,
@@ -78,6 +89,9 @@ def attention(
         offset = jnp.reshape(jnp.asarray(masking.get("query_offset", 0)), (-1, 1, 1, 1))
         behind = jnp.arange(query.shape[1])[:, None] + offset - jnp.arange(key.shape[1])
         logits -= alibi_slopes[:, None, None].astype(wide) * jnp.abs(behind)
+    if score_mod is not None:
+        offset = masking.get("query_offset", 0)
+        logits = _at_each_score(score_mod, logits.shape, offset, logits).astype(wide)
     logits = jnp.where(visible(logits.shape, **masking), logits, -jnp.inf)
     if sinks is not None:
         extra = jnp.broadcast_to(sinks[:, None, None].astype(wide), (*logits.shape[:3], 1))

@@ -26,6 +26,7 @@ from jax_fused._kernel.kernel import Config, Kernel
 from jax_fused._kernel.launch import launch, like
 from jax_fused._runtime.settings import Backend, Settings, override_settings
 from jax_fused._runtime.targets import local_target
+from mod_recipes import closing_over, recipes
 
 attend = functools.partial(jax_fused.dot_product_attention, is_causal=True)
 
@@ -55,11 +56,19 @@ def attention_cases():
     long_rows = functools.partial(attend, query_offset=1934)
     square = accuracy.attention_inputs(2, 131, 131, 3, 1, 72, "float16")
     terms = {"bias": accuracy.normal(1, (3, 131, 131)), "alibi_slopes": accuracy.normal(2, 3)}
+    modified = closing_over(
+        packed,
+        score_mod=lambda table: recipes.t5_bias(table),
+        mask_mod=lambda: recipes.chunks(50),
+    )
     return [
         (packed, square | {"sinks": accuracy.normal(3, 3)}, False),
         # More tiles than SMs, so they come from the scheduler, and sorted in the backward pass.
         (packed, accuracy.attention_inputs(2, 131, 131, 37, 37, 24, "float16"), False),
         (masked, square | terms, False),
+        (modified, square | {"table": accuracy.normal(4, (32, 3))}, False),
+        (packed, accuracy.attention_inputs(2, 131, 131, 2, 1, 184, "bfloat16", 120), False),
+        (attend, accuracy.attention_inputs(1, 67, 131, 2, 1, 328, "bfloat16"), False),
         (attend, accuracy.attention_inputs(2, 131, 67, 3, 1, 40, "bfloat16"), False),
         (attend, accuracy.attention_inputs(1, 67, 131, 2, 2, 200, "bfloat16"), False),
         (long_rows, accuracy.attention_inputs(1, 67, 2001, 2, 2, 200, "float16"), False),

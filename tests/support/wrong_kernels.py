@@ -44,6 +44,7 @@ def query_gradient_that_is_never_stored(
     score_args: ScoreArgs,
     ds_log2_scales: View,
     d_query: View,
+    unit: tl.tensor,
     problem: Record,
     config: Record,
 ):

@@ -14,6 +14,7 @@ from jax_fused._runtime import tracing
 from jax_fused._runtime.settings import override_settings
 from jax_fused._runtime.targets import TARGETS
 from miscompiles import assert_no_known_fault
+from mod_recipes import closing_over, recipes
 from planned import (
     HARDWARE,
     assert_plan_fits_binary,
@@ -35,6 +36,8 @@ class Case:
     precision: str = "default"
     switch: str | None = None
     has_options: bool = False  # Attention's, all at once.
+    has_mods: bool = False
+    value_size: int | None = None
     is_packed: bool = False
     splits_time: bool = False  # As its sizes should have it.
 
@@ -42,6 +45,12 @@ class Case:
         if self.is_packed:
             ids = np.zeros(self.sizes[:2], np.int32)
             return functools.partial(self.op.using("triton"), segment_ids=ids)
+        if self.has_mods:
+            return closing_over(
+                self.op.using("triton"),
+                score_mod=lambda table: recipes.t5_bias(table),
+                mask_mod=lambda: recipes.neighbourhood(32, 16, 7),
+            )
         if not self.has_options:
             return self.op.using("triton")
         batch, length = self.sizes[:2]
@@ -65,9 +74,13 @@ class Case:
             **dict.fromkeys([CONV, CONV_STEP], accuracy.conv_inputs),
         }[self.op]
         arrays = make(*self.sizes, dtype=self.dtype)
+        if self.value_size:
+            arrays["value"] = arrays["value"][..., : self.value_size]
         if self.has_options:
             arrays |= dict.fromkeys(["sinks", "alibi_slopes"], accuracy.normal(0, self.sizes[3]))
             arrays["bias"] = accuracy.normal(0, self.sizes[1:3])
+        if self.has_mods:
+            arrays["table"] = accuracy.normal(0, (32, self.sizes[3]))
         return accuracy.at_first_step(arrays) if "state" in self.op.dimensions else arrays
 
 
@@ -85,7 +98,10 @@ USUAL = {
     "ssd-step": Case(SSD_STEP, (4, 1, 8, 64, 128)),
 }
 CASES = USUAL | {
-    **{f"attention-{head}": attention(head) for head in (64, 256)},
+    **{f"attention-{head}": attention(head) for head in (64, 192, 256, 512)},
+    "attention-512-float32": attention(512, "float32"),
+    "attention-512-options": attention(512, has_options=True),
+    "attention-mods": attention(128, has_mods=True),
     **{f"attention-{head}-float32": attention(head, "float32") for head in (64, 128, 256)},
     **{f"attention-{head}-options": attention(head, has_options=True) for head in (64, 128, 256)},
     "attention-256-float32-options": attention(256, "float32", has_options=True),
@@ -115,16 +131,19 @@ CASES = USUAL | {
 }
 ON_HOPPER = [
     *("attention", "attention-64", "attention-256", "attention-256-options"),
+    *("attention-512", "attention-mods"),
     *("attention-checks_bounds", "attention-traces", "lora", "lora-rank-256", "lora-checks_bounds"),
     *("ssd", "scan-ragged"),
 ]
 SLOW = [
     *("attention-64-options", "attention-256-options", "attention-64-long", "attention-256-long"),
+    *("attention-192", "attention-512-options"),
     *("attention-64-float32", "attention-traces", "scan-traces", "ssd-traces", "ssd-128-float16"),
 ]
 HOPPER_ONLY = {
     "lora-small": Case(LORA, ((128,), 256, 256, 16)),
     "lora-flat": Case(LORA, ((256,), 256, 4096, 16)),
+    "attention-mla": Case(ATTENTION, (1, 512, 512, 2, 1, 192), value_size=128),
     "attention-portable": attention(64, switch="portable_only"),
     "lora-portable": dataclasses.replace(USUAL["lora"], switch="portable_only"),
 }
@@ -143,6 +162,21 @@ def matrix_instruction(target, case):
     return instruction if target.startswith("gfx9") else None
 
 
+def backward_kernels(target, case, is_hopper):
+    """A closure's gradient takes two portable passes over the queries, one of which gives dq."""
+    head_size, trains_closure = case.sizes[-1], case.has_options or case.has_mods
+    if not is_hopper:
+        is_tuned = target == "sm_90" and case.dtype != "float32" and not case.has_options
+        of_keys, of_queries = ["key_value"] * (1 + (is_tuned and head_size == 256)), ["query"]
+    elif head_size <= 128:
+        of_keys, of_queries = ["sm90"], []
+    else:
+        of_keys, of_queries = ["rows_sm90"] * (1 if case.value_size else 2), ["rows_sm90"]
+    of_queries = ["query"] * 2 if trains_closure else of_queries
+    names = of_keys + of_queries + ["bias"] * case.has_options
+    return sorted(f"backward_{name}" for name in names)
+
+
 @for_each_target_and_case(CASES, ON_HOPPER, HOPPER_ONLY, SLOW)
 def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_for, monkeypatch):
     monkeypatch.setattr(tracing, "collect", lambda *_: None)  # A host callback needs the device.
@@ -152,14 +186,16 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
     has_hopper = target == "sm_90" and case.op in (ATTENTION, LORA)
     is_aligned = case.dtype == "bfloat16"  # The float16 cases are not.
     is_hopper = has_hopper and is_aligned and case.switch != "portable_only"
-    assert launches[0].call.name.endswith("_sm90") == is_hopper
-    sums_atomically = any(x.call.name == "attention_backward_sm90" for x in launches)
+    assert any(x.call.name.endswith("_sm90") for x in launches) == is_hopper
+    sums_atomically = False
     if case.op is ATTENTION:
-        assert sums_atomically == (is_hopper and case.sizes[-1] <= 128 and not case.has_options)
-    is_wide = case.op is ATTENTION and (case.sizes[-1], case.dtype) == (256, "bfloat16")
-    has_another = case.has_options or (is_wide and target == "sm_90")  # For a bias, or dv apart.
-    more = has_another + case.has_options + 4 * case.splits_time  # Slopes have delta measured.
-    assert len(launches) == case.op.launches(sums_atomically) + more
+        names = [x.call.name.removeprefix("attention_") for x in launches]
+        assert sorted(x for x in names if x.startswith("backward")) == backward_kernels(
+            target, case, is_hopper
+        )
+        sums_atomically = "backward_sm90" in names and not (case.has_options or case.has_mods)
+    else:
+        assert len(launches) == case.op.launches(False) + 4 * case.splits_time
 
     for launch in launches:
         assert_plan_fits_binary(launch.call, launch.plan)
@@ -168,7 +204,8 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
         assert has_float_atomics(launch) == (sums_atomically and launch is launches[1])
         code = machine_code(launch)
         assert_no_known_fault(launch)
-        if not is_shared and (instruction := matrix_instruction(target, case)):
+        finds_blocks = launch.call.name in ("attention_mask_cells", "attention_list_blocks")
+        if not (is_shared or finds_blocks) and (instruction := matrix_instruction(target, case)):
             assert re.search(instruction, code), launch.call.name
         # The machine code may lose asserts that LLVM can prove.
         assert ("tt.assert" in launch.stages["ttgir"]) == (case.switch == "checks_bounds")
@@ -188,7 +225,7 @@ def test_hopper_serves_ragged_packed_windows_and_can_do_without_atomics(head_siz
     arrays = accuracy.attention_inputs(1, 2001, 2001, 21, 3, head_size, "float16")
     launches = launches_for("sm_90", function, arrays)
     names = [launch.call.name.removeprefix("attention_") for launch in launches]
-    assert names == ["forward_sm90", "backward_sm90", "backward_query"]
+    assert names == ["forward_sm90", "backward_sm90", "backward_rows_sm90"]
     assert not any(map(has_float_atomics, launches))
 
 
@@ -220,7 +257,28 @@ def test_hopper_compiles_a_single_tile_whose_second_group_is_idle(launches_for):
     arrays = accuracy.attention_inputs(1, 20, 20, 1, 1, 8, "float16")
     function = functools.partial(ATTENTION.using("triton"), mask=np.ones(20, bool))
     names = [launch.call.name for launch in launches_for("sm_90", function, arrays)]
-    assert names == ["attention_forward_sm90", "attention_backward_sm90"]
+    assert {"attention_forward_sm90", "attention_backward_sm90"} <= set(names)
+
+
+@pytest.mark.oldest_triton
+def test_hopper_compiles_documents_with_dropout(launches_for):
+    """Triton 3.6 gave one name to two functions whose tuples nest differently."""
+    options = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+    function = functools.partial(
+        ATTENTION.using("triton"), segment_ids=accuracy.document_ids(512), **options
+    )
+    launches = launches_for("sm_90", function, attention(64).inputs())
+    assert [x.call.name for x in launches] == ["attention_forward_sm90", "attention_backward_sm90"]
+
+
+def test_sequences_that_share_a_mask_read_its_one_set_of_cells(launches_for):
+    """The interpreter knows that axis to have size 1 even where compiled code may not."""
+    function = functools.partial(
+        ATTENTION.using("triton"), mask_mod=recipes.chunks(9), key_value_seq_lengths=[9, 20]
+    )
+    lists = launches_for("sm_80", function, accuracy.attention_inputs(2, 20, 20, 1, 1, 8))[1]
+    assert lists.call.name == "attention_list_blocks"
+    assert lists.stages["ttgir"].count("%mod_cells2_mod_cells3_x1_") == 1  # As a parameter.
 
 
 def test_a_kernel_too_large_for_the_target_is_refused_by_name(launches_for, monkeypatch):

@@ -84,7 +84,7 @@ def _check_coordinates(view: View, at: gl.tuple) -> None:
 
 @gluon.jit
 def stage_and_phase(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
-    stages: gl.constexpr = pipeline.tiles.shape[0]
+    stages: gl.constexpr = pipeline.full.shape[0]
     state = gl.to_tensor(state).to(gl.uint32)  # Signed division takes more instructions.
     return (state % stages).to(gl.int32), (state // stages & 1).to(gl.int32)
 
@@ -98,7 +98,7 @@ def _producer_acquire(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _start_load(
+def start_load(
     view: View,
     at: gl.tuple,
     work: gl.tensor,
@@ -127,7 +127,7 @@ def producer_load(
     """Starts a TMA load into the stage, once that is empty. `full` waits for so many `arrivals`."""
     tile, full = _producer_acquire(pipeline, state)
     mbarrier.expect(full, view.data.block_type.nbytes)
-    _start_load(view, at, work, full, tile, 0)
+    start_load(view, at, work, full, tile, 0)
     if arrivals > 1:
         mbarrier.arrive(full, count=arrivals - 1)
 
@@ -140,7 +140,7 @@ def producer_load_halves(
     tile, full = _producer_acquire(pipeline, state)
     mbarrier.expect(full, 2 * view.data.block_type.nbytes)
     for half in gl.static_range(2):
-        _start_load(view, corners[half], work, full, tile, half)
+        start_load(view, corners[half], work, full, tile, half)
 
 
 @gluon.jit

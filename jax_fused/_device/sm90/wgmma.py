@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from jax_fused._device.view import Layout
+from jax_fused._device.addressing import store
+from jax_fused._device.view import Layout, View
 
 WGMMA_M = gl.constexpr(64)  # The rows of one warpgroup's wgmma.
 
@@ -90,3 +91,28 @@ def materialize_as(value: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Likewise for rounding to 16 bits, which frees the registers for the next wgmma."""
     value = value.to(dtype)
     return gl.inline_asm_elementwise("", "=r,0", [value], value.dtype, False, 2)
+
+
+@gluon.constexpr_function
+def _adjacent_layout(columns: int, adjacent: int) -> Any:
+    """An accumulator's, but for a thread's columns: 4 or 8 are adjacent, where it has 2."""
+    lanes = [8, 4] if adjacent == 4 else [8, 16]
+    own = [[0, 2**i] for i in range(columns.bit_length() - 1) if 2**i not in lanes]
+    bases = [[0, lane] for lane in lanes] + [[1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([*own, [8, 0]], bases, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def store_accumulator(view: View, at: gl.tuple, work: gl.tensor, acc: gl.tensor) -> None:
+    """To [batch, rows, head, columns] in 16 bits, with no shared memory. It may lie past the end.
+
+    Two rounds of shuffles give each thread 16 adjacent bytes. Triton would do one by shared memory.
+    """
+    dtype: gl.constexpr = view.data.dtype.element_ty
+    layout: gl.constexpr = _adjacent_layout(acc.shape[1], 8)
+    tile = gl.convert_layout(acc.to(dtype), _adjacent_layout(acc.shape[1], 4))
+    tile = gl.convert_layout(materialize_as(tile, dtype), layout)
+    rows = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))[:, None]
+    columns = at[3] + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
+    is_inside = (at[1] < view.layout.shape[1]) & (at[3] < view.layout.shape[3])
+    store(view, (at[0], (at[1], rows), at[2], columns), tile, work, is_inside)

@@ -1,6 +1,6 @@
 """`dot_product_attention`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict, Unpack, overload
 
 import jax
@@ -15,6 +15,8 @@ from jax_fused._ops.attention.options import Options
 
 Integers = ArrayLike | Sequence[int]
 Window = int | jax.Array | tuple[int | jax.Array, int | jax.Array]
+ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
+MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
 
 
 class _Keywords(TypedDict, total=False):
@@ -29,6 +31,8 @@ class _Keywords(TypedDict, total=False):
     logits_soft_cap: float | None
     sinks: ArrayLike | None
     alibi_slopes: ArrayLike | None
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
     dropout_rate: float
     dropout_key: jax.Array | None
     precision: jax.lax.Precision | str | None
@@ -79,6 +83,8 @@ def dot_product_attention(
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     broadcast_dropout: bool = False,
@@ -90,8 +96,8 @@ def dot_product_attention(
     """`softmax(scale * query @ key.T + bias) @ value`, as in `jax.nn.dot_product_attention`.
 
     B is the batch, T and S the query and key lengths, N and K the query and key heads, and H and V
-    the head sizes. Scores are scaled, then capped, then biased, then masked. Scores, softmax and
-    sums are float32. B, time and the heads may be sharded.
+    the head sizes. Scores are scaled, then capped, then biased, then given to `score_mod`, then
+    masked. Scores, softmax and sums are float32. B, time and the heads may be sharded.
 
     Query t stands at position p = t + query_offset among the keys. With T = 3 and S = 6:
 
@@ -103,7 +109,7 @@ def dot_product_attention(
     Padding, which lies past a length or has a negative id, may hold anything, even NaN.
 
     Args:
-      query: [B, T, N, H] or [T, N, H]. Kernels take H and V up to 256.
+      query: [B, T, N, H] or [T, N, H]. Kernels take H and V up to 512.
       key: [B, S, K, H] or [S, K, H], in query's dtype. Query head n reads head `n // (N // K)`.
       value: [B, S, K, V] or [S, K, V], in query's dtype.
       bias: broadcasts to [B, N, T, S]. It is read as given, and its gradient has its shape.
@@ -121,6 +127,9 @@ def dot_product_attention(
       logits_soft_cap: a scaled product x becomes `cap * tanh(x / cap)`, before any bias.
       sinks: [N]. One more logit in each row, which has no value and is neither scaled nor capped.
       alibi_slopes: [N]. Adds `-slope * |p - s|` to the bias of key s.
+      score_mod: `(score, b, n, p, s)` to a new score, in plain `jax.numpy` on scalars. It may index
+        arrays that it closes over, and the float ones get gradients.
+      mask_mod: `(b, n, p, s)` to a bool, likewise. False hides a key, and whole blocks are skipped.
       dropout_rate: the share of weights that become 0. The rest are divided by `1 - rate`.
       dropout_key: picks those weights, alike in every implementation and under any sharding.
       broadcast_dropout: drops the same weights in every sequence and head, as Flax does by default.
@@ -159,8 +168,12 @@ def dot_product_attention(
         )
     if segment_ids is not None:
         arrays |= arguments.segment_ids(segment_ids, arrays)
-    arrays |= arguments.per_head(arrays, sinks=sinks, alibi_slopes=alibi_slopes)
-    static, traced = arguments.positions(is_causal, local_window_size, query_offset, arrays, keys)
+    if sinks is not None:
+        arrays["sinks"] = arguments.per_head("sinks", sinks, arrays)
+    mods, captured = arguments.mods(arrays, alibi_slopes, score_mod, mask_mod)
+    static, traced = arguments.positions(
+        is_causal, local_window_size, query_offset, arrays, keys, mods
+    )
     options = Options(
         scale,
         checks.dot_precision(precision, arrays["query"].dtype),
@@ -171,10 +184,11 @@ def dot_product_attention(
         deterministic_backward=checks.flag("deterministic_backward", deterministic_backward),
         time=time,
         is_balanced=bool(balanced_order) and time.count > 1,
+        **mods,
         **static,
     )
-    request = make_request("fused_attention", implementation, limit)
-    out, residual = attention(options, request, arrays | traced, dropout_key)
+    request = make_request("fused_attention", implementation, limit or arguments.mod_limit(mods))
+    out, residual = attention(options, request, arrays | captured | traced, dropout_key)
     if not is_batched:
         out, residual = jax.tree.map(lambda x: x[0], (out, residual))
     return (out, residual) if return_residual else out

@@ -1,5 +1,6 @@
 """Checks the arguments of attention, and brings each into the op's form. rule.py has the shapes."""
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -13,6 +14,7 @@ from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 from jax_fused._op.time_shards import TimeShards
 from jax_fused._ops.attention.configs import MAX_HEAD_SIZE
+from jax_fused._ops.attention.mods import mod
 from jax_fused._ops.attention.visibility import MAX_POSITION, MAX_WINDOW
 
 
@@ -101,11 +103,37 @@ def mask(value: Any, arrays: Arrays, keys: int) -> jax.Array:
     return _per_score("mask", array, arrays, keys)
 
 
-def per_head(arrays: Arrays, **given: Any) -> Arrays:
-    present = {name: _addend(name, x, arrays) for name, x in given.items() if x is not None}
-    for name, array in present.items():
-        checks.check_shape(name, array, "[N]", arrays["query"].shape[2])
-    return present
+def per_head(name: str, value: Any, arrays: Arrays) -> jax.Array:
+    array = _addend(name, value, arrays)
+    checks.check_shape(name, array, "[N]", arrays["query"].shape[2])
+    return array
+
+
+def mods(
+    arrays: Arrays, alibi_slopes: Any, score_mod: Any = None, mask_mod: Any = None
+) -> tuple[dict[str, Any], Arrays]:
+    """Each mod as an option, and the operands that hold what they close over."""
+    given = {"score": score_mod, "mask": mask_mod}
+    for kind, function in given.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{kind}_mod must be a function or None, not {type(function)}.")
+    if alibi_slopes is not None:
+        slopes = mod.gathered(per_head("alibi_slopes", alibi_slopes, arrays))
+        given["score"] = functools.partial(_after_alibi, slopes, score_mod)
+    dtype = wide_dtype(arrays["query"].dtype)
+    found = {f"{k}_mod": mod.traced(k, x, dtype) for k, x in given.items() if x is not None}
+    operands = {name: x for _, own in found.values() for name, x in own.items()}
+    return {name: traced for name, (traced, _) in found.items()}, operands
+
+
+def _after_alibi(slopes: jax.Array, then: Any, score: jax.Array, *indices: jax.Array) -> jax.Array:
+    _, head, query, key = indices
+    score -= slopes[head].astype(score.dtype) * jnp.abs(query - key).astype(score.dtype)
+    return score if then is None else then(score, *indices)
+
+
+def mod_limit(traced: dict[str, Any]) -> str | None:
+    return next((x.limit for x in traced.values() if x.limit), None)
 
 
 def _addend(name: str, value: Any, arrays: Arrays) -> jax.Array:
@@ -156,11 +184,11 @@ def segment_ids(value: Any, arrays: Arrays) -> Arrays:
 
 
 def positions(
-    is_causal: Any, window: Any, offset: Any, arrays: Arrays, keys: int
+    is_causal: Any, window: Any, offset: Any, arrays: Arrays, keys: int, traced: dict[str, Any]
 ) -> tuple[dict[str, Any], Arrays]:
     """The band's `lowest` and `highest`, and `query_offset`: those that are ints, and those [B]."""
     found = _positions(is_causal, window, offset, *arrays["query"].shape[:2], keys)
-    if "alibi_slopes" not in arrays:
+    if not any("query" in x.indices for x in traced.values()):
         del found["query_offset"]  # The band holds it, and nothing else reads it.
     static = {name: x for name, x in found.items() if isinstance(x, int)}
     return static, {name: x for name, x in found.items() if name not in static}

@@ -1,21 +1,20 @@
-"""Attention's kernels, and the heuristics that configure them for a `Call`."""
+"""Attention's portable kernels, and the heuristics that configure them for a `Call`."""
 
 import dataclasses
 import functools
 from collections.abc import Collection
 from typing import Literal
 
-from jax_fused._kernel.arguments import Box, cdiv, next_power_of_2
+from jax_fused._kernel.arguments import cdiv, next_power_of_2
 from jax_fused._kernel.kernel import Config, Kernel, joined, sweep
 from jax_fused._kernel.layouts import Multiples
 from jax_fused._ops.attention import visibility
 from jax_fused._ops.attention.problem import Call
 from jax_fused._runtime.settings import Backend
 
-MAX_HEAD_SIZE = 256
-WGMMA_M = 64  # The rows that one consumer warpgroup owns.
+MAX_HEAD_SIZE = 512
 
-_KERNELS = "jax_fused._ops.attention.kernels"
+KERNELS = "jax_fused._ops.attention.kernels"
 _Pass = Literal["forward", "backward_query", "backward_key_value", "backward_bias"]
 
 
@@ -23,7 +22,7 @@ _Pass = Literal["forward", "backward_query", "backward_key_value", "backward_bia
 class AttentionConfig(Config):
     block_q: int
     block_kv: int
-    head_dim: int  # Both are padded to a power of two.
+    head_dim: int  # Both are padded.
     head_dim_v: int
 
     @property
@@ -38,21 +37,20 @@ _OF_INPUTS = {
     "b.t": "query_noise",
     "b.s": "key_noise",
     "B.TS": "bias mask",
-    "b": "band query_offset has_maximum",
+    "B.**": "block_lists",
+    "b": "band batch_index query_offset key_offset has_maximum",
     "b*": "doc_ranges sorted_blocks",
     "b..r": "rows",
 }
 _OF_RESULTS = {
     "bt": "out out_low d_query",
-    "b.t": "row_max row_sum right_sums d_slopes d_logit_sums",
+    "b.t": "row_max row_sum right_sums d_logit_sums",
     "*": "counter",
 }
-_BY_QUERY = joined(
-    _OF_INPUTS, _OF_RESULTS, {"bt": "row_ids", "bs": "column_ids", "b.t": "ds_log2_scales"}
-)
-_BY_KEY = joined(
-    _OF_INPUTS, _OF_RESULTS, {"bs": "row_ids", "bt": "column_ids", "b.s": "ds_log2_scales"}
-)
+_OF_QUERIES = {"bt": "row_ids", "bs": "column_ids", "b.t": "ds_log2_scales", "B.*t": "mask_bits"}
+_OF_KEYS = {"bs": "row_ids", "bt": "column_ids", "b.s": "ds_log2_scales", "B.*s": "mask_bits"}
+BY_QUERY = joined(_OF_INPUTS, _OF_RESULTS, _OF_QUERIES)
+BY_KEY = joined(_OF_INPUTS, _OF_RESULTS, _OF_KEYS)
 
 
 def _whole_tiles(config: AttentionConfig, arrays: Collection[str]) -> Multiples:
@@ -62,13 +60,13 @@ def _whole_tiles(config: AttentionConfig, arrays: Collection[str]) -> Multiples:
     return {"t": [tile], "s": [tile, 16, 4] if is_dense else [tile], "r": [tile]}
 
 
-def _whole_tiles_of_scores(config: AttentionConfig, arrays: Collection[str]) -> Multiples:
+def whole_tiles_of_scores(config: AttentionConfig, arrays: Collection[str]) -> Multiples:
     """For a kernel whose keys and values need no mask, or have one anyway."""
-    reads_others = {"bias", "mask", "query_noise", "row_ids"} & set(arrays)
+    reads_others = {"bias", "mask", "mask_bits", "query_noise", "row_ids"} & set(arrays)
     return _whole_tiles(config, arrays) if reads_others else {}
 
 
-# Portable kernels
+# Dense passes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,10 +98,11 @@ _FLOAT32: _Table = {
     "backward_query": {64: (32, 32, 4, 1), 128: (32, 16, 4, 1), 256: (16, 16, 4, 1)},
     "backward_key_value": {64: (32, 32, 4, 1), 128: (16, 32, 4, 1), 256: (16, 16, 4, 1)},
 }
+_WIDEST = (16, 16, 4, 1)  # At head size 512, in every table.
 
 
 def _portable(which: _Pass, backend: Backend, call: Call) -> PortableConfig:
-    target, is_dense = backend.target, call.has_dense_score_args
+    target, is_dense = backend.target, call.has_dense_bias
     if call.dtype.itemsize == 4:
         table = _FLOAT32
     elif target.architecture == "sm_90" and not is_dense and which != "backward_bias":
@@ -113,7 +112,7 @@ def _portable(which: _Pass, backend: Backend, call: Call) -> PortableConfig:
     head_dims = [next_power_of_2(size, at_least=16) for size in call.head_sizes]
     widest = max(*head_dims, 64)
     by_head_size = table["backward_query" if which == "backward_bias" else which]
-    block_q, block_kv, warps, stages = by_head_size[widest]
+    block_q, block_kv, warps, stages = by_head_size.get(widest, _WIDEST)
     fills_memory = table is _SM90 and widest == 256
     if which == "backward_bias":  # All four of its tiles change at each step.
         stages = 1
@@ -139,32 +138,71 @@ _QUERY_MAJOR = [
     *sweep(block_q=(128,), block_kv=(32, 64, 128), num_warps=(8,), num_stages=(2, 3)),
 ]
 FORWARD = Kernel(
-    f"{_KERNELS}.portable.forward:attention_forward",
+    f"{KERNELS}.portable.forward:attention_forward",
     functools.partial(_portable, "forward"),
     candidates=_QUERY_MAJOR,
-    axes=joined(_BY_QUERY, {"*.*": "grid"}),
+    axes=joined(BY_QUERY, {"*.*": "grid"}),
     multiples=_whole_tiles,
     only_kept=["out_low"],
 )
 BACKWARD_QUERY = Kernel(
-    f"{_KERNELS}.portable.backward:attention_backward_query",
+    f"{KERNELS}.portable.backward:attention_backward_query",
     functools.partial(_portable, "backward_query"),
     candidates=_QUERY_MAJOR,
-    axes=joined(_BY_QUERY, {"*.*": "grid"}),
+    axes=joined(BY_QUERY, {"*.*": "grid"}),
     multiples=_whole_tiles,
+    zeroed=["found_bounds", "sums"],
 )
 BACKWARD_KEY_VALUE = Kernel(
-    f"{_KERNELS}.portable.backward:attention_backward_key_value",
+    f"{KERNELS}.portable.backward:attention_backward_key_value",
     functools.partial(_portable, "backward_key_value"),
     candidates=[{**x, "block_q": x["block_kv"], "block_kv": x["block_q"]} for x in _QUERY_MAJOR],
-    axes=joined(_BY_KEY, {"bs": "d_key d_value", "*.*": "grid"}),
+    axes=joined(BY_KEY, {"bs": "d_key d_value", "*.*": "grid"}),
     multiples=_whole_tiles,
 )
 BACKWARD_BIAS = Kernel(
-    f"{_KERNELS}.portable.backward:attention_backward_bias",
+    f"{KERNELS}.portable.backward:attention_backward_bias",
     functools.partial(_portable, "backward_bias"),
-    axes=joined(_BY_QUERY, {"**TS": "d_bias", "****": "grid"}),
+    axes=joined(BY_QUERY, {"**TS": "d_bias", "****": "grid"}),
     multiples=_whole_tiles,
+)
+
+
+# Block lists
+
+
+@dataclasses.dataclass(frozen=True)
+class ListConfig(Config):
+    row_cells: int  # In a tile.
+    columns: int  # In a block.
+    shift: int  # The rows of the first tile that lie before row 0.
+
+
+MASK_CELLS = Kernel(
+    f"{KERNELS}.portable.block_lists:attention_mask_cells",
+    lambda _: Config(num_warps=2),
+    axes={
+        "b": "batch_index query_offset key_offset",
+        "b.TS": "mask",
+        "b.*t": "query_bits",
+        "b.*s": "key_bits",
+        "b.**": "cells grid",
+    },
+    multiples=lambda *_: {"t": [visibility.CELL], "s": [visibility.CELL, 16, 4]},
+)
+LIST_BLOCKS = Kernel(
+    f"{KERNELS}.portable.block_lists:attention_list_blocks",
+    lambda _, rows, columns, shift: ListConfig(
+        rows // visibility.CELL, columns, shift, num_warps=1
+    ),
+    axes={
+        "b": "band",
+        "b*": "doc_ranges",
+        "B.**": "mask_cells mod_cells",
+        "b.**": "lists",
+        "b.*": "grid",
+    },
+    scalars=["shift"],
 )
 
 
@@ -256,7 +294,7 @@ _OF_DECODING = {
     "**Q": "grid",
 }
 DECODE = Kernel(
-    f"{_KERNELS}.portable.decode:attention_decode",
+    f"{KERNELS}.portable.decode:attention_decode",
     _decode,
     supports=lambda _, call: visibility.is_decoding(call.arrays),
     candidates=[
@@ -264,12 +302,12 @@ DECODE = Kernel(
         *sweep(kv_splits=(2, 4, 8, 16, 32)),
     ],
     axes=joined(_OF_INPUTS, _OF_DECODING),
-    multiples=_whole_tiles_of_scores,
+    multiples=whole_tiles_of_scores,
     scalars=["kv_splits"],
 )
 PAGED_DECODE = dataclasses.replace(DECODE, axes=joined(DECODE.axes, {"p": "key value"}))
 COMBINE = Kernel(
-    f"{_KERNELS}.portable.decode:attention_combine",
+    f"{KERNELS}.portable.decode:attention_combine",
     _combine,
     axes={
         "bT.k": "out_parts out_low_parts",
@@ -278,118 +316,4 @@ COMBINE = Kernel(
         "b.T": "row_max row_sum",
         "*T": "grid",
     },
-)
-
-
-# Hopper
-
-
-@dataclasses.dataclass(frozen=True)
-class Sm90Config(AttentionConfig):
-    """Forward, `block_q` is one warpgroup's queries. Backward, `block_kv` is one's keys."""
-
-    warpgroups: int  # Consumers.
-    stages: int  # Of the TMA pipelines that the main loop streams.
-    staging_tiles: int = 1  # For each warpgroup's output. With 0, it leaves through Q's tile.
-
-    def __post_init__(self) -> None:
-        if self.warpgroups == 3 and self.head_dim_v > 128:
-            raise ValueError(f"Three warpgroups lack the registers for {self}.")
-
-
-def _sm90_head_dims(call: Call) -> list[int]:
-    return [next_power_of_2(size, at_least=64) for size in call.head_sizes]
-
-
-def _takes_three_warpgroups(call: Call, head_dim: int) -> bool:
-    """Three have registers for the plain softmax only.
-
-    At head size 128 they gain little. They lose that to register spills where the band has an edge
-    or the accumulator is promoted, and to an idle warpgroup in a ragged tile.
-    """
-    if call.has_score_args or call.options.soft_cap is not None:
-        return False
-    queries, band = call.arrays["query"].shape[1], visibility.band_of(call.options, call.arrays)
-    is_whole_blocks = band.is_static() and band.columns % 128 == 0
-    has_edges = call.bounds("lowest") or call.bounds("highest") or not is_whole_blocks
-    rarely_idles = -queries % (3 * WGMMA_M) < queries / 50
-    return head_dim == 64 or (rarely_idles and not has_edges and not call.promotion_interval)
-
-
-def _forward_sm90(backend: Backend, call: Call) -> Sm90Config:
-    head_dim, head_dim_v = _sm90_head_dims(call)
-    widest = max(head_dim, head_dim_v)
-    if widest == 256:
-        block_kv, warpgroups, staging_tiles = 64, 2, int(head_dim != head_dim_v)
-    else:
-        block_kv, warpgroups = 128, 3 if _takes_three_warpgroups(call, widest) else 2
-        staging_tiles = 2 if call.makes_out_low and (widest == 64 or warpgroups == 2) else 1
-    return Sm90Config(
-        WGMMA_M,
-        block_kv,
-        head_dim,
-        head_dim_v,
-        warpgroups,
-        stages=4 if widest == 64 else 2,
-        staging_tiles=staging_tiles,
-    )
-
-
-def _forward_boxes(config: Sm90Config, **_: object) -> dict[str, Box]:
-    return {
-        "query": Box(config.block_q, config.head_dim, row_axis=1),
-        "key": Box(config.block_kv, config.head_dim, row_axis=1),
-        "value": Box(config.block_kv, config.head_dim_v, row_axis=1),
-        **dict.fromkeys(["out", "out_low"], Box(config.block_q, config.head_dim_v, row_axis=1)),
-    }
-
-
-def _supports_backward_sm90(backend: Backend, call: Call) -> bool:
-    """Past head size 128, a warpgroup's registers cannot hold dk and dv.
-
-    A dense bias or mask is left to the portable kernels, which prefetch it. This one would read it
-    transposed, and wait for it.
-    """
-    return call.fits_sm90 and not call.has_dense_score_args and max(call.head_sizes) <= 128
-
-
-def _backward_sm90(backend: Backend, call: Call) -> Sm90Config:
-    head_dim = max(_sm90_head_dims(call))
-    block_q = 128 if head_dim == 64 else 64
-    return Sm90Config(block_q, WGMMA_M, head_dim, head_dim, warpgroups=2, stages=2)
-
-
-def _backward_boxes(config: Sm90Config, **_: object) -> dict[str, Box]:
-    queries, keys = (Box(x, config.head_dim, row_axis=1) for x in (config.block_q, config.block_kv))
-    return {
-        **dict.fromkeys(["query", "d_out"], queries),
-        **dict.fromkeys(["key", "value", "d_key", "d_value"], keys),
-        "rows": Box(4, config.block_q),
-        "d_query": Box(64, 64, row_axis=1),
-    }
-
-
-FORWARD_SM90 = Kernel(
-    f"{_KERNELS}.sm90.forward:attention_forward_sm90",
-    _forward_sm90,
-    supports=lambda _, call: call.fits_sm90,
-    candidates=sweep(warpgroups=(2, 3), block_kv=(64, 128), stages=(2, 3, 4)),
-    axes=joined(_BY_QUERY, {"b.*": "promoted", "***": "grid"}),
-    multiples=_whole_tiles_of_scores,
-    tma_boxes=_forward_boxes,
-    persistent=True,
-    zeroed=["counter"],
-    only_kept=["out_low"],
-)
-BACKWARD_SM90 = Kernel(
-    f"{_KERNELS}.sm90.backward:attention_backward_sm90",
-    _backward_sm90,
-    supports=_supports_backward_sm90,
-    candidates=sweep(stages=(2, 3)),
-    axes=joined(_BY_KEY, {"bsh": "d_key d_value", ".**": "grid"}),
-    multiples=_whole_tiles_of_scores,
-    tma_boxes=_backward_boxes,
-    persistent=True,
-    zeroed=["d_query", "counter"],
-    zeroed_after="rows",
 )

@@ -28,12 +28,12 @@ def low_dtype(options: Options, dtype: Any, all_keys: int) -> Any:
 
 
 def is_measured(call: Call, wanted: Collection[str]) -> bool:
-    """Full float32 has no low bits to save. A slope's gradient has the error times a distance."""
+    """Full float32 has no low bits to save. A mod may magnify the error, as ALiBi does."""
     if not wanted:
         return False
     in_shard, dtype = min(call.row_keys, visibility.key_count(call.arrays)), call.dtype.name
     is_long = in_shard > _MOST_KEYS[dtype] or call.row_keys > _MOST_KEYS_IN_A_RING[dtype]
-    return is_long or call.is_full_float32 or "d_alibi_slopes" in wanted
+    return is_long or call.is_full_float32 or "d_score_floats" in wanted
 
 
 def may_underflow(arrays: Arrays, of_rows: Collection[str]) -> bool:

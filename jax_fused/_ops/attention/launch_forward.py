@@ -1,5 +1,6 @@
 """Plans and launches attention's forward kernels for one shard. rule.py has the shapes."""
 
+import dataclasses
 from collections.abc import Collection
 
 import jax
@@ -9,9 +10,10 @@ from jax_fused._device.scalars import Divisor
 from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import launch
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.attention import configs, reference, schedule
+from jax_fused._ops.attention import block_lists, configs, configs_sm90, reference, schedule
 from jax_fused._ops.attention.options import Options
 from jax_fused._ops.attention.problem import Call, Sm90Problem
+from jax_fused._ops.attention.visibility import CELL
 from jax_fused._runtime.settings import Backend
 
 
@@ -27,7 +29,7 @@ def forward(
     outputs = {"out": out, "out_low": out_low, "row_max": rows, "row_sum": rows}
     if configs.DECODE.supports(backend, call):
         results = _decode(call, outputs)
-    elif configs.FORWARD_SM90.supports(backend, call):
+    elif configs_sm90.FORWARD.supports(backend, call):
         results = _sm90(call, outputs)
     else:
         results = _portable(call, outputs)
@@ -42,7 +44,7 @@ def forward(
 def _portable(call: Call, outputs: dict) -> Arrays:
     batch, queries, heads, _ = outputs["out"].shape
     config = configs.FORWARD.config(call.backend, call)
-    inputs, problem = call.arguments(config.block_q, config.widest_block, whole_tiles=True)
+    inputs, problem = block_lists.arguments(call, config.block_q, config.block_kv, whole_tiles=True)
     inputs["sinks"] = call.arrays.get("sinks")
     grid = (batch, heads, cdiv(queries, config.block_q))
     return launch(configs.FORWARD, call.backend, config, grid, inputs, outputs, problem=problem)
@@ -50,23 +52,29 @@ def _portable(call: Call, outputs: dict) -> Arrays:
 
 def _sm90(call: Call, outputs: dict) -> Arrays:
     batch, queries, heads, _ = outputs["out"].shape
-    kernel = configs.FORWARD_SM90
+    kernel = configs_sm90.FORWARD
     config = kernel.config(call.backend, call)
-    inputs, problem = call.arguments(config.block_q, config.widest_block, whole_tiles=True)
+    inputs, problem = block_lists.arguments(
+        call,
+        config.block_q,
+        config.block_kv,
+        whole_tiles=True,
+        groups=config.warpgroups,
+        counts_back=True,
+    )
     inputs["sinks"] = call.arrays.get("sinks")
-    kv_bytes = call.arrays["key"].shape[1] * sum(call.head_sizes) * call.dtype.itemsize
-    section = schedule.heads_per_section(batch * heads, problem.gqa_group, kv_bytes)
-    grid = (batch * heads // section, section, cdiv(queries, config.warpgroups * config.block_q))
+    splits = heads * config.value_splits
+    grid = schedule.query_grid(call, splits, config.warpgroups * config.block_q)
     outputs = outputs | {"counter": schedule.counter(call, grid)}
     promotion_blocks = None
     if interval := call.promotion_interval:
         promotion_blocks = Divisor.at_run_time(cdiv(interval, config.block_kv))
     if interval and not config.staging_tiles:
-        shape = (batch, heads, cdiv(queries, config.block_q), config.block_q * config.head_dim_v)
+        shape = (batch, splits, cdiv(queries, config.block_q), config.block_q * config.head_dim_v)
         outputs["promoted"] = jax.ShapeDtypeStruct(shape, call.dtype)
     problem = Sm90Problem(
         **vars(problem),
-        order=schedule.forward_order(grid, heads),
+        order=schedule.query_order(grid, splits),
         promotion_blocks=promotion_blocks,
     )
     return launch(kernel, call.backend, config, grid, inputs, outputs, problem=problem)
@@ -78,6 +86,11 @@ def _decode(call: Call, outputs: dict) -> Arrays:
     config = kernel.config(backend, call)
     inputs, problem = call.arguments(config.block_q)
     inputs |= {name: call.arrays.get(name) for name in ("page_table", "sinks")}
+    if call.options.mask_mod:  # A dense mask is read as quickly as it would be classified.
+        by_mod = dataclasses.replace(
+            call, arrays={k: x for k, x in call.arrays.items() if k != "mask"}
+        )
+        inputs |= block_lists.listed(by_mod, CELL, config.block_kv, packs_gqa=True)
     splits, group = config.kv_splits, problem.gqa_group
     types = {
         name: jax.ShapeDtypeStruct(

@@ -41,7 +41,7 @@ def _as_one_block(dense: Definition, op: Op, types: dict[str, Any]) -> tuple[Op,
     """The call that a ring makes for each pair of parts."""
     sizes, options = op.rule.keeping(types).sizes(types), op.options
     bounds = [x for x in ("lowest", "highest") if getattr(options, x) is not None]
-    added = [*bounds, *["query_offset"] * ("alibi_slopes" in types)]
+    added = [*bounds, *ring.block_offsets(options)]
     by_score = (x for x in op.element_rule.operands if x.name in ("bias", "mask"))
     op = op.with_operands(
         *(OPERANDS[name] for name in added if name not in types),
@@ -90,7 +90,10 @@ def attention(
     """Returns the output [B, T, N, V], and the log-sum-exp [B, T, N] or None."""
     if options.dropout_rate:
         arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"], options)
-    arrays = _grouped(arrays)
+    batch, _, heads, _ = arrays["query"].shape
+    counts = {x: n for x, n in (("batch", batch), ("head", heads)) if x in options.mod_indices}
+    indices = {f"{name}_index": jnp.arange(n, dtype=jnp.int32) for name, n in counts.items()}
+    arrays = _grouped(arrays | indices)
     definition = _RING_FORWARD if options.time.count > 1 else _FORWARD
     definition = _PAGED_FORWARD if "page_table" in arrays else definition
     results = apply(

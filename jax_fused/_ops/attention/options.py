@@ -1,10 +1,12 @@
 """The static options of attention, which the reference and every kernel read."""
 
 import dataclasses
+from collections.abc import Collection
 
 import jax
 
 from jax_fused._op.time_shards import WHOLE, TimeShards
+from jax_fused._ops.attention.mods.mod import Mod
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,8 +16,10 @@ class Options:
     # Query t sees keys t + lowest to t + highest. None if unbounded, or given as an operand.
     lowest: int | None = None
     highest: int | None = None
-    query_offset: int = 0  # Added to the operand of that name. Only ALiBi reads either.
+    query_offset: int = 0  # Added to the operand of that name. Only the mods read either.
     soft_cap: float | None = None
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
     dropout_rate: float = 0.0
     broadcasts_dropout: bool = False
     returns_residual: bool = False
@@ -37,6 +41,15 @@ class Options:
             self, scale=0.125, lowest=lowest, highest=highest, query_offset=0, dropout_rate=rate
         )
 
-    def unit(self, is_biased: bool) -> float:
+    @property
+    def mod_indices(self) -> frozenset[str]:
+        """Those that either mod uses."""
+        return frozenset().union(*(mod.indices for mod in (self.score_mod, self.mask_mod) if mod))
+
+    def is_biased(self, arrays: Collection[str]) -> bool:
+        """Whether anything changes the scores after their scale and cap."""
+        return "bias" in arrays or self.score_mod is not None
+
+    def unit(self, arrays: Collection[str]) -> float:
         """A logit is this times a score. A last factor waits until the maximum is subtracted."""
-        return 1.0 if is_biased else self.soft_cap or self.scale
+        return 1.0 if self.is_biased(arrays) else self.soft_cap or self.scale

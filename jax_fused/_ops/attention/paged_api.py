@@ -84,7 +84,7 @@ def paged_attention(
     are float32. B and the heads may be sharded. The other options are `dot_product_attention`'s.
 
     Args:
-      query: [B, T, N, H]. Kernels take H and V up to 256.
+      query: [B, T, N, H]. Kernels take H and V up to 512.
       key_pages: [pages, page_size, K, H], in query's dtype. Sequences may share pages.
       value_pages: [pages, page_size, K, V], in query's dtype.
       page_table: int [B, max_pages].
@@ -106,9 +106,11 @@ def paged_attention(
     arrays["page_table"], lengths = _table_and_lengths(page_table, lengths, query, key_pages)
     capacity = arrays["page_table"].shape[1] * key_pages.shape[1]
     arrays["key_lengths"] = jnp.minimum(lengths, capacity)
-    arrays |= arguments.per_head(arrays, sinks=sinks, alibi_slopes=alibi_slopes)
+    if sinks is not None:
+        arrays["sinks"] = arguments.per_head("sinks", sinks, arrays)
+    mods, captured = arguments.mods(arrays, alibi_slopes)
     static, traced = arguments.positions(
-        is_causal, local_window_size, lengths - query.shape[1], arrays, capacity
+        is_causal, local_window_size, lengths - query.shape[1], arrays, capacity, mods
     )
     options = Options(
         scale,
@@ -116,10 +118,13 @@ def paged_attention(
         soft_cap=checks.soft_cap(logits_soft_cap),
         returns_residual=checks.flag("return_residual", return_residual),
         deterministic_backward=True,
+        **mods,
         **static,
     )
-    request = make_request("fused_paged_attention", implementation, limit)
-    out, residual = attention(options, request, arrays | traced, None)
+    request = make_request(
+        "fused_paged_attention", implementation, limit or arguments.mod_limit(mods)
+    )
+    out, residual = attention(options, request, arrays | captured | traced, None)
     return (out, residual) if return_residual else out
 
 

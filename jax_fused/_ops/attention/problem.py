@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._device.scalars import Divisor, run_time
-from jax_fused._kernel.arguments import cdiv
+from jax_fused._kernel.arguments import DeviceFunction, cdiv
 from jax_fused._op import dropout
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.attention import reference, segments, visibility
+from jax_fused._ops.attention import segments, visibility
+from jax_fused._ops.attention.mods.mod import Mod
+from jax_fused._ops.attention.mods.source import MOST_ROUGH_GAIN
 from jax_fused._ops.attention.options import Options
 from jax_fused._ops.attention.rule import OPERANDS, axis_of
 from jax_fused._runtime.settings import Backend
 
-_SMALL_CAP = 64
 _SLACK = 6  # In exponents. With the 8 that rounding may add, weights still fit in float16.
 _FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
 # The tensor cores truncate their sums. Relative to dq, the error that this leaves in delta grows as
@@ -24,7 +25,10 @@ _FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
 _TRUNCATION_LIMITS = {"bfloat16": 2**18, "float16": 2**16, "float32": 2**15}
 
 _SIDES = ("lowest", "highest")
-_SCORE_ARGS = ("bias", "mask", "alibi_slopes", "query_offset", "query_noise", "key_noise")
+# What a `mask_mod` may read, and the index that needs it.
+MASK_MOD_ARGS = {"batch_index": "batch", "head_index": "head", "query_offset": "query"}
+MASK_MOD_ARGS |= {"key_offset": "key", "mask_floats": "", "mask_ints": ""}
+_SCORE_ARGS = ("bias", "mask", "query_noise", "key_noise", "score_floats", "score_ints")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,16 @@ class Exponent:
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class BandProblem:
+    """All that decides which blocks are in the band."""
+
+    rows_are_keys: bool
+    band: tuple[int, ...]  # Empty if it is an array.
+    has_lowest: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem(BandProblem):
     """A kernel's options and numbers. Its rows are the queries or keys that a program owns."""
 
     heads: int
@@ -57,20 +70,23 @@ class Problem:
     cap_scale: float | None  # The scale over the cap.
     has_rough_tanh: bool
     is_biased: bool
+    has_dense_bias: bool
     query_offset: int
     dropout_threshold: int
     dropout_factor: float
     tf32: bool
     has_ptx: bool
-    rows_are_keys: bool
-    band: tuple[int, ...]  # Empty if it is an array.
+    score_mod: DeviceFunction | None
+    mask_mod: DeviceFunction | None
     has_partial_blocks: bool  # Even an unused mask costs time.
-    has_lowest: bool
     has_highest: bool  # Or the columns may end within a block.
     has_padded_rows: bool
     has_padded_columns: bool
     makes_out_low: bool
     promotes: bool
+
+    def of_band(self) -> BandProblem:
+        return BandProblem(self.rows_are_keys, self.band, self.has_lowest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,12 +142,16 @@ class Call:
 
     @property
     def unit(self) -> float:
-        return self.options.unit(reference.is_biased(self.arrays))
+        return self.options.unit(self.arrays)
 
     @property
-    def has_dense_score_args(self) -> bool:
-        """Whether a bias or mask differs along both the queries and the keys."""
-        return any(1 not in self.arrays[x].shape[2:] for x in ("bias", "mask") if x in self.arrays)
+    def has_dense_bias(self) -> bool:
+        """Whether it differs along both the queries and the keys."""
+        return "bias" in self.arrays and 1 not in self.arrays["bias"].shape[2:]
+
+    @property
+    def has_masks(self) -> bool:
+        return "mask" in self.arrays or self.options.mask_mod is not None
 
     @property
     def fits_sm90(self) -> bool:
@@ -139,13 +159,15 @@ class Call:
 
     @property
     def has_score_args(self) -> bool:
-        """Whether a tile of scores needs more arrays than the queries and keys."""
-        return any(name in self.arrays for name in (*_SCORE_ARGS, "query_ids"))
+        """Whether a tile of scores needs more than the queries and keys."""
+        has_mods = bool(self.options.score_mod or self.options.mask_mod)
+        return has_mods or any(name in self.arrays for name in (*_SCORE_ARGS, "query_ids"))
 
     @property
     def _allows_rough_tanh(self) -> bool:
         """Its error, times a small cap, is lost in a 16-bit output but not in the residual."""
-        is_small = (self.options.soft_cap or math.inf) <= _SMALL_CAP
+        cap, mod = self.options.soft_cap, self.options.score_mod
+        is_small = cap * (mod.gain if mod else 1) <= MOST_ROUGH_GAIN if cap else mod is not None
         return is_small and self.fits_sm90 and not self.options.returns_residual
 
     @property
@@ -197,8 +219,9 @@ class Call:
         is_static = band.is_static()
         has_lowest, has_highest = map(self.bounds, _SIDES[:: -1 if rows_are_keys else 1])
         has_highest |= not (is_static and columns and band.columns % columns == 0)
-        has_edges = has_lowest or has_highest
-        inputs = {name: arrays.get(name) for name in ("query", "key", "value", *_SCORE_ARGS)}
+        has_edges = has_lowest or has_highest or self.has_masks
+        names = ("query", "key", "value", *_SCORE_ARGS, *MASK_MOD_ARGS)
+        inputs = {name: arrays.get(name) for name in names}
         inputs["band"] = None if is_static else _as_array(band, len(arrays["query"]))
         inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
         if "query_ids" in arrays:
@@ -209,11 +232,12 @@ class Call:
             gqa_group=heads // arrays["key"].shape[2],
             scale=run_time(options.scale),
             unit=run_time(self.unit),
-            exponent=Exponent.of(self.unit, reference.is_biased(arrays)),
+            exponent=Exponent.of(self.unit, options.is_biased(arrays)),
             soft_cap=cap and run_time(cap),
             cap_scale=cap and run_time(options.scale / cap),
             has_rough_tanh=self._allows_rough_tanh,
-            is_biased=reference.is_biased(arrays),
+            is_biased=options.is_biased(arrays),
+            has_dense_bias=self.has_dense_bias,
             query_offset=run_time(options.query_offset),
             dropout_threshold=run_time(int(dropout.threshold(rate)), type="u32"),
             dropout_factor=run_time(1 / (1 - rate)) if rate else 1.0,
@@ -221,6 +245,8 @@ class Call:
             has_ptx=self.backend.is_nvidia,
             rows_are_keys=rows_are_keys,
             band=tuple(x and run_time(x) for x in band) if is_static else (),  # 0 saves registers.
+            score_mod=device_function(options.score_mod),
+            mask_mod=device_function(options.mask_mod),
             has_partial_blocks=has_edges or not whole_tiles or "query_ids" in arrays,
             has_lowest=has_lowest,
             has_highest=has_highest,
@@ -229,6 +255,11 @@ class Call:
             makes_out_low=self.makes_out_low,
             promotes=self.promotion_interval is not None or self.is_full_float32,
         )
+
+
+def device_function(mod: Mod | None) -> DeviceFunction | None:
+    module = "jax_fused._ops.attention.kernels.mod_math"
+    return DeviceFunction(f"{module}:{mod.source}") if mod else None
 
 
 def _as_array(band: visibility.Band, batch: int) -> jax.Array:

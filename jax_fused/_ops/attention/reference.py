@@ -10,6 +10,7 @@ from jax_fused._op import dropout
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.attention import visibility
+from jax_fused._ops.attention.mods import reference as mods
 from jax_fused._ops.attention.options import Options
 
 
@@ -18,7 +19,7 @@ def forward(options: Options, **arrays: jax.Array) -> Arrays:
     may_hold_nan = has_padding or visibility.is_decoding(arrays)
     if may_hold_nan:
         arrays = visibility.zeroed_where_unseen(options, arrays)
-    unit, visible = options.unit(is_biased(arrays)), _visible(options, arrays)
+    unit, visible = options.unit(arrays), _visible(options, arrays)
     scores = _scores(options, arrays, visible)
     sinks = (
         arrays["sinks"][..., None].astype(scores.dtype) / unit if "sinks" in arrays else -jnp.inf
@@ -76,10 +77,6 @@ def float16_low_scale(out: "Any") -> Any:
     return jnp.where(jnp.abs(out) < 0.25, 2.0**20, 1.0)
 
 
-def is_biased(arrays: Arrays) -> bool:
-    return "bias" in arrays or "alibi_slopes" in arrays
-
-
 def nonzero(row_sum: jax.Array) -> jax.Array:
     """1 for a row that sees nothing, whose sum of weights is 0."""
     return jnp.where(row_sum == 0, 1, row_sum)
@@ -113,9 +110,11 @@ def row_delta(arrays: Arrays, positions: jax.Array | None = None) -> jax.Array:
     return jnp.where(is_counted(arrays, positions), delta, 0)
 
 
-def split_gradients(arrays: Arrays, wanted: Collection[str]) -> tuple[list[str], list[str]]:
+def split_gradients(
+    options: Options, arrays: Arrays, wanted: Collection[str]
+) -> tuple[list[str], list[str]]:
     """The names of the `row_gradients`, and of the gradients that need the scores."""
-    is_by_row = "bias" in arrays and arrays["bias"].shape[-1] == 1
+    is_by_row = "bias" in arrays and arrays["bias"].shape[-1] == 1 and not options.score_mod
     of_rows = [name for name in wanted if name == "d_sinks" or (name == "d_bias" and is_by_row)]
     return of_rows, [name for name in wanted if name not in of_rows]
 
@@ -181,16 +180,25 @@ def _scores(options: Options, arrays: Arrays, visible: jax.Array) -> jax.Array:
     scores = _dot(options, "btkgh,bskh->bkgts", arrays["query"], arrays["key"])
     if options.soft_cap:  # A hidden product may be NaN, which the cap's slope would pass on.
         scores = jnp.tanh(jnp.where(visible, scores, 0) * (options.scale / options.soft_cap))
-    if is_biased(arrays):
+    if options.is_biased(arrays):
         scores *= options.soft_cap or options.scale
     if "bias" in arrays:
         scores += arrays["bias"].astype(scores.dtype)
-    if "alibi_slopes" in arrays:
-        query_at, key_at = _positions(arrays)
-        query_at += _per_sequence(arrays.get("query_offset", options.query_offset))
-        slopes = arrays["alibi_slopes"][..., None, None].astype(scores.dtype)
-        scores -= slopes * jnp.abs(query_at - key_at).astype(scores.dtype)
+    if options.score_mod:
+        indices = _global_indices(options, arrays)
+        scores = mods.modified(options.score_mod, arrays, scores, indices, visible)
     return jnp.where(visible, scores, -jnp.inf)
+
+
+def _global_indices(options: Options, arrays: Arrays) -> tuple[jax.Array, ...]:
+    """Each broadcasts against the scores. One that no mod uses has no operand."""
+    query_at, key_at = _positions(arrays)
+    return (
+        _per_sequence(arrays.get("batch_index", 0)),
+        jnp.asarray(arrays.get("head_index", 0), jnp.int32)[..., None, None],
+        query_at + _per_sequence(arrays.get("query_offset", options.query_offset)),
+        key_at + _per_sequence(arrays.get("key_offset", 0)),
+    )
 
 
 def _visible(options: Options, arrays: Arrays) -> jax.Array:
@@ -201,6 +209,8 @@ def _visible(options: Options, arrays: Arrays) -> jax.Array:
     if "query_ids" in arrays:
         query_ids, key_ids = arrays["query_ids"][:, :, None], arrays["key_ids"][:, None]
         visible &= ((query_ids == key_ids) & (query_ids >= 0))[:, None, None]
+    if options.mask_mod:
+        visible &= mods.kept(options.mask_mod, arrays, _global_indices(options, arrays))
     return visible
 
 

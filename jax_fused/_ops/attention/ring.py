@@ -126,9 +126,12 @@ def _block(options: Options, arrays: Arrays, part: int, source: Any, key_part: i
     first_query = _start(options, options.time.index, part, queries)
     first_key = _start(options, source, key_part, keys)
     own = dict(arrays)
-    for name in ["lowest", "highest"] + ["query_offset"] * ("alibi_slopes" in arrays):
+    for name in ("lowest", "highest"):
         if (value := arrays.get(name, getattr(options, name))) is not None:
             own[name] = jnp.full(batch, value + first_query - first_key, jnp.int32)
+    offset = arrays.get("query_offset", options.query_offset)
+    firsts = {"query_offset": offset + first_query, "key_offset": first_key}
+    own |= {name: jnp.full(batch, firsts[name], jnp.int32) for name in block_offsets(options)}
     for name, first, size in (("query", first_query, queries), ("key", first_key, keys)):
         if f"{name}_lengths" in arrays:
             own[f"{name}_lengths"] = jnp.clip(arrays[f"{name}_lengths"] - first, 0, size)
@@ -137,6 +140,11 @@ def _block(options: Options, arrays: Arrays, part: int, source: Any, key_part: i
         if name in arrays and arrays[name].shape[-1] > 1:
             own[name] = jax.lax.dynamic_slice_in_dim(arrays[name], first_column, keys, -1)
     return Block(block_options(options, keys), own, first_column)
+
+
+def block_offsets(options: Options) -> list[str]:
+    """The operands that tell the mods where a block lies."""
+    return [f"{side}_offset" for side in ("query", "key") if side in options.mod_indices]
 
 
 def block_options(options: Options, keys: int) -> Options:

@@ -18,7 +18,7 @@ from jax_fused._ops.attention.options import Options
 from jax_fused._ops.attention.problem import Call
 from jax_fused._runtime.settings import Backend
 
-_OF_QUERIES, _OF_KEYS = ("query", "bias", "alibi_slopes"), ("key", "value")
+_OF_QUERIES, _OF_KEYS = ("query", "bias", "score_floats"), ("key", "value")
 
 
 class _Softmax(NamedTuple):
@@ -44,7 +44,7 @@ def reference_forward(options: Options, **arrays: jax.Array) -> Arrays:
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    _, others = reference.split_gradients(arrays, wanted)
+    _, others = reference.split_gradients(options, arrays, wanted)
     if is_measured := delta.is_measured(call := Call.of(backend, options, arrays), others):
         arrays = delta.as_multiplied(call, arrays)
     sums_of_block = functools.partial(launch_backward.d_logit_sums, backend)
@@ -56,14 +56,14 @@ def backward(
 
 def reference_backward(options: Options, **arrays: jax.Array) -> Arrays:
     wanted = [f"d_{name}" for name in (*_OF_QUERIES, *_OF_KEYS, "sinks") if name in arrays]
-    is_measured = "alibi_slopes" in arrays
+    is_measured = "score_floats" in arrays
     return _backward(
         _reference_d_logit_sums, _reference_gradients, options, wanted, arrays, is_measured
     )
 
 
 def _forward(attend: Callable[..., Arrays], options: Options, arrays: Arrays) -> Arrays:
-    unit = options.unit(reference.is_biased(arrays))
+    unit = options.unit(arrays)
 
     def visit(block: ring.Block, so_far: _Softmax, nothing: None) -> tuple[_Softmax, None]:
         return _merged(unit, so_far, attend(block.options, **block.arrays)), nothing
@@ -114,9 +114,9 @@ def _backward(
     arrays: Arrays,
     is_measured: bool,
 ) -> Arrays:
-    unit = options.unit(reference.is_biased(arrays))
+    unit = options.unit(arrays)
     positions = ring.query_positions(options, arrays)
-    of_rows, others = reference.split_gradients(arrays, wanted)
+    of_rows, others = reference.split_gradients(options, arrays, wanted)
     may_underflow = delta.may_underflow(arrays, of_rows)
     found_sums = _d_logit_sums(sums_of_block, options, arrays) if may_underflow else None
     gradients = reference.row_gradients(unit, arrays, of_rows, positions, found_sums)
@@ -173,7 +173,7 @@ def _added(first_column: jax.Array, acc: jax.Array, gradient: jax.Array) -> jax.
 def _share_of_weight(options: Options, arrays: Arrays, own: Arrays) -> jax.Array:
     """Of each whole row, which the block with the forward results `own` has."""
     below = jnp.minimum(own["row_max"] - arrays["row_max"], 0)
-    unit = options.unit(reference.is_biased(arrays))
+    unit = options.unit(arrays)
     return jnp.exp(below * unit) * own["row_sum"] / reference.nonzero(arrays["row_sum"])
 
 

@@ -3,7 +3,8 @@
 Factors: b batch, t queries, s keys, k kv heads, g query heads in one GQA group, h head size, v the
 values' head size. A bias or mask has a factor of its own, of size 1, wherever it is broadcast.
 With a page table of m entries, keys and values are c pages of z tokens. Where time is sharded, a
-bias or mask has the keys of all shards, y.
+bias or mask has the keys of all shards, y. What a mod closes over is packed along f, i, j or l. A
+shard finds its place in the whole from `batch_index`, `head_index` and the two offsets.
 
 The backward pass gets each row's largest score and its sum of weights, since the LSE alone would
 lose the sum where scores are large. It also gets `out_low`, which is what rounding took from `out`:
@@ -28,7 +29,10 @@ _PER_SEQUENCE = {
     "lowest": Span(-1, -0.25, "t"),
     "highest": Span(0.25, 1, "smz"),
     "query_offset": Span(0, 1, "t"),
+    "key_offset": Span(0, 1, "smz"),
+    "batch_index": Span(0, 1, "b"),
 }
+_FLOATS, _INTS = Span(0.02, 0.1), Span(0, 4)  # A mod may divide by them, or by a distance.
 
 OPERANDS = {
     operand.name: operand
@@ -45,7 +49,11 @@ OPERANDS = {
         Operand("key_noise", "bkgs"),
         *(Operand(name, "b", span=span) for name, span in _PER_SEQUENCE.items()),
         Operand("sinks", "kg", is_weight=True),
-        Operand("alibi_slopes", "kg", is_weight=True, span=Span(0, 0.05)),
+        Operand("head_index", "kg", is_weight=True, span=Span(0, 1, "kg")),
+        Operand("score_floats", "f", is_weight=True, span=_FLOATS),
+        Operand("score_ints", "i", is_weight=True, span=_INTS),
+        Operand("mask_floats", "j", is_weight=True, span=_FLOATS),
+        Operand("mask_ints", "l", is_weight=True, span=_INTS),
         Operand("bias", _SCORES),
         Operand("mask", _SCORES),
     )

@@ -1,4 +1,4 @@
-"""The order in which the sm90 kernels take their work. kernels/sm90/tile_order.py follows it."""
+"""How kernels divide their work, and in which order Hopper's take it, by sm90/tile_order.py."""
 
 import math
 
@@ -11,14 +11,27 @@ from jax_fused._ops.attention.problem import Call, TileOrder
 from jax_fused._runtime.targets import KIB
 
 _L2_BUDGET = 16 * KIB * KIB  # For K and V. Hopper's L2 is two halves of 25 MiB or more.
+_ENOUGH_PROGRAMS_PER_SM = 4
 _MOST_SORTED_BLOCKS = 64  # Sorting 64 saves 13% of both passes. Sorting 640 adds 27%.
 
 
-def forward_order(grid: tuple[int, ...], heads: int) -> TileOrder:
-    return TileOrder(Divisor(heads), Divisor.at_run_time(grid[1] * grid[2]), Divisor(1))
+def query_grid(call: Call, splits: int, rows: int) -> tuple[int, int, int]:
+    """For tiles of so many queries, and so many heads or parts of heads in a sequence.
+
+    A section is the most of those, dividing their number, whose keys and values fit in L2 together.
+    """
+    batch, keys, key_heads, _ = call.arrays["key"].shape
+    kv_bytes = keys * sum(call.head_sizes) * call.dtype.itemsize
+    fitting = min(max(_L2_BUDGET // kv_bytes, 1) * (splits // key_heads), batch * splits)
+    section = next(count for count in range(fitting, 0, -1) if batch * splits % count == 0)
+    return batch * splits // section, section, cdiv(call.arrays["query"].shape[1], rows)
 
 
-def backward_order(call: Call, grid: tuple[int, ...], gqa_splits: int) -> TileOrder:
+def query_order(grid: tuple[int, ...], splits: int) -> TileOrder:
+    return TileOrder(Divisor(splits), Divisor.at_run_time(grid[1] * grid[2]), Divisor(1))
+
+
+def key_order(call: Call, grid: tuple[int, ...], gqa_splits: int) -> TileOrder:
     """Under a causal mask the blocks' costs differ, so a head does only a quarter in a row."""
     heads, key_heads, blocks = call.arrays["query"].shape[2], call.arrays["key"].shape[2], grid[2]
     run = cdiv(blocks, 4) if call.bounds("lowest") != call.bounds("highest") else blocks
@@ -37,10 +50,10 @@ def sorts_blocks(call: Call, grid: tuple[int, ...]) -> bool:
     return _may_take_several_waves(call, grid) and grid[-1] <= _MOST_SORTED_BLOCKS
 
 
-def heads_per_section(heads: int, group: int, bytes_per_key_head: int) -> int:
-    """The most query heads, dividing `heads`, whose keys and values stay in L2 together."""
-    fitting = max(_L2_BUDGET // bytes_per_key_head, 1) * group
-    return next(count for count in range(min(fitting, heads), 0, -1) if heads % count == 0)
+def splits(call: Call, size: int, programs: int) -> int:
+    """Into how many equal parts to cut a sum of `size` terms, so that there are enough programs."""
+    most = min(size, cdiv(_ENOUGH_PROGRAMS_PER_SM * call.backend.target.even_sms, programs))
+    return next(count for count in range(most, 0, -1) if size % count == 0)
 
 
 def counter(call: Call, grid: tuple[int, ...]) -> jax.ShapeDtypeStruct:

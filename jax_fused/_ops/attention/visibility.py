@@ -1,7 +1,7 @@
 """Which keys each query sees, for the XLA path, the kernels' masks and the blocks that they skip.
 
 Causality, windows, offsets and lengths reduce to a band. A query sees a key if the key is in its
-band, both are in one document, and the dense mask keeps the pair.
+band, both are in one document, and `mask` and `mask_mod` keep the pair.
 
 Triton compiles the last two functions too. It evaluates annotations unless they are strings.
 """
@@ -19,6 +19,7 @@ from jax_fused._ops.attention.options import Options
 MAX_POSITION = 2**28  # For lengths and offsets.
 MAX_WINDOW = 2**30
 DECODING_QUERIES = 16
+CELL = 64  # The side of the squares in which a mask is classified.
 
 
 class Band(NamedTuple):

@@ -9,10 +9,13 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_fused
+import oracles
 from accuracy import assert_close, attention_inputs, normal
+from catalog import with_gradients
 from covers import gpu_sized
 from meshes import AUTO, EXPLICIT, make_mesh, placed
-from programs import collectives, interpreted_launches, lowered_for
+from mod_recipes import closing_over
+from programs import collectives, interpreted_launches, lowered_for, moved_shapes
 from transformed import COPIES
 
 BATCH, HEADS = P("data"), P("model")
@@ -60,15 +63,18 @@ def jitted(implementation, **options):
     ],
     ids=["auto-rbg", "explicit-xla"],
 )
-def test_sharding_changes_nothing_and_gathers_nothing(axis_type, implementation, key_kind):
+def test_sharding_changes_nothing_and_gathers_only_a_closure(axis_type, implementation, key_kind):
     expected = jitted("xla", key_kind=key_kind)(inputs())
     with jax.set_mesh(mesh := make_mesh((2, 2), axis_type)):
         arrays = placed(inputs(), mesh, SPECS)
         compiled = jitted(implementation, key_kind=key_kind).lower(arrays).compile()
         assert_close(compiled(arrays), expected)
     if implementation == "interpret":
-        assert collectives(compiled) == {"all-reduce": 3}  # Bias, sinks and slopes, over the batch.
-        assert all('"heads": 2' in launch for launch in interpreted_launches(compiled))
+        # The sums are for the bias, the sinks and the slopes. Every shard holds all the slopes.
+        assert collectives(compiled) == {"all-reduce": 3, "all-gather": 1}
+        assert moved_shapes(compiled)["all-gather"] == [[4]]
+        launches = [x for x in interpreted_launches(compiled) if "block_lists:" not in x]
+        assert {'"heads": 2' in launch for launch in launches} == {True}
 
 
 @pytest.mark.usefixtures("on_the_cpu")
@@ -88,6 +94,21 @@ def test_only_the_queries_need_be_sharded(axis_type, sizes):
     with jax.set_mesh(mesh := make_mesh((2, 4), axis_type)):
         arrays = placed(inputs(**sizes), mesh, {})
         assert_close(jax.jit(functools.partial(both, function))(arrays), expected)
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize(("axis_type", "implementation"), [(AUTO, "interpret"), (EXPLICIT, None)])
+def test_mods_see_the_global_batch_and_head(axis_type, implementation):
+    mods = {
+        "score_mod": lambda table: lambda s, b, h, q, k: s * table[b, h],
+        "mask_mod": lambda: lambda b, h, q, k: k <= q + b - h,
+    }
+    arrays = attention_inputs(4, 10, 10, 4, 2, 8) | {"table": normal(5, (4, 4))}
+    ours = functools.partial(jax_fused.dot_product_attention, implementation=implementation)
+    run, oracle = (with_gradients(closing_over(x, **mods)) for x in (ours, oracles.attention))
+    expected = jax.jit(oracle)(arrays)
+    with jax.set_mesh(mesh := make_mesh((2, 2), axis_type)):
+        assert_close(jax.jit(run)(placed(arrays, mesh, SPECS)), expected)
 
 
 @pytest.mark.parametrize(
@@ -141,5 +162,5 @@ def test_nothing_is_expanded(calls_lowered):
     arrays["bias"] = jax.ShapeDtypeStruct((1, 1, 1, length), "float32")
     arrays["mask"] = jax.ShapeDtypeStruct((4, 1, 1, length), bool)
     text = lowered_for("sm_80", jitted("triton"), arrays).as_text()
-    assert len(calls_lowered) == 5
+    assert len(calls_lowered) == 9
     assert f"{length}x{length}" not in text

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
@@ -25,6 +26,7 @@ from hard_inputs import (
 )
 from jax_fused import dot_product_attention, from_balanced_order, to_balanced_order
 from meshes import AUTO, make_mesh, placed
+from mod_recipes import closing_over, recipes
 from programs import lowered_for
 from split_time import WAYS, for_each_path, shards, split
 
@@ -104,6 +106,27 @@ def test_each_term_of_a_score_has_its_gradient(path, way, balanced_order, bias):
     terms = {"bias": normal(4, bias), "sinks": normal(5, 2), "alibi_slopes": np.float32([0.1, 0.3])}
     options = {"logits_soft_cap": 4.0, "is_causal": True, "query_offset": -2}
     check(path, way, inputs() | terms, balanced_order, count=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "way", "balanced_order"),
+    [("interpret", "explicit", True), ("interpret", "shard_map", False), (None, "shard_map", True)],
+)
+def test_mods_see_global_positions(path, way, balanced_order):
+    def score_mod(table):
+        return lambda s, b, h, q, k: s + table[b, h, q] * table[b, h, k]
+
+    def mask_mod():
+        return recipes.prefix_lm(jnp.array([15, 4]))
+
+    attend = functools.partial(dot_product_attention, implementation=path)
+    attend, oracle = (
+        closing_over(x, score_mod=score_mod, mask_mod=mask_mod) for x in (attend, oracles.attention)
+    )
+    ring = functools.partial(split(attend, way), balanced_order=balanced_order)
+    arrays = inputs() | {"table": normal(5, (2, 2, T + 3))}
+    with shards(2):
+        assert_accurate(ring, oracle, arrays, return_residual=True, query_offset=3)
 
 
 def test_cross_attention_in_float16_with_shards_too_long_to_decode():

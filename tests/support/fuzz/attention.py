@@ -8,16 +8,20 @@ import jax_fused
 import oracles
 from accuracy import attention_dropout_factors
 from fuzz.case import Case
+from mod_recipes import closing_over, recipes
 
-_HEAD_SIZES = (*[64, 128] * 4, 8, 20, 32, 40, 72, 80, 96, 100, 120, 136, 192, 256, 256)
+_HEAD_SIZES = (*[64, 128] * 4, 8, 20, 32, 40, 72, 80, 96, 100, 120, 136, 192, 192, 256, 256)
+_HEAD_SIZES += (256, 264, 512, 512)
 _MOST_SCORES = 1.5e7
-_SUMS = ("scale", "sinks", "alibi_slopes", "bias")
+_SUMS = ("scale", "sinks", "alibi_slopes", "bias", "table")
 
 
 def _heads(draw):
     key_heads = draw.by_size((1, 2), (1, 1, 2, 3, 4, 8))
     heads = key_heads * draw.by_size((1, 2), (1, 1, 2, 3, 4, 5, 7, 8, 16))
     sizes = [draw.by_size((5, 8, 24), _HEAD_SIZES) for _ in range(2)]
+    if sizes[0] == 192 and draw.chance(0.7):  # As in DeepSeek.
+        return heads, key_heads, 192, 128
     return heads, key_heads, sizes[0], sizes[draw.chance(0.3)]
 
 
@@ -91,7 +95,8 @@ def dense(draw):
         case.arrays["bias"] = draw.normal(shape, draw.pick(1, 4), dtype=draw.weight_dtype())
     if draw.chance(0.2):
         shape = [size if draw.chance(0.6) else 1 for size in scores]
-        case.constants["mask"] = draw.generator.random(shape) < draw.pick(0.02, 0.5, 0.9)
+        case.constants["mask"] = _mask(draw, shape)
+    _mods(draw, case, scores)
     if draw.chance(0.6 if decodes or has_long_rows else 0.3):
         if draw.chance(0.5):
             case.options["query_offset"] = draw.pick(keys - queries, draw.integer(-queries, keys))
@@ -106,6 +111,44 @@ def dense(draw):
         case.unrepeatable = ("query", "scale")
     _pad(draw, case, scores)
     return case
+
+
+def _mask(draw, shape):
+    """At random, or with whole squares kept and hidden."""
+    mask = draw.generator.random(shape) < draw.pick(0.02, 0.5, 0.9)
+    if draw.chance(0.6):
+        side = draw.by_size((16, 64), (64, 128, 128, 200))
+        kinds = draw.generator.integers(0, 3, (*shape[:2], *(x // side + 1 for x in shape[2:])))
+        kinds = kinds.repeat(side, 2).repeat(side, 3)[..., : shape[2], : shape[3]]
+        mask = (kinds == 1) | (mask & (kinds == 2))
+    return mask
+
+
+def _mods(draw, case, scores):
+    (batch, heads, queries, keys), makers = scores, {}
+    longest, size = max(queries, keys), draw.size(max(keys // 2, 1))
+    if draw.chance(0.3):
+        images = np.sort(draw.generator.integers(0, 6, (batch, longest), np.int32))
+        makers["mask_mod"], numbers = draw.pick(
+            (lambda numbers: recipes.prefix_lm(numbers), draw.generator.integers(0, keys, batch)),
+            (lambda numbers: recipes.image_blocks(numbers), np.where(images % 2, images, -1)),
+            (lambda numbers: recipes.chunks(numbers), size),
+            (lambda numbers: recipes.neighbourhood(longest // 20 + 1, 20, numbers), 5),
+            (lambda numbers: lambda b, h, q, k: abs(q - k) < numbers * (h + b), size),
+        )
+        case.constants["numbers"] = np.asarray(numbers, np.int32)
+    if draw.chance(0.3):
+        makers["score_mod"], shape = draw.pick(
+            (lambda: lambda s, *_: 30 * jnp.tanh(s / 30), None),
+            (lambda table: recipes.t5_bias(table), (32, heads)),
+            (lambda table: lambda s, b, h, q, k: s + table[h, (q - k) % longest], (heads, longest)),
+            (lambda table: lambda s, b, h, q, k: s + table[b, k] * (q % 3), (batch, keys)),
+            (lambda table: lambda s, b, h, q, k: s * jax.nn.sigmoid(table[h]), (heads,)),
+        )
+        if shape:
+            case.arrays["table"] = draw.normal(shape, dtype=draw.weight_dtype())
+    if makers:
+        case.public, case.oracle = (closing_over(x, **makers) for x in (case.public, case.oracle))
 
 
 def _dropout(draw, case, scores):

@@ -2,6 +2,9 @@
 
 A program owns rows and visits blocks of columns. Either may be the queries: the launch mirrors the
 band and swaps the ids where the rows are keys.
+
+The band and the documents leave a range of blocks. A mask or `mask_mod` leaves any, so
+../block_lists.py lists them. Kernels count in steps, and `block_at` gives each step's block.
 """
 
 from typing import Any, NamedTuple
@@ -9,12 +12,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from jax_fused._device.addressing import load
+from jax_fused._device.addressing import load, load_broadcast
 from jax_fused._device.compat import Record, shared_with_jax
 from jax_fused._device.numerics import split_columns
 from jax_fused._device.view import View
 from jax_fused._ops.attention import visibility
+from jax_fused._ops.attention.kernels.coords import TileCoords, global_indices
 from jax_fused._ops.attention.visibility import Band
+
+CELL = tl.constexpr(visibility.CELL)
 
 _column_range = shared_with_jax(visibility.column_range)
 union_range = shared_with_jax(visibility.union_range)
@@ -27,15 +33,25 @@ class MaskInfo(NamedTuple):
     row_ids: Any
     column_ids: Any
     doc_ranges: Any  # From `segments.document_ranges`.
+    block_lists: Any  # [B, heads, tiles, 2 + blocks]: how many are full, how many in all, which.
+    mask: Any
+    mask_bits: Any  # [B, N, words of 32 columns, rows], in the place of `mask`.
+    mask_floats: Any  # What `mask_mod` closes over.
+    mask_ints: Any
+    batch_index: Any  # These four are for `global_indices`.
+    head_index: Any
+    query_offset: Any
+    key_offset: Any
 
 
 class Blocks(NamedTuple):
-    """Rows see something in [start, stop), and everything in [full_start, full_stop) within."""
+    """Rows see something at steps [start, stop), and everything at [full_start, full_stop)."""
 
     start: Any
     full_start: Any
     full_stop: Any
     stop: Any
+    listed: Any  # The first three indices of their list, if they have one.
 
 
 @triton.jit
@@ -56,7 +72,7 @@ def band_of(mask_info: MaskInfo, batch: tl.tensor, problem: Record, work: tl.ten
 
 
 @triton.jit
-def visible_blocks(
+def blocks_in_band(
     mask_info: MaskInfo,
     band: Band,
     batch: tl.tensor,
@@ -91,7 +107,67 @@ def visible_blocks(
     start //= columns
     full_start = clamp(tl.cdiv(tl.maximum(full_start, 0), columns), start, stop)
     full_stop = clamp(tl.maximum(full_stop, 0) // columns, full_start, stop)
-    return Blocks(start, full_start, full_stop, stop)
+    return Blocks(start, full_start, full_stop, stop, (batch, batch, batch))
+
+
+@triton.jit
+def visible_blocks(
+    mask_info: MaskInfo,
+    band: Band,
+    at: tl.tuple,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    problem: Record,
+    groups: tl.constexpr = 1,
+    work: tl.tensor = None,
+) -> Blocks:
+    """As `blocks_in_band`, less what a mask hides. `at` is the batch, a head and the first row.
+
+    The head is a kv head where the rows are keys, or those of a whole GQA group.
+    """
+    batch, head, first = at
+    if mask_info.block_lists is None:
+        return blocks_in_band(mask_info, band, batch, first, rows, columns, problem, groups, work)
+    else:
+        height: tl.constexpr = max(groups * rows, CELL)
+        listed = (batch, head, (first + height - CELL) // height)  # Tiles may start before row 0.
+        full = load_broadcast(mask_info.block_lists, listed + (first * 0,), work)
+        count = load_broadcast(mask_info.block_lists, listed + (first * 0 + 1,), work)
+        return Blocks(first * 0, first * 0, full, count, listed)
+
+
+@triton.jit
+def blocks_of_group(
+    mask_info: MaskInfo,
+    whole: Blocks,
+    band: Band,
+    batch: tl.tensor,
+    first: tl.tensor,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    problem: Record,
+    work: tl.tensor,
+) -> Blocks:
+    """For one of the groups of rows that together see the `whole`."""
+    if mask_info.block_lists is None:
+        return blocks_in_band(mask_info, band, batch, first, rows, columns, problem, 1, work)
+    else:
+        stop = tl.where(first < band.rows, whole.stop, 0)
+        return Blocks(
+            whole.start, whole.start, tl.minimum(whole.full_stop, stop), stop, whole.listed
+        )
+
+
+@triton.jit
+def block_at(
+    mask_info: MaskInfo, blocks: Blocks, step: tl.tensor, work: tl.tensor = None
+) -> tl.tensor:
+    if mask_info.block_lists is None:
+        return step
+    else:
+        block = load_broadcast(mask_info.block_lists, blocks.listed + (2 + step,), work)
+        tl.assume(block >= 0)
+        return block
 
 
 @triton.jit
@@ -106,18 +182,21 @@ def block_count(blocks: Blocks, needs_mask: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def nth_block(blocks: Blocks, n: tl.tensor, needs_mask: tl.constexpr) -> tl.tensor:
+def nth_block(
+    mask_info: MaskInfo, blocks: Blocks, n: tl.tensor, needs_mask: tl.constexpr
+) -> tl.tensor:
     """Among the full blocks, or among those on either side of them."""
     if needs_mask:
-        block = blocks.start + n
-        return block + tl.where(block < blocks.full_start, 0, block_count(blocks, False))
+        step = blocks.start + n
+        step += tl.where(step < blocks.full_start, 0, block_count(blocks, False))
     else:
-        return blocks.full_start + n
+        step = blocks.full_start + n
+    return block_at(mask_info, blocks, step)
 
 
 @triton.jit
-def is_partial(blocks: Blocks, block: tl.tensor) -> tl.tensor:
-    return (block < blocks.full_start) | (block >= blocks.full_stop)
+def is_partial(blocks: Blocks, step: tl.tensor) -> tl.tensor:
+    return (step < blocks.full_start) | (step >= blocks.full_stop)
 
 
 @triton.jit
@@ -148,17 +227,41 @@ def load_mask(
 
 
 @triton.jit
+def _unpacked(bits: View, coords: TileCoords, row_idx: tl.tensor, col_idx: tl.tensor) -> tl.tensor:
+    """With `split_columns`, the compiler knows each entry's word and bit."""
+    width: tl.constexpr = col_idx.numel.value
+    origin, known = split_columns(col_idx, width)
+    at, first = (coords.batch, coords.head), coords.first_column // 32
+    words = load_broadcast(bits, at + (first, row_idx), coords.work)
+    for i in tl.static_range(1, width // 32):
+        later = load_broadcast(bits, at + (first + i, row_idx), coords.work)
+        words = tl.where(known >= 32 * i, later, words)
+    return (words >> (origin & 31)) & (1 << (known & 31)) != 0
+
+
+@triton.jit
+def kept_by_masks(mask_info: MaskInfo, coords: TileCoords, problem: Record) -> tl.tensor:
+    """By `mask` and `mask_mod`. It has only the axes that they vary along."""
+    is_kept = coords.work >= 0
+    if mask_info.mask is not None:
+        at = (coords.batch, coords.head, coords.query, coords.key)
+        is_kept &= load_broadcast(mask_info.mask, at, coords.work) != 0
+    if problem.mask_mod is not None:
+        batch, head, query, key = global_indices(mask_info, coords, problem)
+        floats, ints = mask_info.mask_floats, mask_info.mask_ints
+        is_kept &= problem.mask_mod(floats, ints, coords.work, False, batch, head, query, key)[0]
+    return is_kept
+
+
+@triton.jit
 def tile_mask(
     mask_info: MaskInfo,
     band: Band,
-    coords: tl.tuple,
+    coords: TileCoords,
     problem: Record,
-    first_column: tl.tensor = None,
+    splits_columns: tl.constexpr = False,
 ) -> tl.tensor:
-    """What the band and the documents leave of a tile. `coords` is its `TileCoords`.
-
-    Given the tile's `first_column`, it needs fewer registers.
-    """
+    """Which scores of a tile are seen. If it `splits_columns`, it needs fewer registers."""
     row_idx, col_idx = (
         (coords.key, coords.query) if problem.rows_are_keys else (coords.query, coords.key)
     )
@@ -170,13 +273,17 @@ def tile_mask(
     if not checks_stop:  # A row then sees all from its start on, or nothing.
         start = tl.where(stop > 0, start, band.columns)
     compared = col_idx
-    if first_column is not None:
+    if splits_columns:
         origin, compared = split_columns(col_idx, col_idx.numel.value)
         start, stop = start - origin, stop - origin
     is_seen = compared < stop if checks_stop else compared >= start
     if problem.has_lowest and checks_stop:
         is_seen &= compared >= start
     if mask_info.row_ids is not None:
-        at = col_idx if first_column is None else (first_column, col_idx - first_column)
+        at = (coords.first_column, col_idx - coords.first_column) if splits_columns else col_idx
         is_seen &= row_ids == load(mask_info.column_ids, (coords.batch, at), coords.work)
+    if mask_info.mask_bits is not None:
+        is_seen &= _unpacked(mask_info.mask_bits, coords, row_idx, col_idx)
+    if mask_info.mask is not None or problem.mask_mod is not None:
+        is_seen &= kept_by_masks(mask_info, coords, problem)
     return is_seen

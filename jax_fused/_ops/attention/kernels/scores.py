@@ -12,6 +12,7 @@ from jax_fused._device.addressing import load, load_broadcast
 from jax_fused._device.compat import Record, shared_with_jax
 from jax_fused._device.numerics import tanh
 from jax_fused._op import dropout
+from jax_fused._ops.attention.kernels.coords import TileCoords, global_indices
 
 _random_bits = shared_with_jax(dropout.random_bits)
 
@@ -20,64 +21,50 @@ class ScoreArgs(NamedTuple):
     """The arrays that change the scores or p. Each is a `View` or None."""
 
     bias: Any
-    mask: Any
-    alibi_slopes: Any
-    query_offset: Any
     query_noise: Any
     key_noise: Any
+    score_floats: Any  # What `score_mod` closes over.
+    score_ints: Any
+    batch_index: Any  # These four are for `global_indices`.
+    head_index: Any
+    query_offset: Any
+    key_offset: Any
 
 
-class TileCoords(NamedTuple):
-    """Where a tile of scores lies. Of `query` and `key`, one is a column and one a row.
+class Slopes(NamedTuple):
+    """The derivatives of a tile's logits."""
 
-    `head` is a scalar, or is shaped like `query`.
-    """
-
-    batch: Any
-    head: Any
-    query: Any
-    key: Any
-    work: Any
-
-
-@triton.jit
-def distances(score_args: ScoreArgs, coords: TileCoords, problem: Record) -> tl.tensor:
-    position = coords.query + problem.query_offset
-    if score_args.query_offset is not None:
-        position += load(score_args.query_offset, (coords.batch,), coords.work)
-    return tl.abs(position - coords.key).to(tl.float32)
+    qk: Any  # By the scaled product.
+    bias: Any
+    captured: Any  # The bias's again, then an index and a slope for each read of `score_floats`.
 
 
 @triton.jit
 def compute_scores(
     qk: tl.tensor, score_args: ScoreArgs, coords: TileCoords, problem: Record
 ) -> tl.tuple:
-    """The scores, with -inf where the dense mask is False, and the soft cap's gradient."""
-    scores, cap_grad = qk, 1.0
+    """The scores, and their `Slopes`."""
+    scores, cap_slope = qk, 1.0
     if problem.soft_cap is not None:
         scores = tanh(scores * problem.cap_scale, problem.has_rough_tanh)
-        cap_grad = 1 - scores * scores
+        cap_slope = 1 - scores * scores
         if problem.is_biased:
             scores *= problem.soft_cap
     elif problem.is_biased:
         scores *= problem.scale
     if score_args.bias is not None:
-        bias = load_broadcast(
-            score_args.bias, (coords.batch, coords.head, coords.query, coords.key), coords.work
+        at = (coords.batch, coords.head, coords.query, coords.key)
+        scores += load_broadcast(score_args.bias, at, coords.work).to(tl.float32)
+    if problem.score_mod is None:
+        return scores, Slopes(cap_slope, 1.0, (1.0,))
+    else:
+        batch, head, query, key = global_indices(score_args, coords, problem)
+        floats, ints = score_args.score_floats, score_args.score_ints
+        found = problem.score_mod(
+            floats, ints, coords.work, problem.has_rough_tanh, scores, batch, head, query, key
         )
-        scores += bias.to(tl.float32)
-    if score_args.alibi_slopes is not None:
-        slope = load(score_args.alibi_slopes, (coords.head,), coords.work).to(tl.float32)
-        scores -= slope * distances(score_args, coords, problem)
-    if score_args.mask is not None:
-        is_kept = (
-            load_broadcast(
-                score_args.mask, (coords.batch, coords.head, coords.query, coords.key), coords.work
-            )
-            != 0
-        )
-        scores = tl.where(is_kept, scores, float("-inf"))
-    return scores, cap_grad
+        scores = tl.broadcast(found[0], scores)[0]
+        return scores, Slopes(cap_slope * found[1], found[1], found[1:])
 
 
 @triton.jit
@@ -104,6 +91,6 @@ def compute_ds(
     coords: TileCoords,
     problem: Record,
 ) -> tl.tensor:
-    """The gradient of the logits, and so of a bias. Times `cap_grad`, it is that of scaled qk."""
+    """The gradient of the logits. `Slopes` takes it further."""
     dp = apply_dropout(dp, score_args, coords, problem) * problem.dropout_factor
     return p * (dp - delta)

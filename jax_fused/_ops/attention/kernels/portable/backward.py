@@ -11,22 +11,29 @@ from jax_fused._device.addressing import coordinates, is_one, load, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.coords import TileCoords
 from jax_fused._ops.attention.kernels.masking import (
     MaskInfo,
     band_of,
     block_count,
+    blocks_in_band,
     load_mask,
     nth_block,
     tile_mask,
     visible_blocks,
 )
+from jax_fused._ops.attention.kernels.portable.scatter import (
+    Scattered,
+    init_row_sums,
+    scatter_reads,
+    scatter_row_sums,
+)
 from jax_fused._ops.attention.kernels.scores import (
     ScoreArgs,
-    TileCoords,
+    Slopes,
     apply_dropout,
     compute_ds,
     compute_scores,
-    distances,
 )
 from jax_fused._ops.attention.kernels.softmax import recompute_p
 from jax_fused._ops.attention.visibility import Band
@@ -82,15 +89,16 @@ def tile_p_and_ds(
     problem: Record,
     needs_mask: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's p, ds and the soft cap's gradient, from two of `load_pair` and `load_rows`.
+    """A tile's p, ds and `Slopes`, from two of `load_pair` and `load_rows`.
 
-    With padding the mask comes last, so that no NaN gets past it. That takes more registers.
+    With padding or a mod the mask comes last, so that no NaN gets past it. That takes registers.
     """
     row_max, log2_sum, delta = saved
     qk = dot(owned[0], tl.trans(visited[0]), None, problem.tf32)
     dp = dot(owned[1], tl.trans(visited[1]), None, problem.tf32)
-    scores, cap_grad = compute_scores(qk, score_args, coords, problem)
-    masks_last: tl.constexpr = problem.has_padded_rows or problem.has_padded_columns
+    scores, slopes = compute_scores(qk, score_args, coords, problem)
+    has_padding: tl.constexpr = problem.has_padded_rows or problem.has_padded_columns
+    masks_last: tl.constexpr = has_padding or problem.score_mod is not None
     if needs_mask and not masks_last:
         scores = tl.where(tile_mask(mask_info, band, coords, problem), scores, float("-inf"))
     p = recompute_p(scores - row_max, log2_sum, problem, clamps=True)
@@ -98,9 +106,10 @@ def tile_p_and_ds(
     if needs_mask and masks_last:
         is_seen = tile_mask(mask_info, band, coords, problem)
         p, ds = tl.where(is_seen, p, 0.0), tl.where(is_seen, ds, 0.0)
-        if problem.soft_cap is not None:
-            cap_grad = tl.where(is_seen, cap_grad, 0.0)
-    return p, ds, cap_grad
+        if problem.soft_cap is not None or problem.score_mod is not None:
+            by_qk, by_bias = tl.where(is_seen, slopes.qk, 0.0), tl.where(is_seen, slopes.bias, 0.0)
+            slopes = Slopes(by_qk, by_bias, slopes.captured)
+    return p, ds, slopes
 
 
 @triton.jit
@@ -116,12 +125,13 @@ def attention_backward_query(
     ds_log2_scales: View,
     right_sums: View,
     d_query: View,
-    d_slopes: View,
     d_logit_sums: View,
+    scattered: Scattered,
+    unit: tl.tensor,
     problem: Record,
     config: Record,
 ) -> None:
-    """`d_slopes` gets each query's part of its ALiBi slope's gradient. Any output may be None.
+    """Any output may be None. `scattered` and its `unit` are for the gradient of `score_floats`.
 
     Given the `right_sums` of ds, it takes the effect of delta's error out of `d_query`.
     """
@@ -132,32 +142,48 @@ def attention_backward_query(
     owned = load_pair(query, d_out, batch, first, config.block_q, head, config)
     saved = load_rows(rows, batch, head, q_idx[:, None])
     band = band_of(mask_info, batch, problem)
-    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv, problem)
+    blocks = visible_blocks(
+        mask_info, band, (batch, head, first), config.block_q, config.block_kv, problem
+    )
 
     dq = tl.zeros([config.block_q, config.head_dim], tl.float32)
-    d_slope = tl.zeros([config.block_q], tl.float32)
-    ds_sum, mean_keys, key_head = d_slope, dq, head // problem.gqa_group
+    ds_sum = tl.zeros([config.block_q], tl.float32)
+    mean_keys, key_head = dq, head // problem.gqa_group
     ds_scale, dq_scale = load_ds_scales(ds_log2_scales, (batch, key_head, q_idx))
+    scatters: tl.constexpr = scattered.found_bounds is not None or scattered.sums is not None
+    if scatters:
+        any_keys = tl.arange(0, config.block_kv)[None, :]
+        any_tile = TileCoords(batch, head, q_idx[:, None], any_keys, first * 0, work)
+        any_scores = tl.zeros([config.block_q, config.block_kv], tl.float32)
+        reads = compute_scores(any_scores, score_args, any_tile, problem)[1].captured
+        row_sums = init_row_sums(reads, config.block_q)
     for needs_mask in tl.static_range(2 if problem.has_partial_blocks else 1):
         for n in range(block_count(blocks, needs_mask)):
-            start = nth_block(blocks, n, needs_mask) * config.block_kv
+            start = nth_block(mask_info, blocks, n, needs_mask) * config.block_kv
             kv_idx = start + tl.arange(0, config.block_kv)
-            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
+            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], start, work)
             is_read = load_mask(mask_info, band, batch, kv_idx, problem, needs_mask)
             visited = load_pair(
                 key, value, batch, start, config.block_kv, key_head, config, is_read
             )
-            p, ds, cap_grad = tile_p_and_ds(
+            p, ds, slopes = tile_p_and_ds(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
             )
             if d_query is not None:
-                dq = dot(ds * cap_grad * ds_scale, visited[0], dq, problem.tf32)
+                dq = dot(ds * slopes.qk * ds_scale, visited[0], dq, problem.tf32)
             if d_logit_sums is not None:
                 ds_sum += tl.sum(ds, 1)
             if right_sums is not None:
-                mean_keys = dot(p * cap_grad, visited[0], mean_keys, problem.tf32)
-            if d_slopes is not None:
-                d_slope -= tl.sum(ds * distances(score_args, coords, problem), 1)
+                mean_keys = dot(p * slopes.qk, visited[0], mean_keys, problem.tf32)
+            if scatters:
+                if scattered.sums is None:  # It must hold when delta is corrected.
+                    ds = tl.abs(ds) + p * tl.abs(saved[2])
+                is_seen, has_query = p != 0 if needs_mask else True, q_idx < query.layout.shape[1]
+                row_sums = scatter_reads(
+                    scattered, slopes.captured, ds, is_seen, has_query, row_sums, unit
+                )
+    if scatters:
+        scatter_row_sums(scattered, reads, row_sums, unit)
     if right_sums is not None:
         excess = ds_sum - load(right_sums, (batch, head, q_idx))
         dq -= excess[:, None] * mean_keys
@@ -166,8 +192,6 @@ def attention_backward_query(
         store(d_query, (batch, q_idx[:, None], head, features), dq * dq_scale * problem.scale)
     if d_logit_sums is not None:
         store(d_logit_sums, (batch, head, q_idx), ds_sum)
-    if d_slopes is not None:
-        store(d_slopes, (batch, head, q_idx), d_slope)
 
 
 @triton.jit
@@ -193,7 +217,9 @@ def attention_backward_key_value(
     kv_idx = start + tl.arange(0, config.block_kv)
     owned = load_pair(key, value, batch, start, config.block_kv, key_head, config)
     band = band_of(mask_info, batch, problem)
-    blocks = visible_blocks(mask_info, band, batch, start, config.block_kv, config.block_q, problem)
+    blocks = visible_blocks(
+        mask_info, band, (batch, key_head, start), config.block_kv, config.block_q, problem
+    )
 
     dk = tl.zeros([config.block_kv, config.head_dim], tl.float32)
     dv = tl.zeros([config.block_kv, config.head_dim_v], tl.float32)
@@ -202,17 +228,19 @@ def attention_backward_key_value(
         steps = block_count(blocks, needs_mask) * problem.gqa_group
         for step in tl.range(steps, num_stages=config.masked_stages if needs_mask else None):
             head = key_head * problem.gqa_group + step % problem.gqa_group
-            first = nth_block(blocks, step // problem.gqa_group, needs_mask) * config.block_q
+            first = (
+                nth_block(mask_info, blocks, step // problem.gqa_group, needs_mask) * config.block_q
+            )
             q_idx = first + tl.arange(0, config.block_q)
-            coords = TileCoords(batch, head, q_idx[None, :], kv_idx[:, None], work)
+            coords = TileCoords(batch, head, q_idx[None, :], kv_idx[:, None], first, work)
             is_read = load_mask(mask_info, band, batch, q_idx, problem, needs_mask)
             visited = load_pair(query, d_out, batch, first, config.block_q, head, config, is_read)
             saved = load_rows(rows, batch, head, coords.query)
-            p, ds, cap_grad = tile_p_and_ds(
+            p, ds, slopes = tile_p_and_ds(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, needs_mask
             )
             dv = dot(apply_dropout(p, score_args, coords, problem), visited[1], dv, problem.tf32)
-            dk = dot(ds * cap_grad * ds_scale, visited[0], dk, problem.tf32)
+            dk = dot(ds * slopes.qk * ds_scale, visited[0], dk, problem.tf32)
     in_keys = (batch, kv_idx[:, None], key_head)
     if d_key is not None:  # The compiler drops the work for a gradient that is not stored.
         dk = dk * dk_scale * problem.scale
@@ -249,20 +277,21 @@ def attention_backward_bias(
         batch, head = part[0] * steps.shape[0] + within[0], part[1] * steps.shape[1] + within[1]
         first, block = (part[2] + within[2]) * config.block_q, part[3] + within[3]
         band = band_of(mask_info, batch, problem)
-        blocks = visible_blocks(
+        blocks = blocks_in_band(
             mask_info, band, batch, first, config.block_q, config.block_kv, problem
         )
         if (blocks.start <= block) & (block < blocks.stop):
             q_idx = first + tl.arange(0, config.block_q)
             start, key_head = block * config.block_kv, head // problem.gqa_group
             kv_idx = start + tl.arange(0, config.block_kv)
-            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
+            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], start, work)
             owned = load_pair(query, d_out, batch, first, config.block_q, head, config)
             visited = load_pair(key, value, batch, start, config.block_kv, key_head, config)
             saved = load_rows(rows, batch, head, coords.query)
-            acc += tile_p_and_ds(
+            _, ds, slopes = tile_p_and_ds(
                 owned, visited, saved, mask_info, band, score_args, coords, problem, True
-            )[1]
+            )
+            acc += ds * slopes.bias
 
     if is_one(d_bias.layout.shape[2]):
         acc = tl.sum(acc, 0, keep_dims=True)

@@ -11,10 +11,12 @@ from jax_fused._device.addressing import coordinates, divide, is_within, load, s
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.coords import TileCoords
 from jax_fused._ops.attention.kernels.masking import (
     Blocks,
     MaskInfo,
     band_of,
+    block_at,
     is_real,
     tile_mask,
     union_range,
@@ -22,7 +24,6 @@ from jax_fused._ops.attention.kernels.masking import (
 )
 from jax_fused._ops.attention.kernels.scores import (
     ScoreArgs,
-    TileCoords,
     apply_dropout,
     compute_scores,
 )
@@ -109,7 +110,9 @@ def attention_decode(
     queries = load(query, (batch, q_idx[:, None], head[:, None], features))
     band = band_of(mask_info, batch, problem)
     first_key, key_stop = union_range(band, first, first + config.block_q - 1)
-    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv, problem)
+    blocks = visible_blocks(
+        mask_info, band, (batch, key_head, first), config.block_q, config.block_kv, problem
+    )
     start, stop = _split_range(blocks, kv_split, grid.divisors[1], config)
 
     softmax = init_softmax(tl.zeros([config.block_m], tl.float32), sinks, head, problem)
@@ -118,9 +121,10 @@ def attention_decode(
     )  # A sink counts once.
     accs = init_accs(softmax, config.head_dim_v, problem)
     covers: tl.constexpr = 1 if page_table is None else 0
-    for block in range(start, stop):
-        kv_idx = block * config.block_kv + tl.arange(0, config.block_kv)
-        coords = TileCoords(batch, head[:, None], q_idx[:, None], kv_idx[None, :], work)
+    for step in range(start, stop):
+        column = block_at(mask_info, blocks, step) * config.block_kv
+        kv_idx = column + tl.arange(0, config.block_kv)
+        coords = TileCoords(batch, head[:, None], q_idx[:, None], kv_idx[None, :], column, work)
         is_read = (kv_idx >= first_key) & (kv_idx < key_stop)
         if mask_info.column_ids is not None:
             is_read &= is_real(mask_info.column_ids, band.columns, batch, kv_idx)

@@ -7,6 +7,7 @@ from jax_fused._device.addressing import coordinates, load, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.coords import TileCoords
 from jax_fused._ops.attention.kernels.masking import (
     MaskInfo,
     band_of,
@@ -18,7 +19,6 @@ from jax_fused._ops.attention.kernels.masking import (
 )
 from jax_fused._ops.attention.kernels.scores import (
     ScoreArgs,
-    TileCoords,
     apply_dropout,
     compute_scores,
 )
@@ -57,16 +57,18 @@ def attention_forward(
     queries = load(query, (batch, q_idx[:, None], head, features))
     key_head = head // problem.gqa_group
     band = band_of(mask_info, batch, problem)
-    blocks = visible_blocks(mask_info, band, batch, first, config.block_q, config.block_kv, problem)
+    blocks = visible_blocks(
+        mask_info, band, (batch, head, first), config.block_q, config.block_kv, problem
+    )
 
     softmax = init_softmax(tl.zeros([config.block_q], tl.float32), sinks, head, problem)
     accs = init_accs(softmax, config.head_dim_v, problem)
     for needs_mask in tl.static_range(2 if problem.has_partial_blocks else 1):
         for n in range(block_count(blocks, needs_mask)):
-            start = nth_block(blocks, n, needs_mask) * config.block_kv
+            start = nth_block(mask_info, blocks, n, needs_mask) * config.block_kv
             kv_idx = start + tl.arange(0, config.block_kv)
             in_kv = (batch, (start, tl.arange(0, config.block_kv)[:, None]), key_head)
-            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], work)
+            coords = TileCoords(batch, head, q_idx[:, None], kv_idx[None, :], start, work)
             keys = load(key, in_kv + (features,))
             qk = dot(queries, tl.trans(keys), None, problem.tf32)
             scores, _ = compute_scores(qk, score_args, coords, problem)

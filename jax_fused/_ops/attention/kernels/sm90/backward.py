@@ -30,6 +30,7 @@ Budget
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -60,8 +61,9 @@ from jax_fused._device.sm90.tile_scheduler import (
 )
 from jax_fused._device.sm90.wgmma import (
     WGMMA_M,
-    accumulator_layout,
     as_operand,
+    materialize,
+    materialize_as,
     scale_rows,
     start_mma,
     worker_registers,
@@ -69,21 +71,24 @@ from jax_fused._device.sm90.wgmma import (
     zeros,
 )
 from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.coords import TileCoords
 from jax_fused._ops.attention.kernels.masking import (
     MaskInfo,
     band_of,
+    block_at,
+    blocks_of_group,
     is_partial,
     tile_mask,
     visible_blocks,
 )
 from jax_fused._ops.attention.kernels.scores import (
     ScoreArgs,
-    TileCoords,
     apply_dropout,
     compute_ds,
     compute_scores,
 )
 from jax_fused._ops.attention.kernels.sm90.padding import zero_padding
+from jax_fused._ops.attention.kernels.sm90.row_tiles import own_rows, query_statistic
 from jax_fused._ops.attention.kernels.sm90.tile_order import head_and_rank
 from jax_fused._ops.attention.kernels.softmax import recompute_p
 from jax_fused._ops.attention.visibility import Band
@@ -208,21 +213,10 @@ def _add_dq(
 
 
 @gluon.jit
-def _row_statistic(
-    smem: gl.tuple, state: gl.tensor, which: gl.constexpr, config: Record
-) -> gl.tensor:
-    """One of the three that `rows` holds for each query. Each of two stages has four rows."""
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    rows = reinterpret(smem.pipeline_rows.tiles, gl.float32, [2 * 4, config.block_q], plain)
-    by_column: gl.constexpr = gl.SliceLayout(0, accumulator_layout(4, config.block_q))
-    return rows.index((state & 1) * 4 + which).load(by_column)[None, :]
-
-
-@gluon.jit
 def _backward_step(
     accs: gl.tuple,
     own: KeyTile,
-    block: gl.tensor,
+    step: gl.tensor,
     state: gl.tensor,
     d_query: View,
     smem: gl.tuple,
@@ -235,37 +229,45 @@ def _backward_step(
     """Returns dk and dv with this block of queries added."""
     dk, dv = accs
     zero = state >> 31  # Addresses that the compiler knew to be fixed would take up registers.
-    row = block * config.block_q
+    row = block_at(mask_info, own.blocks, step, own.work) * config.block_q
     queries = consumer_wait(smem.pipeline_q, state)
     if problem.has_padded_columns:
-        if is_partial(own.blocks, block):
+        if is_partial(own.blocks, step):
             loaded = (queries, consumer_wait(smem.pipeline_do, state))
             zero_padding(loaded, row, mask_info.column_ids, own.band.columns, own.batch, own.work)
     qk = start_mma(as_matrix(smem.pipeline_k.tiles.index(zero + wg)), queries)
     do = consumer_wait(smem.pipeline_do, state)
-    dp = start_mma(as_matrix(smem.pipeline_v.tiles.index(zero + wg)), do)
+    values = as_matrix(smem.pipeline_v.tiles.index(zero + wg))
+    if not problem.has_dense_bias:  # Its loads need dp's registers first.
+        dp = start_mma(values, do)
 
     consumer_wait(smem.pipeline_rows, state)
-    qk = warpgroup_mma_wait(1, deps=[qk])
+    qk = warpgroup_mma_wait(0 if problem.has_dense_bias else 1, deps=[qk])
     q_idx = row + gl.arange(0, config.block_q, gl.SliceLayout(0, qk.type.layout))
-    coords = TileCoords(own.batch, own.head, q_idx[None, :], own.kv_idx[:, None], own.work)
-    scores, cap_grad = compute_scores(qk, score_args, coords, problem)
-    if is_partial(own.blocks, block):
-        scores = gl.where(
-            tile_mask(
-                mask_info, own.band, coords, problem, None if mask_info.row_ids is None else row
-            ),
-            scores,
-            float("-inf"),
-        )
+    coords = TileCoords(own.batch, own.head, q_idx[None, :], own.kv_idx[:, None], row, own.work)
+    scores, slopes = compute_scores(qk, score_args, coords, problem)
+    slope = slopes.qk
+    has_slopes: gl.constexpr = len(slope.shape) > 0
+    if has_slopes:
+        slope = tl.broadcast(slope, scores)[0]
+    if problem.has_dense_bias:
+        scores, dp = materialize(scores), start_mma(values, do)
+    if is_partial(own.blocks, step):
+        is_seen = tile_mask(mask_info, own.band, coords, problem, mask_info.row_ids is not None)
+        scores = gl.where(is_seen, scores, float("-inf"))
+        if has_slopes and problem.score_mod is not None:  # It may be NaN where it is hidden.
+            slope = gl.where(is_seen, slope, 0.0)
     if own.has_maximum:
-        scores -= _row_statistic(smem, state, 0, config)
-    p = recompute_p(scores, _row_statistic(smem, state, 1, config), problem, clamps=False)
+        scores -= query_statistic(smem.pipeline_rows, state, 0)
+    p = recompute_p(scores, query_statistic(smem.pipeline_rows, state, 1), problem, clamps=False)
+    weights = p * slope
+    if has_slopes:  # There are no registers for p, the slopes and dp together.
+        weights, p = materialize(weights), materialize_as(p, do.dtype)
     dp = warpgroup_mma_wait(0, deps=[dp])
-    delta = _row_statistic(smem, state, 2, config)
-    ds = compute_ds(p, dp, delta, score_args, coords, problem) * cap_grad
+    delta = query_statistic(smem.pipeline_rows, state, 2)
+    ds = compute_ds(weights, dp, delta, score_args, coords, problem)
     if mask_info.row_ids is not None:
-        if is_partial(own.blocks, block):  # A product between two documents may overflow.
+        if is_partial(own.blocks, step):  # A product between two documents may overflow.
             ds = gl.where(p == 0, 0.0, ds)
 
     p_kept = as_operand(apply_dropout(p, score_args, coords, problem), dv, do.dtype)
@@ -299,8 +301,9 @@ def _work_tile(
     )
     first = block * config.warpgroups * WGMMA_M
     band = band_of(mask_info, batch, problem, work)
+    at = (batch, gqa_split * problem.order.split_heads // problem.gqa_group, first)
     blocks = visible_blocks(
-        mask_info, band, batch, first, WGMMA_M, config.block_q, problem, config.warpgroups, work
+        mask_info, band, at, WGMMA_M, config.block_q, problem, config.warpgroups, work
     )
     return batch, gqa_split, first, band, blocks
 
@@ -330,23 +333,14 @@ def _producer(
             )
         # A head at a time, so that CTAs with neighbouring keys meet the same queries in L2.
         for head in range(gqa_split * split_heads, (gqa_split + 1) * split_heads):
-            for block in range(blocks.stop - 1, blocks.start - 1, -1):
-                row = block * config.block_q
+            for step in range(blocks.stop - 1, blocks.start - 1, -1):
+                row = block_at(mask_info, blocks, step, work) * config.block_q
                 producer_load(smem.pipeline_q, state, arrays.query, (batch, head, row, 0), work)
                 producer_load(smem.pipeline_do, state, arrays.d_out, (batch, head, row, 0), work)
                 producer_load(smem.pipeline_rows, state, arrays.rows, (batch, head, 0, row), work)
                 state += 1
         work = producer_next_work(smem.scheduler, arrays.counter, iteration, work)
         iteration += 1
-
-
-@gluon.jit
-def _own_keys(first: gl.tensor, band: Band, key: View, config: Record) -> gl.tuple:
-    """A warpgroup past the last key still takes every step, on key 0 and fully masked."""
-    is_past = first >= key.layout.shape[1]
-    by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(4, config.block_q))
-    kv_idx = gl.where(is_past, 0, first) + gl.arange(0, WGMMA_M, by_row)
-    return kv_idx, Band(gl.where(is_past, 0, band.rows), band.columns, band.lowest, band.highest)
 
 
 @gluon.jit
@@ -395,20 +389,20 @@ def _consumer(
             first, batch, band, work, iteration, arrays.key, mask_info, smem, problem, config, wg
         )
         first += wg * WGMMA_M
-        blocks = visible_blocks(
-            mask_info, band, batch, first, WGMMA_M, config.block_q, problem, 1, work
+        blocks = blocks_of_group(
+            mask_info, loaded, band, batch, first, WGMMA_M, config.block_q, problem, work
         )
-        kv_idx, band = _own_keys(first, band, arrays.key, config)
+        kv_idx, band = own_rows(first, band, arrays.key, config.block_q)
 
         accs = (zeros(config.head_dim), zeros(config.head_dim))
         for head in range(gqa_split * split_heads, (gqa_split + 1) * split_heads):
             has_maximum = load(arrays.has_maximum, (batch, head), work) != 0
             keys = KeyTile(batch, head, kv_idx, work, band, blocks, has_maximum)
-            for block in range(loaded.stop - 1, loaded.start - 1, -1):
+            for step in range(loaded.stop - 1, loaded.start - 1, -1):
                 accs = _backward_step(
                     accs,
                     keys,
-                    block,
+                    step,
                     state,
                     arrays.d_query,
                     smem,

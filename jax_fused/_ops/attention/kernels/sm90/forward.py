@@ -16,7 +16,8 @@ Barriers                  arrives                     waits
 Budget
     Shared memory holds a Q tile and up to two output staging tiles for each warpgroup, and `stages`
     tiles each of K and V. At head size 128 with two warpgroups, that is 32 + 64 + 128 of 227 KiB.
-    At head size 256 there is no room for staging, so the output leaves through Q's tile.
+    Wider heads leave no room for staging, so their output is stored from registers. At head size
+    512 a work item computes half of the output's features, since a warpgroup holds no more.
     Registers per thread, consumer and producer: 240 and 24 with two warpgroups, else 160 and 32.
 """
 
@@ -34,6 +35,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from jax_fused._device.addressing import store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import rounded
+from jax_fused._device.sm90.parts import (
+    allocate_parts,
+    consumer_wait_parts,
+    producer_load_parts,
+    start_mma_parts,
+)
 from jax_fused._device.sm90.pipeline import (
     allocate_pipeline,
     allocate_tiles,
@@ -54,15 +61,18 @@ from jax_fused._device.sm90.wgmma import (
     materialize,
     materialize_as,
     scale_rows,
-    start_mma,
+    store_accumulator,
     worker_registers,
     worker_warps,
     zeros,
 )
 from jax_fused._device.view import View
+from jax_fused._ops.attention.kernels.coords import TileCoords
 from jax_fused._ops.attention.kernels.masking import (
     MaskInfo,
     band_of,
+    block_at,
+    blocks_of_group,
     clamp,
     is_partial,
     tile_mask,
@@ -70,7 +80,6 @@ from jax_fused._ops.attention.kernels.masking import (
 )
 from jax_fused._ops.attention.kernels.scores import (
     ScoreArgs,
-    TileCoords,
     apply_dropout,
     compute_scores,
 )
@@ -135,7 +144,7 @@ class QueryTile(NamedTuple):
 def skip_stages(smem: gl.tuple, state: gl.tensor, count: gl.tensor) -> gl.tensor:
     """Releases blocks that only other warpgroups see. Returns the next state."""
     for _ in range(count):
-        consumer_wait(smem.pipeline_k, state)
+        consumer_wait_parts(smem.pipeline_k, state)
         consumer_release(smem.pipeline_k, state)
         consumer_wait(smem.pipeline_v, state)
         consumer_release(smem.pipeline_v, state)
@@ -144,34 +153,27 @@ def skip_stages(smem: gl.tuple, state: gl.tensor, count: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def _release_queries(rows: QueryTile, smem: gl.tuple, config: Record, when: gl.tensor) -> None:
-    if config.staging_tiles > 0:
-        consumer_release(smem.pipeline_q, rows.q_state, when)
-
-
-@gluon.jit
 def _softmax_block(
     qk: gl.tensor,
     softmax: Softmax,
     rows: QueryTile,
-    block: gl.tensor,
+    step: gl.tensor,
+    first: gl.tensor,
     mask_info: MaskInfo,
     score_args: ScoreArgs,
     dtype: gl.constexpr,
     problem: Record,
 ) -> gl.tuple:
     """Returns p for each accumulator, the factor for earlier blocks, and the softmax."""
-    width: gl.constexpr = qk.shape[1]
-    kv_idx = block * width + gl.arange(0, width, gl.SliceLayout(0, qk.type.layout))
-    coords = TileCoords(rows.batch, rows.head, rows.q_idx[:, None], kv_idx[None, :], rows.work)
+    kv_idx = first + gl.arange(0, qk.shape[1], gl.SliceLayout(0, qk.type.layout))
+    coords = TileCoords(
+        rows.batch, rows.head, rows.q_idx[:, None], kv_idx[None, :], first, rows.work
+    )
     scores, _ = compute_scores(qk, score_args, coords, problem)
     if problem.has_partial_blocks:
-        if is_partial(rows.blocks, block):
-            scores = gl.where(
-                tile_mask(mask_info, rows.band, coords, problem, block * width),
-                scores,
-                float("-inf"),
-            )
+        if is_partial(rows.blocks, step):
+            is_seen = tile_mask(mask_info, rows.band, coords, problem, True)
+            scores = gl.where(is_seen, scores, float("-inf"))
     p, rescale, softmax = softmax_step(scores, softmax, problem, is_lazy=True)
     if score_args.query_noise is None:
         operand = materialize_as(p, dtype)
@@ -226,7 +228,8 @@ def _rescaled(accs: gl.tuple, rescale: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _zero_padded_values(
     rows: QueryTile,
-    block: gl.tensor,
+    step: gl.tensor,
+    first: gl.tensor,
     state: gl.tensor,
     smem: gl.tuple,
     mask_info: MaskInfo,
@@ -234,9 +237,8 @@ def _zero_padded_values(
 ) -> None:
     """Padded keys and queries only reach scores, which the mask replaces."""
     if problem.has_padded_columns:
-        if is_partial(rows.blocks, block):
-            values = consumer_wait(smem.pipeline_v, state)
-            first, length = block * values.shape[0], rows.band.columns
+        if is_partial(rows.blocks, step):
+            values, length = consumer_wait(smem.pipeline_v, state), rows.band.columns
             zero_padding((values,), first, mask_info.column_ids, length, rows.batch, rows.work)
 
 
@@ -255,21 +257,22 @@ def _mainloop_serial(
 ) -> gl.tuple:
     """Needs few registers. Other warpgroups must keep the tensor cores busy during the softmax."""
     start, stop = rows.blocks.start, rows.blocks.stop
-    queries = consumer_wait(smem.pipeline_q, rows.q_state)
-    dtype: gl.constexpr = queries.dtype
-    _release_queries(rows, smem, config, start == stop)
+    queries = consumer_wait_parts(smem.pipeline_q, rows.q_state)
+    dtype: gl.constexpr = queries[0].dtype
+    consumer_release(smem.pipeline_q, rows.q_state, start == stop)
     promoted = gl.zeros_like(softmax.row_sum)
-    for block in range(stop - 1, start - 1, -1):
+    for step in range(stop - 1, start - 1, -1):
+        first = block_at(mask_info, rows.blocks, step, rows.work) * config.block_kv
         if problem.promotes:
-            accs, promoted = promote_if_due(accs, promoted, buffer, stop - 1 - block, problem)
-        started = start_mma(queries, consumer_wait(smem.pipeline_k, state))
+            accs, promoted = promote_if_due(accs, promoted, buffer, stop - 1 - step, problem)
+        started = start_mma_parts(queries, consumer_wait_parts(smem.pipeline_k, state))
         values = consumer_wait(smem.pipeline_v, state)
-        _zero_padded_values(rows, block, state, smem, mask_info, problem)
+        _zero_padded_values(rows, step, first, state, smem, mask_info, problem)
         qk = warpgroup_mma_wait(0, deps=[started])
         consumer_release(smem.pipeline_k, state)
-        _release_queries(rows, smem, config, block == start)
+        consumer_release(smem.pipeline_q, rows.q_state, step == start)
         p, rescale, softmax = _softmax_block(
-            qk, softmax, rows, block, mask_info, score_args, dtype, problem
+            qk, softmax, rows, step, first, mask_info, score_args, dtype, problem
         )
         accs = _wait_pv(_start_pv(_rescaled(accs, rescale), p, values, smem, state))
         consumer_release(smem.pipeline_v, state)
@@ -296,28 +299,30 @@ def _mainloop_overlapped(
 ) -> gl.tuple:
     """Takes one block's softmax while the tensor cores sum the values of the block before."""
     start, stop = rows.blocks.start, rows.blocks.stop
-    queries = consumer_wait(smem.pipeline_q, rows.q_state)
-    dtype: gl.constexpr = queries.dtype
+    queries = consumer_wait_parts(smem.pipeline_q, rows.q_state)
+    dtype: gl.constexpr = queries[0].dtype
     if start < stop:
-        started = start_mma(queries, consumer_wait(smem.pipeline_k, state))
-        _zero_padded_values(rows, stop - 1, state, smem, mask_info, problem)
+        first = block_at(mask_info, rows.blocks, stop - 1, rows.work) * config.block_kv
+        started = start_mma_parts(queries, consumer_wait_parts(smem.pipeline_k, state))
+        _zero_padded_values(rows, stop - 1, first, state, smem, mask_info, problem)
         qk = warpgroup_mma_wait(0, deps=[started])
         consumer_release(smem.pipeline_k, state)
         p, rescale, softmax = _softmax_block(
-            qk, softmax, rows, stop - 1, mask_info, score_args, dtype, problem
+            qk, softmax, rows, stop - 1, first, mask_info, score_args, dtype, problem
         )
         if problem.makes_out_low:  # Only this accumulator may have begun with a sink's weight.
             accs = (accs[0], scale_rows(accs[1], rescale))
         promoted = gl.zeros_like(softmax.row_sum)
-        for block in range(stop - 2, start - 1, -1):
-            started = start_mma(queries, consumer_wait(smem.pipeline_k, state + 1))
+        for step in range(stop - 2, start - 1, -1):
+            first = block_at(mask_info, rows.blocks, step, rows.work) * config.block_kv
+            started = start_mma_parts(queries, consumer_wait_parts(smem.pipeline_k, state + 1))
             summing = _start_pv(accs, p, consumer_wait(smem.pipeline_v, state), smem, state)
-            _zero_padded_values(rows, block, state + 1, smem, mask_info, problem)
+            _zero_padded_values(rows, step, first, state + 1, smem, mask_info, problem)
             qk = warpgroup_mma_wait(1, deps=[started])
             consumer_release(smem.pipeline_k, state + 1)
-            _release_queries(rows, smem, config, block == start)
+            consumer_release(smem.pipeline_q, rows.q_state, step == start)
             p, rescale, softmax = _softmax_block(
-                qk, softmax, rows, block, mask_info, score_args, dtype, problem
+                qk, softmax, rows, step, first, mask_info, score_args, dtype, problem
             )
             # The assembler would move the wait above the softmax. It moves nothing across a branch,
             # and a second wait has one.
@@ -328,14 +333,14 @@ def _mainloop_overlapped(
             accs = _rescaled(accs, rescale)
             if problem.promotes:
                 accs, promoted = promote_if_due(
-                    accs, promoted * rescale, buffer, stop - 1 - block, problem
+                    accs, promoted * rescale, buffer, stop - 1 - step, problem
                 )
             state += 1
         accs = _wait_pv(_start_pv(accs, p, consumer_wait(smem.pipeline_v, state), smem, state))
         consumer_release(smem.pipeline_v, state)
         if problem.promotes:
             accs = with_promoted(accs, promoted, buffer, stop - start, problem)
-    _release_queries(rows, smem, config, stop - start <= 1)
+    consumer_release(smem.pipeline_q, rows.q_state, stop - start <= 1)
     return accs, softmax
 
 
@@ -354,14 +359,18 @@ def _work_tile(
     problem: Record,
     config: Record,
 ) -> gl.tuple:
-    """Tiles count back from the last query, so a causal mask makes the ragged one the cheapest."""
-    batch, head, rank = head_and_rank(grid, problem.order, work)
+    """Tiles count back from the last query, so a causal mask makes the ragged one the cheapest.
+
+    A `split` is a head, or at head size 512 the half of one's values.
+    """
+    batch, split, rank = head_and_rank(grid, problem.order, work)
     first = _end(query) - (rank + 1) * config.warpgroups * WGMMA_M
     band = band_of(mask_info, batch, problem, work)
+    at = (batch, split // config.value_splits, first)
     blocks = visible_blocks(
-        mask_info, band, batch, first, WGMMA_M, config.block_kv, problem, config.warpgroups, work
+        mask_info, band, at, WGMMA_M, config.block_kv, problem, config.warpgroups, work
     )
-    return batch, head, first, band, blocks
+    return batch, split, first, band, blocks
 
 
 @gluon.jit
@@ -384,30 +393,58 @@ def _producer(
     keys_first: gl.constexpr = config.warpgroups == 2  # Overlapped steps need the next keys sooner.
     work, iteration, state = gl.program_id(0), 0, 0
     while work < grid.total:
-        batch, head, first, _, blocks = _work_tile(
+        batch, split, first, _, blocks = _work_tile(
             grid, work, arrays.query, mask_info, problem, config
         )
+        head, column = split // config.value_splits, split % config.value_splits * config.head_dim_v
         key_head = head // problem.gqa_group
         if blocks.start < blocks.stop:
-            coords = (batch, key_head, (blocks.stop - 1) * config.block_kv, 0)
-            producer_load(smem.pipeline_k, state, arrays.key, coords, work)
+            row = block_at(mask_info, blocks, blocks.stop - 1, work) * config.block_kv
+            coords = (batch, key_head, row, 0)
+            producer_load_parts(smem.pipeline_k, state, arrays.key, coords, work)
         for wg in gl.static_range(config.warpgroups):
             coords = (batch, head, _first_row(first, wg, arrays.query), 0)
-            producer_load(
+            producer_load_parts(
                 smem.pipeline_q, iteration * config.warpgroups + wg, arrays.query, coords, work
             )
-        for block in range(blocks.stop - 1, blocks.start - 1, -1):
-            row = block * config.block_kv
+        for step in range(blocks.stop - 1, blocks.start - 1, -1):
+            own = (
+                batch,
+                key_head,
+                block_at(mask_info, blocks, step, work) * config.block_kv,
+                column,
+            )
             if not keys_first:
-                producer_load(smem.pipeline_v, state, arrays.value, (batch, key_head, row, 0), work)
-            if block > blocks.start:
-                before = (batch, key_head, row - config.block_kv, 0)
-                producer_load(smem.pipeline_k, state + 1, arrays.key, before, work)
+                producer_load(smem.pipeline_v, state, arrays.value, own, work)
+            if step > blocks.start:
+                before = block_at(mask_info, blocks, step - 1, work) * config.block_kv
+                producer_load_parts(
+                    smem.pipeline_k, state + 1, arrays.key, (batch, key_head, before, 0), work
+                )
             if keys_first:
-                producer_load(smem.pipeline_v, state, arrays.value, (batch, key_head, row, 0), work)
+                producer_load(smem.pipeline_v, state, arrays.value, own, work)
             state += 1
         work = producer_next_work(smem.scheduler, arrays.counter, iteration, work)
         iteration += 1
+
+
+@gluon.jit
+def _store(
+    view: View,
+    coords: gl.tuple,
+    work: gl.tensor,
+    smem: SharedStorage,
+    tile: gl.constexpr,
+    value: gl.tensor,
+    waits: gl.constexpr,
+) -> None:
+    """Through that staging `tile` if there are any, which it `waits` for if it may be busy."""
+    if smem.staging is None:
+        store_accumulator(view, (coords[0], coords[2], coords[1], coords[3]), work, value)
+    else:
+        if waits:
+            tma.store_wait(0)
+        store_tile(view, coords, work, smem.staging.index(tile), value)
 
 
 @gluon.jit
@@ -423,18 +460,14 @@ def _epilogue(
     wg: gl.constexpr,
 ) -> None:
     mean = scale_rows(accs[0], normalizer(softmax.row_sum, problem))
-    tma.store_wait(0)
-    store_tile(arrays.out, coords, work, smem.staging.index(wg), mean)
+    _store(arrays.out, coords, work, smem, wg, mean, True)
     if arrays.out_low is not None:
         precise = scale_rows(accs[0], precise_normalizer(accs, problem))
-        low = low_bits(precise, mean, smem.staging.dtype, problem)
-        if config.staging_tiles == 2:
-            store_tile(
-                arrays.out_low, coords, work, smem.staging.index(config.warpgroups + wg), low
-            )
-        else:
-            tma.store_wait(0)
-            store_tile(arrays.out_low, coords, work, smem.staging.index(wg), low)
+        low = low_bits(precise, mean, arrays.value.data.dtype, problem)
+        has_own: gl.constexpr = config.staging_tiles == 2
+        _store(
+            arrays.out_low, coords, work, smem, wg + has_own * config.warpgroups, low, not has_own
+        )
 
 
 @gluon.jit
@@ -451,12 +484,13 @@ def _consumer(
     by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(4, config.block_kv))
     work, iteration, state = gl.program_id(0), 0, 0
     while work < grid.total:
-        batch, head, first, band, loaded = _work_tile(
+        batch, split, first, band, loaded = _work_tile(
             grid, work, arrays.query, mask_info, problem, config
         )
+        head, column = split // config.value_splits, split % config.value_splits * config.head_dim_v
         first = _first_row(first, wg, arrays.query)
-        blocks = visible_blocks(
-            mask_info, band, batch, first, WGMMA_M, config.block_kv, problem, 1, work
+        blocks = blocks_of_group(
+            mask_info, loaded, band, batch, first, WGMMA_M, config.block_kv, problem, work
         )
         stop = clamp(blocks.stop, loaded.start, loaded.stop)
         start = loaded.start
@@ -464,8 +498,8 @@ def _consumer(
             start = clamp(blocks.start, start, stop)
         q_idx = first + gl.arange(0, WGMMA_M, by_row)
         rows = QueryTile(batch, head, q_idx, work, band, blocks, iteration * config.warpgroups + wg)
-        in_promoted = (batch, head, first // WGMMA_M)
-        buffer = MeanBuffer(smem.staging.index(wg), arrays.promoted, in_promoted, work)
+        tile = None if smem.staging is None else smem.staging.index(wg)
+        buffer = MeanBuffer(tile, arrays.promoted, (batch, split, first // WGMMA_M), work)
 
         softmax = init_softmax(
             gl.zeros([WGMMA_M], gl.float32, by_row), arrays.sinks, head, problem, work
@@ -484,11 +518,10 @@ def _consumer(
             )
         state = skip_stages(smem, state + stop - start, start - loaded.start)
 
-        _epilogue(arrays, (batch, head, first, 0), work, smem, accs, softmax, problem, config, wg)
-        if config.staging_tiles == 0:
-            tma.store_wait(0)
-            consumer_release(smem.pipeline_q, rows.q_state)
-        has_rows = first < arrays.query.layout.shape[1]
+        _epilogue(
+            arrays, (batch, head, first, column), work, smem, accs, softmax, problem, config, wg
+        )
+        has_rows = (first < arrays.query.layout.shape[1]) & (column == 0)
         store(arrays.row_max, (batch, head, q_idx), softmax.row_max, work, has_rows)
         store(arrays.row_sum, (batch, head, q_idx), saved_sum(softmax, problem), work, has_rows)
         work = consumer_next_work(smem.scheduler, iteration)
@@ -499,10 +532,9 @@ def _consumer(
 @gluon.jit
 def _constants(keys: gl.constexpr, dtype: gl.constexpr) -> Any:
     in_threads: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+    swizzle: gl.constexpr = gl.NVMMASharedLayout(min(2 * keys, 128), 16)
     value = gl.full([_CONSTANT_COLUMNS, keys], CONSTANT, dtype, in_threads)
-    tile = gl.allocate_shared_memory(
-        dtype, [1, _CONSTANT_COLUMNS, keys], gl.NVMMASharedLayout(128, 16)
-    )
+    tile = gl.allocate_shared_memory(dtype, [1, _CONSTANT_COLUMNS, keys], swizzle)
     tile.index(0).store(value)
     fence_async_shared()
     return tile
@@ -517,17 +549,14 @@ def attention_forward_sm90(
     problem: Record,
     config: Record,
 ) -> None:
-    queries = allocate_pipeline(
-        arrays.query, config.warpgroups, 1
-    )  # Each warpgroup has its own stage.
     staged: gl.constexpr = config.warpgroups * config.staging_tiles
     smem = SharedStorage(
-        queries,
-        allocate_pipeline(arrays.key, config.stages, config.warpgroups),
+        allocate_parts(arrays.query, config.head_dim, config.warpgroups, 1),  # A stage for each.
+        allocate_parts(arrays.key, config.head_dim, config.stages, config.warpgroups),
         allocate_pipeline(arrays.value, config.stages, config.warpgroups),
         allocate_scheduler(config.warpgroups),
-        allocate_tiles(arrays.out, staged) if staged > 0 else queries.tiles,
-        _constants(config.block_kv, queries.tiles.dtype) if problem.makes_out_low else None,
+        allocate_tiles(arrays.out, staged) if staged > 0 else None,
+        _constants(config.block_kv, arrays.value.data.dtype) if problem.makes_out_low else None,
     )
     warps: gl.constexpr = worker_warps(config.warpgroups)
     registers: gl.constexpr = worker_registers(config.warpgroups, arrays.key.layout)

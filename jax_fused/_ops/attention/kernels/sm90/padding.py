@@ -40,7 +40,7 @@ def zero_padding(
         has_padding = gl.min(is_real(ids, length, batch, at, work).to(gl.int32), 0) == 0
     if has_padding:
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-        rows: gl.constexpr = _ENTRIES_AT_ONCE // tiles[0].shape[1]
+        rows: gl.constexpr = min(_ENTRIES_AT_ONCE // tiles[0].shape[1], tokens)
         for start in gl.static_range(0, tokens, rows):
             own = first + start + gl.arange(0, rows, gl.SliceLayout(1, layout))
             if ids is not None:

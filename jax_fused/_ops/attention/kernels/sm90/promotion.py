@@ -22,7 +22,7 @@ from jax_fused._device.sm90.wgmma import WGMMA_M, scale_rows
 class MeanBuffer(NamedTuple):
     """Where a warpgroup's mean waits."""
 
-    tile: Any
+    tile: Any  # Or None.
     promoted: Any  # [B, N, blocks of queries, a mean's entries], or None.
     coords: Any
     work: Any
@@ -76,9 +76,11 @@ def promote_if_due(
         mean = scale_rows(acc, gl.where(mean_weight == 0, 0.0, 1 / mean_weight))
         if buffer.promoted is None:
             tma.store_wait(0)
-            as_matrix(buffer.tile).store(mean.to(buffer.tile.dtype))
+            dtype: gl.constexpr = buffer.tile.dtype
+            as_matrix(buffer.tile).store(mean.to(dtype))
         else:
+            dtype: gl.constexpr = buffer.promoted.data.dtype.element_ty  # type: ignore[no-redef]
             store(buffer.promoted, _indices(buffer, acc), mean, buffer.work)
-        rest = acc - rounded(mean, buffer.tile.dtype, True) * _for_rows(mean_weight, acc)
+        rest = acc - rounded(mean, dtype, True) * _for_rows(mean_weight, acc)
         accs = (rest, gl.zeros_like(row_sums))
     return accs, mean_weight
