@@ -35,6 +35,7 @@ class Variant:
     has_baseline: bool = False  # Whether plain causal attention is timed too.
     others: Callable[[int, int], Arrays] = lambda length, heads: {}
     trained: tuple[str, ...] = ("query", "key", "value")
+    training_peers: dict[str, Callable] | None = None  # If they differ.
 
     def make_inputs(self) -> Arrays:
         batch, length, heads, key_heads, head_size, value_size = self.sizes
@@ -64,6 +65,13 @@ def _relative_bias(table: jax.Array, **arguments: Any) -> jax.Array:
     return _causal(**arguments, score_mod=score_mod)
 
 
+def _padded(attend: Callable, **arrays: jax.Array) -> jax.Array:
+    """cuDNN trains only on even lengths."""
+    batch, length = arrays["query"].shape[:2]
+    longer = {name: jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for name, x in arrays.items()}
+    return attend(**longer, key_value_seq_lengths=jnp.full(batch, length))[:, :length]
+
+
 def _variants(small: bool) -> dict[str, Variant]:
     def sizes(*full: int) -> tuple[int, ...]:
         return (1, 64, 2, 1, 16, 16) if small else full
@@ -74,19 +82,21 @@ def _variants(small: bool) -> dict[str, Variant]:
         return {{"cudnn": "cuDNN", "xla": "XLA"}[own]: functools.partial(peer, implementation=own)}
 
     llama, causal = sizes(4, 4096, 32, 8, 128, 128), {"causal": True}
+    full = in_jax("cudnn", is_causal=False)
+    padded = {f"{name}, padded": functools.partial(_padded, x) for name, x in full.items()}
     on_llama = functools.partial(Variant, llama, peers={}, has_baseline=True)
     with_table = functools.partial(
         on_llama, _relative_bias, others=lambda _, n: {"table": normal(3, n, 128, dtype="float32")}
     )
     return {
         "head size 128": Variant(llama, _causal, in_jax("cudnn"), causal),
-        "head size 128, full": Variant(
-            sizes(2, 8192, 16, 16, 128, 128), _attend, in_jax("cudnn", False), {}
-        ),
+        "head size 128, full": Variant(sizes(2, 8192, 16, 16, 128, 128), _attend, full, {}),
         "head size 256": Variant(sizes(2, 4096, 16, 8, 256, 256), _causal, in_jax("cudnn"), causal),
         "MLA": Variant(sizes(2, 4096, 32, 32, 192, 128), _causal, {}, causal),
         "head size 512": Variant(sizes(2, 4096, 8, 2, 512, 512), _causal, in_jax("xla")),
-        "ViT, full": Variant(sizes(256, 197, 12, 12, 64, 64), _attend, in_jax("cudnn", False), {}),
+        "ViT, full": Variant(
+            sizes(256, 197, 12, 12, 64, 64), _attend, full, {}, training_peers=padded
+        ),
         "causality as a dense mask": on_llama(
             _attend, others=lambda length, _: {"mask": jnp.tri(length, dtype=bool)}
         ),
@@ -135,7 +145,8 @@ def prepare(job: tuple[str, Variant]) -> Iterator[Row]:
 
 
 def _prepare_pass(name: str, variant: Variant, run: Callable, *inputs: Any) -> Callable[[], Row]:
-    checked = {"ours": variant.ours, **variant.peers}
+    peers = variant.peers if run is forward else variant.training_peers or variant.peers
+    checked = {"ours": variant.ours, **peers}
     ways = checked | ({"is_causal": _baseline} if variant.has_baseline else {})
     programs = {way: compiled(run, function, *inputs) for way, function in ways.items()}
     reference = compiled_reference(variant, run, *inputs)

@@ -212,6 +212,7 @@ def compiling(target: Target) -> Iterator[None]:
         knobs.amd.scope(),
         _nested_tuples(),
         _nesting_in_names(),
+        _keeping_negations(),
     ):
         knobs.compilation.disable_line_info = True  # It would embed the install path.
         if target.platform == "rocm":
@@ -245,6 +246,15 @@ def _nested_tuples() -> Iterator[None]:
 
     with mock.patch.object(code_generator, "set_iterable_path", set_and_retype):
         yield
+
+
+def _keeping_negations() -> contextlib.AbstractContextManager:
+    make_ptx = nvidia.CUDABackend.make_ptx
+
+    def make_sound_ptx(*arguments: Any) -> str:
+        return assemblers.with_negations_kept(make_ptx(*arguments))
+
+    return mock.patch.object(nvidia.CUDABackend, "make_ptx", make_sound_ptx)
 
 
 @contextlib.contextmanager

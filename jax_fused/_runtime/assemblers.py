@@ -69,6 +69,21 @@ def require_sound(assembler: Assembler, target: Target) -> Assembler:
     return assembler
 
 
+def with_negations_kept(ptx: str) -> str:
+    """Before 13.4, `ptxas` may drop the minus of `max(max(-a, b), c)`, as in `max(abs(a), c)`.
+
+    A permutation that moves nothing prevents that, and is then dropped itself.
+    """
+    pairs = re.findall(r"\b(?:min|max)\.s32\s+%r\d+, (\S+), (\S+);", ptx)
+    compared = set(itertools.chain.from_iterable(pairs))
+
+    def kept(negation: re.Match) -> str:
+        permutation = f" prmt.b32 {negation[1]}, {negation[1]}, 0, 0x3210;"
+        return negation[0] + permutation * (negation[1] in compared)
+
+    return re.sub(r"\bneg\.s32\s+(%r\d+), %r\d+;", kept, ptx)
+
+
 def _oldest_for(target: Target) -> Release:
     return _OLDEST_FOR.get(target.architecture, _OLDEST)
 

@@ -16,6 +16,7 @@ from catalog import (
     EXPERTS,
     LORA,
     LOSS,
+    MODS,
     OPS,
     PAGED,
     SCAN,
@@ -103,7 +104,7 @@ def test_export_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.each_value
-@for_each([*OPS, *SERVING, *EXPERTS, LOSS])
+@for_each([*OPS, *SERVING, *EXPERTS, LOSS, MODS])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_both_launchers_agree_to_a_rounding(op, dtype, poisons):

@@ -5,17 +5,25 @@ docs/targets.md lists these faults. Most give right numbers on most runs or for 
 
 import re
 
+from binaries import cuobjdump
 from register_races import assert_no_race, instructions_of, successors
 
 _INTEGER_ARITHMETIC = r"(?:add|sub|mul|mad|and|or|xor|shl|shr|bfe)\S*\.[sub]32|cvt\S*\.tf32\.f32"
 
 
 def assert_no_known_fault(launch):
+    if launch.plan.stamp.platform == "cuda" and "neg.s32" in launch.stages["ptx"]:
+        assert lost_negations(cuobjdump(launch.plan.image, "-sass")) == []
     if launch.plan.stamp.platform == "cuda" and "wgmma" in launch.stages["ptx"]:
         assert_no_race(launch.plan.image)
         assert unset_descriptor_parts(instructions_of(launch.plan.image)) == []
         assert integer_reads_of_accumulators(launch.stages["ptx"]) == []
         assert stages_refilled_too_early(launch.stages["ttgir"]) == []
+
+
+def lost_negations(sass):
+    """The largest of three, two of which are one register: it was `abs`."""
+    return re.findall(r"VIMNMX3 R\d+, (R\d+)(?:\.reuse)?, \1\b", sass)
 
 
 def unset_descriptor_parts(program):

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ from accuracy import assert_accurate, attention_inputs, check_attention, dora_in
 from miscompiles import (
     assert_no_known_fault,
     integer_reads_of_accumulators,
+    lost_negations,
     stages_refilled_too_early,
     unset_descriptor_parts,
 )
@@ -54,6 +56,21 @@ def test_their_code_has_no_known_fault(function, arrays, launches_for):
     assert "wgmma" in launches[0].stages["ptx"]
     for launch in launches:
         assert_no_known_fault(launch)
+
+
+@pytest.mark.oldest_triton
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+def test_the_larger_of_two_distances_keeps_both_signs(target, launches_for):
+    def mask_mod(b, h, q, k):
+        return jnp.maximum(abs(q // 20 - k // 20), abs(q % 20 - k % 20)) * h <= 9
+
+    attend = functools.partial(jax_fused.dot_product_attention, mask_mod=mask_mod)
+    for launch in launches_for(target, attend, attention_inputs(1, 64, 64, 2, 1, 16)):
+        assert_no_known_fault(launch)
+
+
+def test_a_lost_negation_is_found():
+    assert lost_negations("VIMNMX3 R5, R1, R1, R5, !PT; VIMNMX3 R5, R2, R21, R5, !PT;") == ["R1"]
 
 
 def test_an_unset_register_is_found():

@@ -155,6 +155,7 @@ def matrix_instruction(target, case):
     if case.op not in (ATTENTION, LORA, SSD):
         return None
     has_small_tiles = case.op is SSD and case.sizes[3:5] != (64, 128)
+    has_small_tiles |= case.op is ATTENTION and case.sizes[-1] == 512
     if case.dtype != "float32" and not (has_small_tiles and target.startswith("sm_")):
         return instruction
     if target.startswith("sm_"):  # Small tiles may be below the newest one's least.
@@ -241,6 +242,21 @@ def test_hoppers_largest_tiles_leave_room_for_each_small_array(head_size, launch
     arrays = attention(head_size, has_options=True).inputs() | {"bias": accuracy.normal(0, 512)}
     with override_settings(portable_only=True):
         for launch in launches_for("sm_90", function, arrays):
+            assert_plan_fits_binary(launch.call, launch.plan)
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize("target", ["sm_90", "sm_86"])
+@pytest.mark.parametrize(("queries", "head_size"), [(512, 128), (512, 256), (4, 128)])
+def test_a_mod_with_many_reads_fits_in_shared_memory(target, queries, head_size, launches_for):
+    function = closing_over(
+        ATTENTION.using("triton"),
+        score_mod=lambda table: lambda s, b, h, q, k: s + table[h, q - k].prod(),
+        mask_mod=lambda table: lambda b, h, q, k: table[0, q + k].sum() > 0,
+    )
+    arrays = accuracy.attention_inputs(1, queries, 512, 16, 1, head_size, "bfloat16")
+    with override_settings(portable_only=True):
+        for launch in launches_for(target, function, arrays | {"table": np.ones((16, 99, 3), "f")}):
             assert_plan_fits_binary(launch.call, launch.plan)
 
 

@@ -13,6 +13,7 @@ from jax_fused._ops.attention.problem import Call
 from jax_fused._runtime.settings import Backend
 
 MAX_HEAD_SIZE = 512
+MOST_COLUMNS = 256  # Of an accumulator. A forward pass splits wider values among programs.
 
 KERNELS = "jax_fused._ops.attention.kernels"
 _Pass = Literal["forward", "backward_query", "backward_key_value", "backward_bias"]
@@ -98,7 +99,8 @@ _FLOAT32: _Table = {
     "backward_query": {64: (32, 32, 4, 1), 128: (32, 16, 4, 1), 256: (16, 16, 4, 1)},
     "backward_key_value": {64: (32, 32, 4, 1), 128: (16, 32, 4, 1), 256: (16, 16, 4, 1)},
 }
-_WIDEST = (16, 16, 4, 1)  # At head size 512, in every table.
+# At head size 512. The first is for 16 bits and large memory.
+_WIDEST_FORWARD, _WIDEST = (64, 32, 4, 2), (16, 16, 8, 1)
 
 
 def _portable(which: _Pass, backend: Backend, call: Call) -> PortableConfig:
@@ -112,9 +114,13 @@ def _portable(which: _Pass, backend: Backend, call: Call) -> PortableConfig:
     head_dims = [next_power_of_2(size, at_least=16) for size in call.head_sizes]
     widest = max(*head_dims, 64)
     by_head_size = table["backward_query" if which == "backward_bias" else which]
-    block_q, block_kv, warps, stages = by_head_size.get(widest, _WIDEST)
+    has_room = which == "forward" and table in (_SM90, _LARGE_MEMORY)
+    block_q, block_kv, warps, stages = by_head_size.get(
+        widest, _WIDEST_FORWARD if has_room else _WIDEST
+    )
     fills_memory = table is _SM90 and widest == 256
-    if which == "backward_bias":  # All four of its tiles change at each step.
+    # All four of the bias's tiles change at each step. Triton would stage each of a mod's reads.
+    if which == "backward_bias" or call.mods_read_tiles("query"):
         stages = 1
     elif is_dense or (fills_memory and call.has_score_args):  # They are staged too.
         stages = min(stages, 2)
@@ -125,7 +131,7 @@ def _portable(which: _Pass, backend: Backend, call: Call) -> PortableConfig:
         block_q,
         block_kv,
         head_dims[0],
-        head_dims[1],
+        min(head_dims[1], MOST_COLUMNS) if which == "forward" else head_dims[1],
         fuses_dk_dv=not fills_memory,
         masked_stages=masked_stages,
         num_warps=warps,
@@ -255,6 +261,7 @@ def _decode(backend: Backend, call: Call) -> DecodeConfig:
     block_h = min(group, block_m)
     block_q = 1 if queries == 1 else block_m // block_h
     programs = batch * kv_heads * cdiv(group, block_h) * cdiv(queries, block_q)
+    programs *= cdiv(call.head_sizes[1], dense.head_dim_v)
     shortest = _SHORTEST_SPLIT * block_m // 16
     fitting = max(visibility.key_count(call.arrays) // shortest, 1)
     splits = min(_wanted_kv_splits(backend, call, programs), fitting, _MOST_SPLITS)
@@ -263,6 +270,8 @@ def _decode(backend: Backend, call: Call) -> DecodeConfig:
         # Triton divides the stages between the page table and the loads that wait for it. Tall
         # tiles are compute-bound, and gain more from room for another program.
         stages = 2 * (stages if block_m < 64 else min(stages, 2)) - 1
+    if call.mods_read_tiles("query", "head"):
+        stages = 1
     return DecodeConfig(
         block_q,
         dense.block_kv,

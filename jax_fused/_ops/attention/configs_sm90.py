@@ -10,6 +10,7 @@ from jax_fused._ops.attention.configs import (
     BY_KEY,
     BY_QUERY,
     KERNELS,
+    MOST_COLUMNS,
     AttentionConfig,
     whole_tiles_of_scores,
 )
@@ -19,7 +20,6 @@ from jax_fused._runtime.targets import KIB
 
 WGMMA_M = 64  # The rows that one consumer warpgroup owns.
 _HEAD_DIMS = (64, 128, 192, 256, 512)
-_MOST_COLUMNS = 256  # Of one accumulator.
 _TILE_BYTES = 224 * KIB  # The shared memory that barriers and row statistics leave.
 
 
@@ -37,7 +37,7 @@ def _head_dims(call: Call) -> list[int]:
 
 def _box(rows: int, head_dim: int) -> Box:
     """As wide as the last of the tile's parts. _device/sm90/parts.py has them."""
-    return Box(rows, min(head_dim & -head_dim, _MOST_COLUMNS), row_axis=1)
+    return Box(rows, min(head_dim & -head_dim, MOST_COLUMNS), row_axis=1)
 
 
 # Forward
@@ -70,7 +70,7 @@ def _takes_three_warpgroups(call: Call, head_dim: int) -> bool:
 
 def _forward(backend: Backend, call: Call) -> ForwardConfig:
     head_dim, all_values = _head_dims(call)
-    head_dim_v = all_values if all_values <= 128 else _MOST_COLUMNS
+    head_dim_v = all_values if all_values <= 128 else MOST_COLUMNS
     widest = max(head_dim, head_dim_v)
     if widest <= 128:
         block_kv, warpgroups = 128, 3 if _takes_three_warpgroups(call, widest) else 2
@@ -177,20 +177,23 @@ def fuses_dk_dv(call: Call) -> bool:
 
 def _backward_rows(backend: Backend, call: Call, gradients: Collection[str]) -> RowsConfig:
     head_dim, head_dim_v = _head_dims(call)
-    if splits_features := max(head_dim, head_dim_v) > _MOST_COLUMNS:
+    if splits_features := max(head_dim, head_dim_v) > MOST_COLUMNS:
         head_dim = head_dim_v = max(head_dim, head_dim_v)
-    rows, columns = (WGMMA_M, 32) if splits_features else (2 * WGMMA_M, 64)
     is_dv_alone = list(gradients) == ["d_value"]
+    rows = WGMMA_M if splits_features else 2 * WGMMA_M
     owned = rows * (head_dim + head_dim_v * (not is_dv_alone))
-    stages = min((_TILE_BYTES // 2 - owned) // (columns * (head_dim + head_dim_v)), 3)
+    room = _TILE_BYTES // 2 - owned  # In entries.
+    columns = 32 if splits_features and not is_dv_alone else 64
+    stages_v = min(room // (columns * (head_dim + head_dim_v)), 3)
+    stages = min((room - stages_v * columns * head_dim_v) // (columns * head_dim), max(stages_v, 2))
     return RowsConfig(
         WGMMA_M,
         columns,
         head_dim,
         head_dim_v,
         warpgroups=2,
-        stages=max(stages, 2),
-        stages_v=stages,
+        stages=stages,
+        stages_v=stages_v,
         splits_features=splits_features,
     )
 

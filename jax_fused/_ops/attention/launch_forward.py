@@ -42,11 +42,11 @@ def forward(
 
 
 def _portable(call: Call, outputs: dict) -> Arrays:
-    batch, queries, heads, _ = outputs["out"].shape
+    batch, queries, heads, features = outputs["out"].shape
     config = configs.FORWARD.config(call.backend, call)
     inputs, problem = block_lists.arguments(call, config.block_q, config.block_kv, whole_tiles=True)
     inputs["sinks"] = call.arrays.get("sinks")
-    grid = (batch, heads, cdiv(queries, config.block_q))
+    grid = (batch, heads, cdiv(queries, config.block_q), cdiv(features, config.head_dim_v))
     return launch(configs.FORWARD, call.backend, config, grid, inputs, outputs, problem=problem)
 
 
@@ -100,7 +100,7 @@ def _decode(call: Call, outputs: dict) -> Arrays:
         if x is not None
     }
     # Heads vary fastest, since their keys lie side by side in memory.
-    by_head = (heads // group, cdiv(group, config.block_h))
+    by_head = (heads // group, cdiv(group, config.block_h), cdiv(features, config.head_dim_v))
     grid: tuple[int, ...] = (batch, splits, cdiv(queries, config.block_q), *by_head)
     parts = launch(kernel, backend, config, grid, inputs, types, problem=problem)
     if splits == 1:

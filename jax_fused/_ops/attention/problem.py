@@ -193,6 +193,10 @@ class Call:
         is_reached = interval < min(self.row_keys, visibility.key_count(self.arrays))
         return interval if self.makes_out_low and is_reached else None
 
+    def mods_read_tiles(self, *of_rows: str) -> bool:
+        mods = self.options.score_mod, self.options.mask_mod
+        return any(mod.reads_tiles(*of_rows) for mod in mods if mod)
+
     def bounds(self, side: str) -> bool:
         """Whether the band ends on that side."""
         return side in self.arrays or getattr(self.options, side) is not None

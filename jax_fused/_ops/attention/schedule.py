@@ -32,9 +32,10 @@ def query_order(grid: tuple[int, ...], splits: int) -> TileOrder:
 
 
 def key_order(call: Call, grid: tuple[int, ...], gqa_splits: int) -> TileOrder:
-    """Under a causal mask the blocks' costs differ, so a head does only a quarter in a row."""
+    """Under a mask the blocks' costs differ, so a head does only a quarter in a row."""
     heads, key_heads, blocks = call.arrays["query"].shape[2], call.arrays["key"].shape[2], grid[2]
-    run = cdiv(blocks, 4) if call.bounds("lowest") != call.bounds("highest") else blocks
+    is_uneven = call.has_masks or call.bounds("lowest") != call.bounds("highest")
+    run = cdiv(blocks, 4) if is_uneven else blocks
     return TileOrder(
         Divisor.at_run_time(key_heads * gqa_splits),
         Divisor.at_run_time(grid[1] * blocks),

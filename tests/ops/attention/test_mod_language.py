@@ -75,6 +75,7 @@ def indexing(table, cube):
             jnp.concatenate([table[x, ::3], cube[y, 0]])[x + y],
             jnp.split(cube[x], 2)[1][y, 0],
             pair(x, y)[y & 1],
+            lax.pad(table[x], 9.0, [(2, -1, 1)])[y],
         ],
         "hoisted": lambda x, y: [jnp.sort(jnp.cumsum(table * jnp.log(2.0)))[x], jnp.arange(9)[y]],
     }
@@ -184,6 +185,7 @@ DERIVATIVES = {
     "jit and checkpoint": lambda s, t, q, k: jax.checkpoint(jax.jit(jnp.sin))(s * t[2, k % 7]),
     "a loop": lambda s, t, q, k: lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x + t[i, k % 7]), s),
     "a row": lambda s, t, q, k: s + (t[q % 5] * t[k % 5]).sum(),
+    "a product": lambda s, t, q, k: s + t[k % 5, :3].prod(),
     "erf and softplus": lambda s, t, q, k: lax.erf(s) * jax.nn.softplus(t[4, k % 7]),
     "no score": lambda s, t, q, k: t[3, k % 7],
 }

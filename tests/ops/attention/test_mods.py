@@ -50,6 +50,23 @@ def test_mask_mod(kernel, mask_mod):
     check(kernel, attention_inputs(2, 150, 150, 2, 1, 8, "float16"), {"mask_mod": mask_mod})
 
 
+@pytest.mark.parametrize(
+    "path", ["interpret", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("triton", "xla"))]
+)
+@pytest.mark.oldest_triton
+def test_the_larger_of_two_distances(path):
+    """Some releases of `ptxas` drop a minus here, also in XLA's code. So NumPy makes the mask."""
+
+    def is_near(numpy, q, k):
+        return numpy.maximum(abs(q // 20 - k // 20), abs(q % 20 - k % 20)) <= 2
+
+    ours = functools.partial(
+        dot_product_attention, mask_mod=lambda b, h, q, k: is_near(jnp, q, k), implementation=path
+    )
+    oracle = functools.partial(oracles.attention, mask=is_near(np, *np.indices((150, 150))))
+    assert_accurate(ours, oracle, attention_inputs(1, 150, 150, 1, 1, 8, "float16"))
+
+
 def forgetting(gates):
     sums = jnp.cumsum(jax.nn.log_sigmoid(gates + 3), 1)
     return lambda s, b, h, q, k: s + sums[b, q, h] - sums[b, k, h]

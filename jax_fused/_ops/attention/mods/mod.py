@@ -58,6 +58,19 @@ class Mod:
         """A bound on how much a `score_mod` magnifies an error in its score."""
         return source.error_gains(self.program)[self.program.invars[0]]
 
+    def reads_tiles(self, *of_rows: str) -> bool:
+        """Whether it reads at an index that varies both with the key and with one `of_rows`."""
+        reached: list[set[str]] = []
+
+        def joined(eqn: Any, *operands: Any) -> list[set[str]]:
+            own = set().union(*(x for x in operands if isinstance(x, set)))
+            reached.extend([own] if eqn.primitive is read_p else [])
+            return [own]
+
+        arguments = [set(INDICES), *({name} for name in INDICES)]  # The score varies with all.
+        jaxprs.evaluate(self.program, arguments[-len(self.program.invars) :], joined)
+        return any("key" in x and not x.isdisjoint(of_rows) for x in reached)
+
 
 def traced(kind: str, function: Callable, score_dtype: Any = None) -> tuple[Mod, Arrays]:
     """`kind` is "score" or "mask". Also returns the operands, such as `score_floats`."""

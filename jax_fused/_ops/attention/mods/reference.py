@@ -50,11 +50,18 @@ def _read(array: jax.Array, index: jax.Array) -> jax.Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def _bind(eqn: Any, *operands: Any) -> Sequence[Any]:
+    """XLA's `ptxas` may have the fault that `assemblers.with_negations_kept` describes."""
+    results = jaxprs.bind_unsharded(eqn, *operands)
+    negates = eqn.primitive.name in ("abs", "neg") and jnp.isdtype(results[0].dtype, "integral")
+    return jax.lax.optimization_barrier(results) if negates else results
+
+
 def _results(mod: Mod, packed: Arrays, *arguments: jax.Array) -> list[Any]:
     def apply(eqn: Any, *operands: Any) -> Sequence[Any]:
         if eqn.primitive is read_p:
             return [_read(packed[eqn.params["array"]], operands[0])]
-        return jaxprs.bind_unsharded(eqn, *jnp.broadcast_arrays(*operands))
+        return _bind(eqn, *jnp.broadcast_arrays(*operands))
 
     if not mod.limit:
         return jaxprs.evaluate(mod.program, arguments, apply)
@@ -64,6 +71,6 @@ def _results(mod: Mod, packed: Arrays, *arguments: jax.Array) -> list[Any]:
     ]
 
     def of_one(*scalars: jax.Array) -> jax.Array:
-        return jaxprs.evaluate(mod.program, [*captured, *scalars], jaxprs.bind_unsharded)[0]
+        return jaxprs.evaluate(mod.program, [*captured, *scalars], _bind)[0]
 
     return [jnp.vectorize(of_one)(*arguments)]

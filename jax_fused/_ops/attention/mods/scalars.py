@@ -185,6 +185,18 @@ def _concatenate(eqn: Any, arrays: list[Entries], _: int, index: Index) -> Any:
     return _one_of(index[axis], starts[:-1], parts)
 
 
+def _pad(eqn: Any, arrays: list[Entries], _: int, index: Index) -> Any:
+    own, is_inside = [], 0 not in _shape(eqn)
+    for at, size, (before, _, gap) in zip(
+        index, _shape(eqn), eqn.params["padding_config"], strict=True
+    ):
+        own.append(_clamped((at - before) // (gap + 1), max(size - 1, 0)))
+        is_inside &= own[-1] * (gap + 1) == at - before
+    return (
+        arrays[1](()) if is_inside is False else jnp.where(is_inside, arrays[0](own), arrays[1](()))
+    )
+
+
 def _stack(eqn: Any, arrays: list[Entries], _: int, index: Index) -> Any:
     axis = eqn.params["axis"]
     parts = [functools.partial(x, [*index[:axis], *index[axis + 1 :]]) for x in arrays]
@@ -209,6 +221,7 @@ _RULES: dict[str, Callable[[Any, list[Entries], int, Index], Any]] = {
     "concatenate": _concatenate,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
+    "pad": _pad,
     "reshape": _reshape,
     "slice": _slice,
     "split": _split,

@@ -99,14 +99,14 @@ def attention_decode(
 ) -> None:
     """Each result has an axis of KV splits, after those of the queries and the heads."""
     work = tl.program_id(0)
-    batch, kv_split, query_tile, key_head, gqa_split = coordinates(grid, work)
+    batch, kv_split, query_tile, key_head, gqa_split, value_split = coordinates(grid, work)
     first = query_tile * config.block_q
     q_idx, member, is_used = _packed_rows(
         first, gqa_split, query.layout.shape[1], problem.gqa_group, config
     )
     head = key_head * problem.gqa_group + member
     features = tl.arange(0, config.head_dim)[None, :]
-    value_features = tl.arange(0, config.head_dim_v)[None, :]
+    value_features = value_split * config.head_dim_v + tl.arange(0, config.head_dim_v)[None, :]
     queries = load(query, (batch, q_idx[:, None], head[:, None], features))
     band = band_of(mask_info, batch, problem)
     first_key, key_stop = union_range(band, first, first + config.block_q - 1)
@@ -145,6 +145,7 @@ def attention_decode(
 
     in_out = (batch, q_idx[:, None], head[:, None], kv_split, value_features)
     store_output(out, out_low, in_out, accs, softmax, problem, is_used[:, None])
+    is_used &= value_split == 0
     store(row_max, (batch, head, q_idx, kv_split), softmax.row_max, when=is_used)
     store(row_sum, (batch, head, q_idx, kv_split), saved_sum(softmax, problem), when=is_used)
 

@@ -49,11 +49,11 @@ def attention_forward(
     config: Record,
 ) -> None:
     work = tl.program_id(0)
-    batch, head, rank = coordinates(grid, work)
+    batch, head, rank, value_split = coordinates(grid, work)
     first = (grid.shape[2] - 1 - rank) * config.block_q  # If causal, the last ones take longest.
     q_idx = first + tl.arange(0, config.block_q)
     features = tl.arange(0, config.head_dim)[None, :]
-    value_features = tl.arange(0, config.head_dim_v)[None, :]
+    value_features = value_split * config.head_dim_v + tl.arange(0, config.head_dim_v)[None, :]
     queries = load(query, (batch, q_idx[:, None], head, features))
     key_head = head // problem.gqa_group
     band = band_of(mask_info, batch, problem)
@@ -84,5 +84,5 @@ def attention_forward(
 
     in_out = (batch, q_idx[:, None], head, value_features)
     store_output(out, out_low, in_out, accs, softmax, problem)
-    store(row_max, (batch, head, q_idx), softmax.row_max)
-    store(row_sum, (batch, head, q_idx), saved_sum(softmax, problem))
+    store(row_max, (batch, head, q_idx), softmax.row_max, when=value_split == 0)
+    store(row_sum, (batch, head, q_idx), saved_sum(softmax, problem), when=value_split == 0)

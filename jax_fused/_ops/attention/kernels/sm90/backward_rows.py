@@ -25,7 +25,8 @@ Barriers                      arrives                       waits
 
 Budget
     Shared memory at head sizes 256 and 512: 128 KiB of owned tiles, two stages of 32 for the tile
-    that the last matmul reads, one for the other, and 2 of row statistics, of 227.
+    that the last matmul reads, one for the other, and 2 of row statistics, of 227. dv owns half as
+    much, which at 512 makes room for steps of 64 columns in the place of 32.
     Registers per thread: 240 for a consumer and 24 for the producer. Accumulators take 128, or 160
     for dk and dv together at 192/128, where p then waits for dp in 16 bits.
 """
