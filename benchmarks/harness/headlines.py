@@ -16,7 +16,9 @@ Inputs are bfloat16, and "both" is forward plus backward. The
 - Where keys and values have a mean, attention's dq in bfloat16 is
   [up to {ours:.0%} off, and cuDNN's {cudnn:.0%} or more](docs/benchmarks.md#attentions-accuracy).
   Very long rows pay for that, and train at down to {long_rows:.2f}x cuDNN's speed.
-- Attention trains more slowly than cuDNN at head size 256, and dense decoding only ties it.
+- On long sequences, attention's forward pass is
+  [slower than FlashAttention-3's](docs/benchmarks.md#wide-heads-masks-and-mods). Dense decoding
+  only ties cuDNN.
 - Adapters [lose to XLA at some sizes](docs/benchmarks.md#adapters-over-sizes) that the chart does
   not show, down to {adapters:.2f}x."""
 
