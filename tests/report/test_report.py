@@ -53,7 +53,9 @@ def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
     report = report_of(install(tmp_path, mistake), "--all", **ON_THE_CPU)
     assert (report["versions"]["jax"], report["abi"]["verdict"]) == (jax.__version__, "ready")
     assert [x["op"] for x in report["checks"]] == CHECKED
-    assert [bool(x["fault"]) for x in report["checks"]] == [True] + [False] * (len(CHECKED) - 1)
+    runs_it = ["attention_forward" in x["kernels"] for x in report["checks"]]
+    assert [bool(x["fault"]) for x in report["checks"]] == runs_it
+    assert sum(runs_it) == 5
     assert report["checks"][2]["kernels"] == ["selective_scan_forward", "selective_scan_backward"]
     launched = {kernel for x in report["checks"] for kernel in x["kernels"]}
     assert launched >= {

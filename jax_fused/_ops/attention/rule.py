@@ -32,7 +32,7 @@ _PER_SEQUENCE = {
     "key_offset": Span(0, 1, "smz"),
     "batch_index": Span(0, 1, "b"),
 }
-_FLOATS, _INTS = Span(0.02, 0.1), Span(0, 4)  # A mod may divide by them, or by a distance.
+_FLOATS, _INTS = Span(0.5, 1), Span(0, 4)  # Near 1, since a mod may multiply or divide by them.
 
 OPERANDS = {
     operand.name: operand

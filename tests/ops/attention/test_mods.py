@@ -22,6 +22,7 @@ from accuracy import (
 )
 from catalog import with_gradients
 from jax_fused import dot_product_attention
+from jax_fused._runtime.settings import override_settings
 from mod_recipes import closing_over, recipes
 from overrides import small_attention_tiles
 from programs import lowered_for_cpu
@@ -257,6 +258,17 @@ def test_an_edited_function_gets_new_kernels(implementation):
         settings |= {"function": function, "factor": factor}
         actual = dot_product_attention(**arrays, score_mod=score_mod, implementation=implementation)
         assert_close(actual, oracles.attention(**arrays, score_mod=score_mod))
+
+
+def test_the_check_before_first_use_passes_a_mod_that_divides_by_its_closure():
+    def attend(function, **options):
+        mod = {"score_mod": lambda s, b, h, q, k: s / jnp.arange(1.0, 41)[h]}
+        return jax.jit(with_gradients(functools.partial(function, **mod, **options)))(arrays)
+
+    arrays = attention_inputs(2, 40, 40, 2, 1, 8, "float16")
+    with override_settings(checks_first_use=True):
+        actual = attend(dot_product_attention, implementation="interpret")
+    assert_close(actual, attend(oracles.attention), 1e-2)
 
 
 def test_the_default_off_a_gpu_needs_no_kernel():
