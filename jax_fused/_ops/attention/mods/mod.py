@@ -82,12 +82,11 @@ def traced(kind: str, function: Callable, score_dtype: Any = None) -> tuple[Mod,
     slots, packed = _packed(f"{kind}_mod", captured)
     try:
         with jax.disable_jit():
-            program = _of_scalars(kind, program, captured, slots, packed, types)
-        text: Any = source.triton_source(f"{kind}_mod", parameters, program)
-        limit = None
+            of_scalars = _of_scalars(kind, program, captured, slots, packed, types)
+        text: Any = source.triton_source(f"{kind}_mod", parameters, of_scalars)
+        program, limit = of_scalars, None
     except UnsupportedError as error:
         text, limit = object(), f"{kind}_mod uses {error}, which kernels do not support"
-        program = jaxprs.hoisted(closed)[0]
     used = jaxprs.used(program)
     indices = (name for name, x in zip(INDICES, program.invars[-4:], strict=True) if x in used)
     packed = jax.lax.stop_gradient(packed) if kind == "mask" else packed
