@@ -17,6 +17,7 @@ from ops import (
     attention_long_rows,
     attention_memory,
     attention_variants,
+    batching,
     binaries,
     block_scaled,
     cross_entropy,
@@ -39,7 +40,7 @@ SUITES = [
     for module in (
         *(peers, attention_variants, attention_accuracy, attention_long_rows, attention_memory),
         *(scan_scaling, scan_steps, launch_cost, training, experts),
-        *(serving, elementwise, adapters, block_scaled, cross_entropy),
+        *(serving, batching, elementwise, adapters, block_scaled, cross_entropy),
         *(tuning, sharded_time, lowering, binaries),
     )
 ]

@@ -1,63 +1,28 @@
-"""Stacks PEFT folders for a Llama model into the arrays that `multi_lora_matmul` takes."""
+"""Stacks PEFT folders and checks them against a Llama model, and makes random ones."""
 
 import pathlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_fused
 import llama
+from jax_fused.peft import LoRAStack
 
 
-class Stack(NamedTuple):
-    """One projection's adapters. Lower ranks, and layers that an adapter leaves out, are zeros."""
-
-    a: jax.Array  # [layers, adapters, inputs, rank]
-    b: jax.Array  # [layers, adapters, rank, outputs]
-    scale: jax.Array  # [layers, adapters]
-
-
-def load_stacks(folders: Sequence[pathlib.Path], weights: dict) -> dict[str, Stack]:
-    """For each projection that any folder adapts. An adapter's id is its place in `folders`."""
-    found: dict[str, dict] = {}
-    for adapter, folder in enumerate(folders):
-        for (name, layer), lora in _checked_layers(folder, weights).items():
-            found.setdefault(name, {})[layer, adapter] = lora
-
-    def stack(name: str, loras: dict) -> Stack:
-        w = weights["layers"][f"{name}.weight"]
-        (layers, inputs, outputs), rank = w.shape, max(len(x.b) for x in loras.values())
-        a = np.zeros((layers, len(folders), inputs, rank), w.dtype)
-        b = np.zeros((layers, len(folders), rank, outputs), w.dtype)
-        scale = np.zeros((layers, len(folders)), np.float32)
-        for at, lora in loras.items():
-            own = slice(len(lora.b))
-            a[at][:, own], b[at][own], scale[at] = lora.a, lora.b, lora.scale
-        return Stack(*map(jnp.asarray, (a, b, scale)))
-
-    return {name: stack(name, loras) for name, loras in found.items()}
-
-
-def _checked_layers(folder: pathlib.Path, weights: dict) -> dict[tuple, jax_fused.peft.LoRA]:
-    shapes = {name: weights["layers"][f"{name}.weight"].shape for name in llama.PROJECTIONS}
-    places = {
-        f"model.layers.{layer}.{name}": (name, layer)
-        for name, shape in shapes.items()
-        for layer in range(shape[0])
-    }
-    layers = jax_fused.peft.load(folder).layers
-    for module, lora in layers.items():
-        if not isinstance(lora, jax_fused.peft.LoRA):
-            raise ValueError(f"{folder} holds a {type(lora).__name__} adapter. It must be LoRA.")
-        if module not in places:
-            raise ValueError(f"{folder} adapts {module}, which is no projection of this model.")
-        own, expected = (len(lora.a), lora.b.shape[1]), shapes[places[module][0]][1:]
+def load_stacks(folders: Sequence[pathlib.Path], weights: dict) -> dict[str, LoRAStack]:
+    """By projection. An adapter's id is its place in `folders`."""
+    layers, dtype = weights["layers"], weights["embedding"].dtype
+    count = len(layers["input_layernorm.weight"])
+    stacks = jax_fused.peft.stack(folders, layers={"model.layers": count}, dtype=dtype)
+    stacks = {module.removeprefix("model.layers.*."): x for module, x in stacks.items()}
+    for name, stack in stacks.items():
+        if name not in llama.PROJECTIONS:
+            raise ValueError(f"a folder adapts {name}, which is no projection of this model.")
+        own, expected = (stack.a.shape[2], stack.b.shape[3]), layers[f"{name}.weight"].shape[1:]
         if own != expected:
-            raise ValueError(f"{folder} has a {module} of {own}, but the model's is {expected}.")
-    return {places[module]: lora for module, lora in layers.items()}
+            raise ValueError(f"a folder has a {name} of {own}, but the model's is {expected}.")
+    return stacks
 
 
 def write_random(folder: pathlib.Path, weights: dict, rank: int) -> pathlib.Path:

@@ -3,8 +3,9 @@
 from jax_fused._gemm.quantized import QuantizedWeight, dequantize
 from jax_fused._gemm.quantizer import quantize
 from jax_fused._ops.attention.api import dot_product_attention
+from jax_fused._ops.attention.append_api import append_to_pages, ragged_append_to_pages
 from jax_fused._ops.attention.balanced_order import from_balanced_order, to_balanced_order
-from jax_fused._ops.attention.paged_api import append_to_pages, paged_attention
+from jax_fused._ops.attention.paged_api import paged_attention, ragged_paged_attention
 from jax_fused._ops.cross_entropy.api import linear_cross_entropy
 from jax_fused._ops.grouped.api import grouped_matmul, moe_mlp
 from jax_fused._ops.lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
@@ -49,6 +50,8 @@ __all__ = [
     "paged_attention",
     "peft",
     "quantize",
+    "ragged_append_to_pages",
+    "ragged_paged_attention",
     "register",
     "selective_scan",
     "selective_scan_step",

@@ -20,10 +20,12 @@ def _relative_errors(actual: Any, expected: Any) -> list[jax.Array]:
     return jax.tree.leaves(jax.tree.map(error, actual, expected))
 
 
-def checked_error(name: str, actual: Any, expected: Any) -> float:
+def checked_error(
+    name: str, actual: Any, expected: Any, limit: float = MAX_RELATIVE_ERROR
+) -> float:
     """The worst relative error among the arrays. Raises if it is too large, or NaN."""
     errors = [float(error) for error in _relative_errors(actual, expected)]
-    if not all(error <= MAX_RELATIVE_ERROR for error in errors):
+    if not all(error <= limit for error in errors):
         raise RuntimeError(f"{name} is wrong: its relative errors are {errors}.")
     return max(errors)
 

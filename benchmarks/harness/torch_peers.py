@@ -21,3 +21,10 @@ def torch_on_gpu() -> Any:
         return None
     torch = importlib.import_module("torch")
     return torch if torch.cuda.is_available() else None
+
+
+def flash_attention_3() -> tuple[Any, Any] | None:
+    """PyTorch, and the interface of fa3-fwd, the build on PyPI. It has no backward pass."""
+    if importlib.util.find_spec("fa3_fwd_interface") is None or not (torch := torch_on_gpu()):
+        return None
+    return torch, importlib.import_module("fa3_fwd_interface")

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
-import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +13,7 @@ from harness.case import Arrays, normal
 from harness.measure import checked_error
 from harness.passes import both, compiled, compiled_reference, forward, widened
 from harness.suite import Row, Suite, compiled_first, table
-from harness.torch_peers import TorchResults, torch_on_gpu
+from harness.torch_peers import TorchResults, flash_attention_3
 from jax_fused._tune.timing import median_milliseconds
 
 HEADER = """\
@@ -120,11 +118,9 @@ def _variants(small: bool) -> dict[str, Variant]:
 
 
 def _fa3(variant: Variant, arrays: Arrays) -> Callable | None:
-    """The build on PyPI, fa3-fwd, has no backward pass."""
-    is_installed = importlib.util.find_spec("fa3_fwd_interface") is not None
-    if variant.in_fa3 is None or not is_installed or not (torch := torch_on_gpu()):
+    if variant.in_fa3 is None or (found := flash_attention_3()) is None:
         return None
-    attend = importlib.import_module("fa3_fwd_interface").flash_attn_func
+    torch, attend = found[0], found[1].flash_attn_func
     tensors = [torch.from_dlpack(arrays[name]) for name in ("query", "key", "value")]
     return lambda: TorchResults(attend(*tensors, **variant.in_fa3), torch.cuda.synchronize)
 

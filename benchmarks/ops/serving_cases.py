@@ -33,7 +33,7 @@ def _jax_paged(implementation: str, **arrays: jax.Array) -> jax.Array:
     return _jax_dense(implementation, **_gather_pages(**arrays))
 
 
-def _ragged_lengths(batch: int, keys: int) -> np.ndarray:
+def ragged_lengths(batch: int, keys: int) -> np.ndarray:
     """Log-normal, about an eighth of the cache. The first sequence fills it."""
     drawn = np.random.default_rng(0).lognormal(np.log(keys / 8), 1, batch - 1)
     return np.append(keys, drawn.clip(1, keys)).astype(np.int32)
@@ -143,7 +143,7 @@ def decoding(small: bool) -> Iterator[Case]:
     full = np.full(batch, keys, np.int32)
     yield decode_case("dense", batch, keys)
     yield decode_case("full lengths", batch, keys, full)
-    yield decode_case("ragged lengths", batch, keys, _ragged_lengths(batch, keys))
+    yield decode_case("ragged lengths", batch, keys, ragged_lengths(batch, keys))
     yield from (decode_case(f"pages of {size}", batch, keys, full, size) for size in (16, 64))
     yield decode_case("dense", 1, 4 * keys)
 

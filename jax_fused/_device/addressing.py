@@ -158,13 +158,14 @@ def load(
     work: tl.tensor = None,
     when: tl.tensor = True,
     covers: tl.constexpr = -1,
+    other: tl.constexpr = 0.0,
 ) -> tl.tensor:
-    """A persistent kernel passes its current `work` item. Where not `when`, it reads 0.
+    """A persistent kernel passes its current `work` item. Where not `when`, it reads `other`.
 
     If `when` keeps the indices of an axis in range, naming it as `covers` spares that axis's mask.
     """
     pointer, in_range = locate(view, indices, work, when, covers)
-    return tl.load(pointer, mask=in_range & when, other=0.0)
+    return tl.load(pointer, mask=in_range & when, other=other)
 
 
 @triton.jit
@@ -200,6 +201,18 @@ def load_words(view: View, at: tl.tuple, words: tl.tensor, word: tl.constexpr) -
         in_range &= words < width
     pointer = start.to(tl.pointer_type(word)) + rows.to(tl.int64) * width + words.to(tl.int64)
     return tl.load(pointer, mask=in_range, other=0)
+
+
+@triton.jit
+def load_pairs(view: View, at: tl.tuple, pairs: tl.tensor, when: tl.tensor) -> tl.tensor:
+    """Neighbouring bytes of the last axis, whose size is even, as int16. `when` covers the rest."""
+    start = locate(view, at + (tl.program_id(0) * 0,), None, when, 0)[0].to(
+        tl.pointer_type(tl.int16)
+    )
+    width: tl.constexpr = view.layout.shape[len(at)] // 2
+    if width % pairs.numel.value != 0:
+        when &= pairs < width
+    return tl.load(start + pairs, mask=when, other=0)
 
 
 @triton.jit

@@ -47,6 +47,45 @@ def rounded(x: tl.tensor, dtype: tl.constexpr, has_ptx: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def from_e4m3(bits: tl.tensor, dtype: tl.constexpr, is_native: tl.constexpr) -> tl.tensor:
+    """Exact, as float16 or float32. The caller casts it to `dtype`."""
+    if is_native:  # Triton 3.9 has a slow way from float16 to bfloat16.
+        via: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.float32
+        return bits.to(tl.float8e4nv, bitcast=True).to(via)
+    else:
+        # In float16's fields, the same bits are a number 2^8 times smaller, subnormals included.
+        magnitude = (bits & 0x7F).to(tl.int32)
+        half = (magnitude << 7) | ((bits & 0x80).to(tl.int32) << 8)
+        half = tl.where(magnitude == 0x7F, 0x7E00, half)  # NaN.
+        return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
+def e4m3_planes(pairs: tl.tensor, dtype: tl.constexpr, is_native: tl.constexpr) -> tl.tuple:
+    """The low bytes of int16 `pairs` and the high ones, in `dtype`. No entry leaves its thread."""
+    if is_native and dtype == tl.float16:
+        assembly: tl.constexpr = """{ .reg .b32 both; .reg .b16 low, high;
+            prmt.b32 both, $2, 0, 0x3120; mov.b32 {low, high}, both;
+            cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }"""
+        return tl.inline_asm_elementwise(
+            assembly, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2
+        )
+    else:
+        low, high = pairs.to(tl.uint8), (pairs >> 8).to(tl.uint8)
+        return from_e4m3(low, dtype, is_native).to(dtype), from_e4m3(high, dtype, is_native).to(
+            dtype
+        )
+
+
+@triton.jit
+def float16_scale(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The power of two that, as a divisor, brings x's largest number just under 2^15."""
+    # The floor keeps an accumulator that is scaled with a row of zeros within float32.
+    largest = tl.maximum(tl.max(tl.abs(x), axis, keep_dims=True), 2.0**-34)
+    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     small = tl.exp2(tl.abs(x) * -LOG2_E)
     return tl.where(x >= 0, 1.0, small) / (1 + small)

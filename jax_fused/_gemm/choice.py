@@ -78,13 +78,18 @@ def _xla_time(size: Size) -> float:
     return 4 * _LAUNCH + _matmul_time(size) + traffic
 
 
-def wins_bare_matmul(backend: Backend, size: Size, w: jax.Array) -> bool:
-    """Whether Hopper's kernel beats XLA with no update to fuse."""
-    if size.rows > _SPLITTING_ROWS or not configs.SM90.supports(backend, w):
+def adds_to_update(backend: Backend, size: Size, w: jax.Array) -> bool:
+    """Whether Hopper's kernel should add `x @ w` to an update, which spares a pass over y."""
+    if not configs.SM90.supports(backend, w):
         return False
     bare = dataclasses.replace(size, rank=0)
-    config = configs.SM90.heuristic(backend, bare)
-    return configs.sm90_time(backend.target, config, bare) < _matmul_time(bare) + _LAUNCH
+    ours = configs.sm90_time(backend.target, configs.SM90.heuristic(backend, bare), bare)
+    if size.rows <= _SPLITTING_ROWS:
+        theirs = _matmul_time(bare) + _LAUNCH
+    else:
+        theirs = _MARGIN * _matmul_time(bare) + 2 * size.rows * size.outputs / _BYTES
+    reason = None if ours < theirs else "our tiles would leave too much of the GPU idle"
+    return runs_despite(backend, "base", reason)
 
 
 def widens_base(backend: Backend, size: Size, arrays: Arrays) -> bool:

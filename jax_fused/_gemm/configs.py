@@ -134,10 +134,12 @@ SM90 = Kernel(
         *sweep(group_m=(4, 16), projector_ctas=(0, 4)),
         *sweep(block_n=(128,), epilogue_subtiles=(1, 2)),
     ],
-    axes={"m": _BY_ROW, "*": "ready grid", "**": "a"},
+    axes={"m": f"{_BY_ROW} addend", "*": "ready grid", "**": "a"},
     tma_boxes=_sm90_boxes,
     persistent=True,
     zeroed=["ready"],
+    in_place={"y": "addend"},
+    updated=["addend"],
 )
 
 

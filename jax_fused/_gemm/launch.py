@@ -22,7 +22,7 @@ from jax_fused._gemm.problem import (
 from jax_fused._gemm.rule import EPILOGUE, NOISE
 from jax_fused._gemm.widening import with_wide_base
 from jax_fused._kernel.arguments import cdiv
-from jax_fused._kernel.launch import float32, launch
+from jax_fused._kernel.launch import float32, launch, like
 from jax_fused._op.rule import Arrays
 from jax_fused._runtime.settings import Backend
 from jax_fused._runtime.targets import TMA_MULTIPLE
@@ -85,6 +85,12 @@ def gemm(
     outputs = {"y": y, "total": y if "total" in wanted else None}
     run = _sm90 if on_sm90 else _portable
     return results | run(backend, options, arrays, inputs, outputs, epilogue)
+
+
+def added_to(backend: Backend, options: Options, arrays: Arrays, addend: jax.Array) -> jax.Array:
+    """`addend + x @ w`, on Hopper. The addend is read while the tensor cores work."""
+    outputs = {"y": like(addend)}
+    return _sm90(backend, options, arrays, {"addend": addend}, outputs, BiasActivation())["y"]
 
 
 def _sm90_projects(backend: Backend, options: Options, size: Size) -> bool:
@@ -157,6 +163,7 @@ def _sm90(
         outputs["ready"] = jax.ShapeDtypeStruct((flags,), jnp.int32)
         projectors = run_time(projectors)
     config = dataclasses.replace(config, projector_ctas=projectors)
+    problem = dataclasses.replace(problem_for(backend, options, dtype), adds="addend" in inputs)
     results = launch(
         configs.SM90,
         backend,
@@ -165,7 +172,7 @@ def _sm90(
         inputs,
         outputs,
         epilogue=dataclasses.replace(epilogue, approximate=True),
-        problem=for_tiles(problem_for(backend, options, dtype), size, config),
+        problem=for_tiles(problem, size, config),
     )
     results.pop("ready", None)
     if projects:

@@ -30,6 +30,7 @@ class Problem:
     is_block_scaled: bool
     last_group: Divisor | None = None  # For `scheduler.tile_origin`: its tiles of rows.
     transposes_x: bool = False  # The sum runs over its rows, as for a weight's gradient.
+    adds: bool = False  # To what y holds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +98,7 @@ def problem_for(
         scale=run_time(options.scale),
         w_format=(format_of(base["w"], options.four_bit) if base else DENSE).name,
         dropout_threshold=int(dropout.threshold(options.dropout_rate)),
-        has_fp8=backend.target.platform == "cuda" and backend.target.capability >= 89,
+        has_fp8=backend.target.has_fp8,
         has_ptx=backend.target.platform == "cuda" and not backend.interpreted,
         is_block_scaled=is_block_scaled(base or {}),
     )

@@ -65,11 +65,14 @@ class Buffer:
     box: Box | None
     is_zeroed: bool = False  # An output that the kernel adds to.
     overwrites: str | None = None  # The input whose memory this output may take.
+    is_update: bool = False  # It must start as that input, since the kernel writes only a part.
     own_shape: tuple[int, ...] | None = None  # XLA's, where the layout has another.
 
     @property
     def element_type(self) -> str:
-        return TRITON_TYPES["uint8" if self.dtype == bool else self.dtype.name]
+        """fp8 is bytes to a kernel, since some targets lack the type."""
+        is_bytes = self.dtype.name in ("bool", "float8_e4m3fn")
+        return TRITON_TYPES["uint8" if is_bytes else self.dtype.name]
 
     @property
     def block(self) -> tuple[int, ...]:

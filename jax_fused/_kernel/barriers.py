@@ -1,11 +1,12 @@
 """Keeps some of a launch's arrays out of XLA's dynamic-slice fusion.
 
-In a `lax.scan`, that lets a call use slices of stacked arrays. In JAX 0.11.2 it has three faults:
+In a `lax.scan`, that lets a call use slices of stacked arrays. In JAX 0.11.2 it has four faults:
 - Two results whose first contents are one operand get the same memory.
 - A result that is written straight into its stack loses its first contents.
 - If such a result has another use, the kernel runs twice.
+- An input that is a slice no longer shares its memory with the result that overwrites it.
 
-Barriers prevent all three, at the price of a copy into the stack. Most inputs are read in place.
+Barriers prevent all four, at the price of a copy into the stack. Most inputs are read in place.
 """
 
 import math
@@ -26,6 +27,13 @@ def steadied(array: jax.Array) -> jax.Array:
     inner = [size for size in array.shape if size != 1][1:]
     may_shift = math.prod(inner) * array.dtype.itemsize % 16 != 0
     return jax.lax.optimization_barrier(array) if may_shift else array
+
+
+def kept_in_place(inputs: Sequence[jax.Array], call: KernelCall) -> tuple[jax.Array, ...]:
+    """Those that the kernel updates must be the very memory of their results."""
+    updated = {x.overwrites for x in call.outputs if x.is_update}
+    pairs = zip(call.inputs, inputs, strict=True)
+    return tuple(jax.lax.optimization_barrier(x) if own.name in updated else x for own, x in pairs)
 
 
 def first_contents(

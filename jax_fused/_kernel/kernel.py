@@ -45,6 +45,7 @@ class Kernel(Generic[ConfigType]):
       zeroed_after: an input that no other launch has. It saves a copy of a large zeroed output.
       in_place: maps outputs to inputs of their type, whose memory they may take. Every thread must
         have read an entry before any writes it.
+      updated: those of these inputs that are only partly overwritten, and otherwise stay.
       only_kept: outputs that a loop over layers would stack and not use. barriers.py says why.
     """
 
@@ -61,6 +62,7 @@ class Kernel(Generic[ConfigType]):
     zeroed: Collection[str] = ()
     zeroed_after: str | None = None
     in_place: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    updated: Collection[str] = ()
     only_kept: Collection[str] = ()
 
     @property

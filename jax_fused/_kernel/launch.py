@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -65,10 +65,11 @@ def launch(
             seen = (seen_as or {}).get(name)
             layout = layouts.of(name, seen or shape, kernel.pattern(name))
             source = kernel.in_place.get(name)
-            if not all(source in mapped for _, mapped in vmaps):  # Several elements read it.
-                source = None
+            is_shared = not all(source in mapped for _, mapped in vmaps)
+            source = source if source in input_names and not is_shared else None
             box, is_zeroed = boxes.get(name), name in kernel.zeroed
-            return Buffer(name, dtype, layout, box, is_zeroed, source, seen and shape)
+            is_update = source in kernel.updated
+            return Buffer(name, dtype, layout, box, is_zeroed, source, is_update, seen and shape)
 
         call = KernelCall(
             kernel.source,
@@ -85,6 +86,7 @@ def launch(
         if backend.launcher == "jax-triton":
             # Or XLA may pass a slice in place, misaligned. Our own handler can copy just those.
             arrays = jax.lax.optimization_barrier(arrays)
+        arrays = barriers.kept_in_place(arrays, call)
         with jax.named_scope(call.name):
             results = launch_p.bind(*arrays, call=call, backend=backend)
         results = barriers.unstacked(results, call, backend, kernel.only_kept)
@@ -92,22 +94,32 @@ def launch(
             tracing.collect(call.name, results[-1], backend.target.clock_tick_ns)
         return results[: len(wanted)]
 
-    results = _batchable(run, input_names, tuple(wanted), ())(*given.values())
+    results = _batchable(run, input_names, tuple(wanted), kernel.updated, ())(*given.values())
     varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in given.values()))
     results = jax.lax.pcast(results, tuple(sorted(varying)), to="varying")
     return dict(zip(wanted, results, strict=True))
 
 
 def _batchable(
-    run: Callable, inputs: tuple[str, ...], outputs: tuple[str, ...], vmaps: tuple[VmapLevel, ...]
+    run: Callable,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    updated: Collection[str],
+    vmaps: tuple[VmapLevel, ...],
 ) -> Callable:
     call = jax.custom_batching.custom_vmap(lambda *arrays: tuple(run(vmaps, *arrays)))
 
     @call.def_vmap
     def add_vmap(size: int, is_mapped: Sequence[bool], *arrays: jax.Array) -> tuple:
         mapped = [name for name, flag in zip(inputs, is_mapped, strict=True) if flag]
-        wider = _batchable(run, inputs, outputs, ((size, frozenset([*mapped, *outputs])), *vmaps))
-        return wider(*arrays), (True,) * len(outputs)
+        copied = [name for name in inputs if name in updated and name not in mapped]
+        own = (
+            jax.lax.broadcast(x, (size,)) if name in copied else x
+            for name, x in zip(inputs, arrays, strict=True)
+        )
+        level = size, frozenset([*mapped, *copied, *outputs])
+        wider = _batchable(run, inputs, outputs, updated, (level, *vmaps))
+        return wider(*own), (True,) * len(outputs)
 
     return call
 

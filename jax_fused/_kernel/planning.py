@@ -14,7 +14,7 @@ from jax_fused._runtime.binary import Binary
 from jax_fused._runtime.plan import Parameter, Plan, Pointer, Scalar, Stamp, TensorMap
 from jax_fused._runtime.targets import Target
 
-_TENSOR_MAP_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
+_TENSOR_MAP_TYPES = {"u8": 0, "fp16": 6, "fp32": 7, "bf16": 9}  # CUtensorMapDataType
 _SCALAR_TYPES = {"i32": "<i4", "u32": "<u4", "i64": "<i8", "fp32": "<f4"}
 
 
@@ -90,7 +90,7 @@ def _of_arrays(
         swizzle, box = next(descriptors)
         yield TensorMap(
             buffer=index_of[buffer.name],
-            element_type=_TENSOR_MAP_TYPES[buffer.dtype.name],
+            element_type=_TENSOR_MAP_TYPES[buffer.element_type],
             swizzle=swizzle,
             sizes=sizes[::-1],
             byte_strides=tuple(stride * buffer.dtype.itemsize for stride in strides[::-1]),

@@ -59,12 +59,19 @@ def _call(call: KernelCall, backend: Backend, *arrays: jax.Array) -> list[jax.Ar
     given = {buffer.name: array for buffer, array in zip(call.inputs, arrays, strict=True)}
     results = buffers[len(arrays) :]
     types = [buffer.array_type for buffer in results]
-    options: dict[str, Any] = {"out_shape": types}
+    updates = {i: x for i, x in enumerate(results) if x.is_update}
+    names = [buffer.name for buffer in buffers]
+    options: dict[str, Any] = {
+        "out_shape": types,
+        "zeroed_outputs": tuple(i for i, x in enumerate(results) if x.is_zeroed),
+        "input_output_aliases": {names.index(str(x.overwrites)): i for i, x in updates.items()},
+    }
     if releases.jax_triton_takes_gluon():
         compiler = {"enable_fp_fusion": True, "ptx_version": _PTX_VERSION}
         options = {"out_type": types, "backend_options": compiler}
         # Only an operand can be a descriptor. jaxlib misplaces results unless all are aliased.
         fills = barriers.first_contents(call, arrays, backend.settings.poison_outputs)
+        fills |= {x: given[str(x.overwrites)] for x in updates.values()}
         if fills or any(x.box for x in results):
             blanks = barriers.apart(fills[x] if x in fills else _blank(x) for x in results)
             given |= {buffer.name: x for buffer, x in zip(results, blanks, strict=True)}

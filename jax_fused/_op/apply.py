@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 
 from jax_fused._op import explicit
+from jax_fused._op.derivative import pulling_back
 from jax_fused._op.op import Definition, Gradients, Op
 from jax_fused._op.primitive import primitive_named
 from jax_fused._op.rule import Arrays
@@ -32,6 +33,12 @@ def apply(op: Op, arrays: Mapping[str, jax.Array]) -> Arrays:
 def by_op(definition: Definition) -> Gradients:
     """Where one backward op gives every gradient."""
     return lambda op, arrays, _: apply(dataclasses.replace(op, definition=definition), arrays)
+
+
+def with_plain_gradients(name: str, reference: Callable, kernel: Callable) -> Definition:
+    """For inference: its backward pass has no kernel."""
+    backward = Definition.without_kernel(f"{name}_backward", pulling_back(reference))
+    return Definition(name, reference, kernel, by_op(backward))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -27,6 +27,11 @@ class Case:
     arrays: dict[str, np.ndarray]
     kernels: list[str] = dataclasses.field(default_factory=list)  # Known once it is lowered.
 
+    @property
+    def has_inference_kernels(self) -> bool:
+        """Whether a call without gradients runs others altogether."""
+        return self.op.endswith("paged_attention")
+
 
 def cases(implementation: str, is_all: bool) -> Iterator[Case]:
     """Each op once, or every variant. The interpreter is too slow for many tiles or dtypes."""
@@ -132,12 +137,19 @@ def _serving_variants(lora: dict[str, np.ndarray], normal: Callable) -> list[_Va
     pools = {f"{name}_pages": x.reshape(66, 16, 2, 64) for name, x in cache.items()}
     cached = {"key_value_seq_lengths": lengths}
     paged = {"page_table": np.arange(66)[::-1].reshape(33, 2).T, "lengths": lengths}
+    ragged = paged | {"lengths": [520, 45], "query_lengths": [1, 37]}
+    rows, latent = {"query": normal(40, 4, 64)}, {"value_pages": None, "value_size": 128}
+    in_fp8 = {name: x.astype(jnp.float8_e4m3fn) for name, x in pools.items()}
+    mla = {"query": normal(40, 4, 160), "key_pages": normal(66, 16, 1, 160)}
     stacked = {name: normal(3, *lora[name].shape, scale=0.1) for name in "ab"}
     many, few = ({"x": np.resize(lora["x"], (n, len(lora["w"])))} | stacked for n in (70, 3))
     mixed = {"adapter_ids": np.arange(70) % 4, "scale": [0.5, 1, 2]}
     return [
         ("few queries", jax_fused.dot_product_attention, cached, {"query": query} | cache),
         (None, jax_fused.paged_attention, paged, {"query": query} | pools),
+        (None, jax_fused.ragged_paged_attention, ragged, rows | pools),
+        ("an fp8 cache", jax_fused.ragged_paged_attention, ragged | in_fp8, rows),
+        ("MLA", jax_fused.ragged_paged_attention, ragged | latent, mla),
         (None, jax_fused.multi_lora_matmul, mixed, lora | many),
         ("few tokens", jax_fused.multi_lora_matmul, {"adapter_ids": [2, 3, 0]}, lora | few),
     ]

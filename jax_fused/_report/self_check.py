@@ -73,6 +73,8 @@ def _with_gradients(case: Case, implementation: str) -> Any:
         normal, dtype = np.random.default_rng(1).standard_normal, jnp.dtype(case.dtype)
         (gradients,) = pull_back([normal(x.shape).astype(dtype).astype(x.dtype) for x in outputs])
         named = dict(zip(("the output", "the state"), outputs, strict=False))
+        if case.has_inference_kernels:
+            named["inference's output"] = case.function(**arrays, implementation=implementation)
         return named | {f"the gradient of {name}": x for name, x in gradients.items()}
 
     return jax.jit(both)

@@ -39,6 +39,11 @@ class Target:
         return (2**32 - 1) // (warps * self.warp_size) if self.platform == "rocm" else on_cuda
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether an instruction converts e4m3."""
+        return self.platform == "cuda" and self.capability >= 89
+
+    @property
     def takes_large_tiles(self) -> bool:
         return self.platform == "cuda" and self.shared_memory >= 160 * KIB
 

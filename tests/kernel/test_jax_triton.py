@@ -14,6 +14,7 @@ from catalog import (
     CONV,
     CONV_STEP,
     EXPERTS,
+    IN_POOLS,
     LORA,
     LOSS,
     MODS,
@@ -97,6 +98,22 @@ def test_it_compiles_a_hopper_kernel_as_we_would(kernels_planned, monkeypatch):
         assert launch.code.partition(".target")[2] == ptx.partition(".target")[2] != ""
 
 
+@pytest.mark.targets
+def test_outputs_get_their_first_contents(monkeypatch):
+    """The pool must stay but for its live slots, and y's padding is never written."""
+    record_jax_triton(functools.partial(monkeypatch.setattr, raising=False))
+    from jax_triton import triton_lib
+
+    calls, call = [], triton_lib.triton_call
+    monkeypatch.setattr(triton_lib, "triton_call", lambda *x, **y: calls.append(y) or call(*x, **y))
+    op = next(op for op in IN_POOLS if op.name == SCAN.name)
+    with jax_fused.use_launcher("jax-triton"):
+        lowered_for("sm_90", op.using("triton"), **op.inputs("bfloat16"))
+    (options,) = calls
+    started = [*options["input_output_aliases"].values(), *options.get("zeroed_outputs", ())]
+    assert sorted(started) == [0, 1]
+
+
 def test_export_is_refused():
     with jax_fused.use_launcher("jax-triton"), pytest.raises(ValueError, match="native handler"):
         jax_fused.export(jax.jit(LORA.function), target="sm_90")(**LORA.inputs("float32"))
@@ -104,7 +121,7 @@ def test_export_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.each_value
-@for_each([*OPS, *SERVING, *EXPERTS, LOSS, MODS])
+@for_each([*OPS, *IN_POOLS, *SERVING, *EXPERTS, LOSS, MODS])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("poisons", [False, True], ids=["plain", "poisoned"])
 def test_both_launchers_agree_to_a_rounding(op, dtype, poisons):
@@ -112,7 +129,11 @@ def test_both_launchers_agree_to_a_rounding(op, dtype, poisons):
     arrays, results = jax.device_put(MANY_TILES.get(op, op.inputs)(dtype)), {}
     launches = set()
     options = {"deterministic_backward": True} if op.name == "attention" else {}
-    function = with_gradients(functools.partial(op.using("triton"), **options))
+    run = functools.partial(op.using("triton"), **options)
+
+    def function(arrays):
+        return with_gradients(run)(arrays), run(**arrays) if op.name == PAGED.name else ()
+
     # Ours runs second, so that it cannot leave right answers in memory that XLA uses again.
     for launcher, target in [("jax-triton", "triton_kernel_call"), ("native", "jax_fused_launch")]:
         with same_kernels(), override_settings(launcher=launcher, poison_outputs=poisons):

@@ -89,10 +89,10 @@ def ssd_step(_, b):
         ("sm_90", functools.partial(attention, is_causal=True), 4),
         ("sm_90", attention, 8),
         ("gfx942", functools.partial(attention, is_causal=True), 8),
-        ("sm_90", paged, 8),
+        ("sm_90", paged, 14),  # Most are the small kernel that combines KV splits.
         ("sm_90", lora, 8),
         ("gfx942", lora, 4),
-        ("sm_90", multi_lora, 20),
+        ("sm_90", multi_lora, 24),
         ("sm_90", grouped, 8),
         ("sm_90", experts, 15),  # Two matmuls, each with three products, for few rows and many.
         ("sm_90", selective_scan, 8),

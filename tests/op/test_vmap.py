@@ -75,11 +75,13 @@ def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
     broadcasts = re.findall(r"broadcast_in_dim.*tensor<(.*)>\) -> tensor<(.*)>", forward)
     grown = {(elements(before), elements(after)) for before, after in broadcasts}
     # XLA computes Mamba-2's decays for each element, from arrays of these sizes.
-    of_decays = {arrays[name].size for name in ("dt", "A")} if op is SSD else set()
+    copied = {arrays[name].size for name in ("dt", "A")} if op.name == SSD.name else set()
+    if op.variant == "pool":  # Each element returns a pool of its own, and finds its live slots.
+        copied |= {x.size for name, x in arrays.items() if "state" in name}
     launched = arrays.keys() - ({"z"} if op is SSD else set())  # XLA applies its gate too.
     launched -= {"magnitude"} if op is DORA else set()  # And divides by its norms.
     launched -= {"expert_weights"} if op is MOE else set()  # Sorting makes arrays of that size.
-    shared = {arrays[name].size for name in launched if name not in axes} - of_decays
+    shared = {arrays[name].size for name in launched if name not in axes} - copied
     assert grown.isdisjoint((size, 7 * size) for size in shared)
     both = lowered_for_cpu(with_gradients(function), stack)
     spared = op.forward_launches - launch_count(forward)

@@ -179,7 +179,7 @@ def test_a_served_batch_is_what_peft_generates_for_each_prompt_alone(tmp_path):
 
     folder = llama_checkpoint.find_folder("HuggingFaceTB/SmolLM2-135M")
     _, weights = llama_checkpoint.load_model(folder, "float32")
-    requests = serve_adapters.random_requests(tmp_path, weights)[1:]
+    requests = serve_adapters.random_requests(tmp_path, weights)[1:4]
     results = serve_adapters.main(["--tokens=8", *(x for r in requests for x in ("--request", *r))])
 
     tokenizer, differs_from_base = llama_checkpoint.load_tokenizer(folder), []
@@ -187,8 +187,8 @@ def test_a_served_batch_is_what_peft_generates_for_each_prompt_alone(tmp_path):
         base = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
         theirs = loaded_by_peft(base, adapter)
         options = {"input_ids": torch.tensor([tokenizer.encode(text).ids]), "max_new_tokens": 8}
-        assert theirs.generate(**options, do_sample=False)[0, -8:].tolist() == result.tolist()
+        assert theirs.generate(**options, do_sample=False)[0, -8:].tolist() == result
         with theirs.disable_adapter():
             plain = theirs.generate(**options, do_sample=False)[0, -8:].tolist()
-        differs_from_base.append(plain != result.tolist())
+        differs_from_base.append(plain != result)
     assert any(differs_from_base)

@@ -43,16 +43,21 @@ def changed_by(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "old", "new", "expected"),
     [
-        ("_ops.attention.kernels.portable.decode", "part == 0", "part == 1", {"attention_combine"}),
-        ("_ops.attention.kernels.portable.decode", "A sink counts once.", "A comment.", set()),
-        ("_ops.attention.kernels.portable.decode", "Each result has", "A docstring", set()),
+        (
+            "_ops.attention.kernels.portable.combine",
+            "part == 0",
+            "part == 1",
+            {"attention_combine"},
+        ),
+        ("_ops.attention.kernels.portable.decode", "Signed division takes", "A comment.", set()),
+        ("_ops.attention.kernels.portable.decode", "The first two indices", "A docstring", set()),
         ("_ops.scan.selective.configs", "CHUNK = 16", "CHUNK = 8", {"selective_scan_forward"}),
         ("_ops.scan.selective.configs", "_SHORTEST_SLICE = 32", "_SHORTEST_SLICE = 8", set()),
         (
             "_ops.attention.visibility",
             "first < band.rows",
             "first <= band.rows",
-            {"attention_decode"},
+            {f"attention_{x}" for x in ("decode", "plan", "paged_sm90", "mla_sm90")},
         ),
         (
             "_device.sm90.flags",

@@ -276,7 +276,9 @@ def assert_accurate(function, oracle, arrays, *, forward_only=False, loss_scale=
         floors = {} if forward_only else contract.cancellation_floors(wide[0], exact, unit)
         for name, x in actual.items():
             # So do Mamba-2's state and a loss.
-            from_products = name in floors or oracle.func is oracles.ssd or is_loss
+            from_products = (
+                name in floors or getattr(oracle.func, "__name__", "") == "ssd" or is_loss
+            )
             with np.errstate(invalid="ignore"):
                 plain_error = plain[name] - exact[name]
             if found := contract.violation(

@@ -16,7 +16,7 @@ import accuracy
 import jax_fused
 import oracles
 import toy_ops
-from jax_fused._ops.attention.configs import DECODE
+from jax_fused._ops.attention.configs_split_kv import DECODE
 from mod_recipes import closing_over
 
 
@@ -50,6 +50,7 @@ class Entry:
     folded_launches: int = 0  # Forward, if it takes more for the many rows that a vmap can make.
     widening_launches: int = 0  # Forward, those that only float32 needs.
     merged_launches: int = 0  # Those that repeat another, and that XLA drops.
+    training_launches: int = 0  # Forward, those that it takes besides if there are gradients.
     fixed: str = ""  # Dimensions that cannot be symbolic.
     variant: str = ""  # Tells entries of one op apart.
 
@@ -72,7 +73,11 @@ class Entry:
 
     def launches(self, on_hopper):
         is_fused = on_hopper and self.name == "attention"
-        return self.forward_launches + (1 if is_fused else self.backward_launches)
+        return (
+            self.forward_launches
+            + self.training_launches
+            + (1 if is_fused else self.backward_launches)
+        )
 
     def using(self, implementation):
         return functools.partial(self.function, implementation=implementation)
@@ -144,7 +149,7 @@ DECODING = dataclasses.replace(
     inputs=_decoding_inputs,
     dimensions=ATTENTION.dimensions | {"key_value_seq_lengths": "b"},
     layouts=ATTENTION.layouts[:2],
-    forward_launches=2,
+    forward_launches=3,
     variant="decoding",
 )
 _MODS = {
@@ -193,6 +198,63 @@ PAGED = Entry(
     ],
     backward_launches=6,  # Missing pages are a mask, and each of two kernels lists its blocks.
     merged_launches=1,
+)
+
+
+def _as_mla_in_fp8(attend):
+    def function(key_pages, **others):
+        pool = jax.lax.stop_gradient(key_pages * 16).astype("float8_e4m3fn")
+        return attend(key_pages=pool, value_pages=None, value_size=6, **others)
+
+    return function
+
+
+def _fp8_inputs(dtype):
+    arrays = _paged_inputs(dtype) | {"key_scale": np.array([0.0625, 0.05], jax.numpy.dtype(dtype))}
+    del arrays["value_pages"]
+    return arrays
+
+
+MLA_IN_FP8 = dataclasses.replace(
+    PAGED,
+    public=_as_mla_in_fp8(PAGED.public),
+    definition=_as_mla_in_fp8(PAGED.definition),
+    inputs=_fp8_inputs,
+    dimensions={k: x for k, x in PAGED.dimensions.items() if k != "value_pages"}
+    | {"key_scale": "k"},
+    outputs="btnv",
+    layouts=[Layout("heads", BATCH | _HEADS, {}, sums(1, 1), {"key_scale": P()})],
+    fixed="h",
+    variant="mla-fp8",
+)
+
+
+def _over_merged_rows(op, name):
+    """The shared tests want a batch in front."""
+
+    def function(**arrays):
+        out = op(**arrays | {name: jax.lax.collapse(arrays[name], 0, 2)})
+        return out.reshape(*arrays[name].shape[:2], *out.shape[1:])
+
+    return function
+
+
+_RAGGED = _PAGED | {"query_lengths": (0, 4)}
+RAGGED = dataclasses.replace(
+    PAGED,
+    public=_with_integers(_over_merged_rows(jax_fused.ragged_paged_attention, "query"), **_RAGGED),
+    definition=_with_integers(
+        _over_merged_rows(oracles.ragged_paged_attention, "query"), **_RAGGED
+    ),
+    inputs=lambda dtype: (
+        _paged_inputs(dtype) | {"query_lengths": np.array([3, 0, 1, 3], jax.numpy.dtype(dtype))}
+    ),
+    dimensions=PAGED.dimensions | {"query_lengths": "b"},
+    layouts=[Layout("heads", _HEADS, {}, {})],
+    forward_launches=2,
+    training_launches=-1,
+    folded_launches=4,
+    variant="ragged",
 )
 LORA = Entry(
     "lora_matmul",
@@ -375,15 +437,6 @@ LOSS = Entry(
 )
 
 
-def _over_merged_rows(matmul):
-    """The shared tests want a batch in front."""
-
-    def function(x, **others):
-        return matmul(x=jax.lax.collapse(x, 0, 2), **others).reshape(*x.shape[:2], -1)
-
-    return function
-
-
 def _grouped_inputs(dtype):
     arrays = accuracy.grouped_inputs(24, 16, 32, 4, 5, dtype)
     sizes = np.array([7, 0, 11, 4], jax.numpy.dtype(dtype))
@@ -398,8 +451,8 @@ def _moe_inputs(dtype):
 _SIZES, _IDS = {"group_sizes": (0, 12)}, {"expert_ids": (-1, 5)}
 GROUPED = Entry(
     "grouped_matmul",
-    _with_integers(_over_merged_rows(jax_fused.grouped_matmul), **_SIZES),
-    _with_integers(_over_merged_rows(oracles.grouped), **_SIZES),
+    _with_integers(_over_merged_rows(jax_fused.grouped_matmul, "x"), **_SIZES),
+    _with_integers(_over_merged_rows(oracles.grouped, "x"), **_SIZES),
     {"scale": 0.5},
     _grouped_inputs,
     {"x": "btk", "w": "ekn", "a": "ekr", "b": "ern", "bias": "en", "group_sizes": "e"},
@@ -498,15 +551,62 @@ def _step_of(op, public):
     )
 
 
+def _in_pool(op, public, definition, state, indices):
+    """`indices` have each integer array's dimensions, its values and their bounds."""
+
+    def inputs(dtype):
+        arrays = op.inputs(dtype)
+        pool = accuracy.normal(9, (5, *arrays[state].shape[1:]), arrays[state].dtype)
+        own = {k: np.array(x[1], jax.numpy.dtype(dtype)) for k, x in indices.items()}
+        return arrays | {state: pool} | own
+
+    bounds, pool = {name: x[2] for name, x in indices.items()}, "s" + op.dimensions[state][1:]
+    split = {name: x for name, x in op.layouts[1].split.items() if name != "b"}
+    return dataclasses.replace(
+        op,
+        public=_with_integers(public, **bounds),
+        definition=_with_integers(definition, **bounds),
+        inputs=inputs,
+        dimensions=op.dimensions | {state: pool} | {name: x[0] for name, x in indices.items()},
+        outputs=(op.outputs[0], pool),
+        layouts=[Layout("channels", split, {}, sums(2 * ("B" in op.dimensions)))],
+        backward_launches=0,
+        variant="pool",
+    )
+
+
+def _step_in_pool(op):
+    whole = oracles.ssd if op is SSD_STEP else oracles.conv
+    indices = {"state_indices": ("b", [3, -1, 0, 4], (-1, 5))}
+    return _in_pool(op, op.public, oracles.steps_in_pool(whole), "state", indices)
+
+
+def _in_one_row(scan):
+    def function(**arrays):
+        timed = {k: x for k, x in arrays.items() if k in (*oracles.PER_STEP, "segment_ids")}
+        y, pool = scan(**arrays | {k: jax.lax.collapse(x, 0, 2)[None] for k, x in timed.items()})
+        return y[0].reshape(timed["x"].shape), pool
+
+    return function
+
+
+def _documents_in_pool(op):
+    ids = np.repeat([0, -1, 2, 1], [6, 2, 1, 11]).reshape(4, 5)
+    indices = {"state_indices": ("j", [3, 1, 4], (-1, 5)), "segment_ids": ("bt", ids, (-1, 3))}
+    ways = op.public, oracles.documents_in_pool(op.definition)
+    return _in_pool(op, *map(_in_one_row, ways), "initial_state", indices)
+
+
 SCAN_STEP = _step_of(SCAN, jax_fused.selective_scan_step)
 SSD_STEP = _step_of(SSD, jax_fused.ssd_step)
 CONV_STEP = _step_of(CONV, jax_fused.causal_conv1d_step)
 OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
 # They share LoRA's launches, so the tests of caches, processes and launchers leave them out.
 ADAPTERS = [LORA_GELU, LORA_INT8, LORA_INT4, DORA, LOHA, LOKR]
-SERVING = [DECODING, PAGED, MULTI_LORA]
+IN_POOLS = [*map(_step_in_pool, (SSD_STEP, CONV_STEP)), *map(_documents_in_pool, (SCAN, SSD, CONV))]
+SERVING = [DECODING, PAGED, MLA_IN_FP8, RAGGED, MULTI_LORA]
 EXPERTS = [GROUPED, MOE]
-EVERY_OP = OPS + ADAPTERS + SERVING + EXPERTS + [LOSS, MODS]
+EVERY_OP = OPS + ADAPTERS + IN_POOLS + SERVING + EXPERTS + [LOSS, MODS]
 
 
 def _toy(public, shapes, dimensions, outputs, layouts, **others):

@@ -108,24 +108,64 @@ def attention(
     return (out, residual) if return_residual else out
 
 
-def paged_attention(query, key_pages, value_pages, page_table, lengths, is_causal=True, **options):
-    """It picks pages with a product, so all of them must be finite."""
+def paged_attention(
+    query,
+    key_pages,
+    value_pages,
+    page_table,
+    lengths,
+    *,
+    is_causal=True,
+    key_scale=None,
+    value_scale=None,
+    value_size=None,
+    query_offset=None,
+    **options,
+):
+    """It picks pages with a product, so all of them must be finite, unless they are fp8."""
     table, lengths = jnp.asarray(page_table), jnp.asarray(lengths)
     picks = table[..., None] == jnp.arange(key_pages.shape[0])
-    key, value = (
-        jax.lax.collapse(jnp.tensordot(picks.astype(x.dtype), x, 1, precision="highest"), 1, 3)
-        for x in (key_pages, value_pages)
-    )
+
+    def gathered(pool, scale):
+        if pool.dtype.itemsize == 1:
+            pool = jnp.nan_to_num(pool.astype("float32"))
+        if scale is not None:
+            pool = pool * jnp.reshape(jnp.asarray(scale), (1, 1, -1, 1))
+        picked = jnp.tensordot(picks.astype(pool.dtype), pool, 1, precision="highest")
+        return jax.lax.collapse(picked, 1, 3).astype(query.dtype)
+
+    key = gathered(key_pages, key_scale)
     return attention(
         query,
         key,
-        value,
+        key[..., :value_size] if value_pages is None else gathered(value_pages, value_scale),
         mask=picks.any(-1).repeat(key_pages.shape[1], 1)[:, None, None],
         key_value_seq_lengths=lengths,
-        query_offset=lengths - query.shape[1],
+        query_offset=lengths - query.shape[1] if query_offset is None else query_offset,
         is_causal=is_causal,
         **options,
     )
+
+
+def ragged_paged_attention(
+    query, key_pages, value_pages, page_table, lengths, query_lengths, **options
+):
+    """Every sequence attends from all the rows, and then each row picks its own sequence."""
+    lengths, ends = jnp.asarray(lengths), jnp.cumsum(jnp.asarray(query_lengths))
+    rows = jnp.arange(query.shape[0])
+    is_own = (rows >= (ends - jnp.asarray(query_lengths))[:, None]) & (rows < ends[:, None])
+    everywhere = jnp.where(is_own[..., None, None], query[None], 0)
+    where = {"page_table": page_table, "lengths": lengths, "query_offset": lengths - ends}
+    found = paged_attention(everywhere, key_pages, value_pages, **where, **options)
+
+    def picked(x, unused):
+        own = jnp.expand_dims(is_own, range(2, x.ndim))
+        return jnp.where(own.any(0), jnp.where(own, x, 0).sum(0), unused).astype(x.dtype)
+
+    if not options.get("return_residual"):
+        return picked(found, 0)
+    sinks = jax.lax.stop_gradient(options.get("sinks", -jnp.inf))
+    return picked(found[0], 0), picked(found[1], sinks)
 
 
 ACTIVATIONS = {
@@ -388,6 +428,48 @@ def one_step_of(oracle):
         return y[:, 0], state
 
     return step
+
+
+def _in_pool(run, pool, state_indices, has_tokens):
+    """`run(i, is_live, state)` gives the i-th row's or document's results. Returns each output."""
+    indices, pool, outputs = jnp.asarray(state_indices), jnp.asarray(pool), []
+    for i in range(len(indices)):
+        is_named_again = ((indices == indices[i]) & has_tokens)[i + 1 :].any()
+        is_own = (jnp.arange(len(pool)) == indices[i]) & has_tokens[i] & ~is_named_again
+        is_own = jnp.expand_dims(is_own, range(1, pool.ndim))
+        y, state = run(i, is_own.any(), jnp.where(is_own, pool, 0).sum(0, keepdims=True))
+        pool = jnp.where(is_own, state.astype(pool.dtype), pool)
+        outputs.append(y)
+    return outputs, pool
+
+
+def steps_in_pool(oracle):
+    def step(state, state_indices, **arguments):
+        def run(i, is_live, own):
+            row = {k: x[i : i + 1, None] for k, x in arguments.items() if k in PER_STEP}
+            given = {"initial_state": own, "segment_ids": jnp.where(is_live, 0, -1).reshape(1, 1)}
+            return oracle(**arguments | row | given, return_final_state=True)
+
+        outputs, pool = _in_pool(run, state, state_indices, jnp.ones(len(state_indices), bool))
+        return jnp.concatenate(outputs)[:, 0], pool
+
+    return step
+
+
+def documents_in_pool(oracle):
+    """Each document goes through the whole row, with all the others as padding."""
+
+    def scan(initial_state, segment_ids, state_indices, **arguments):
+        def run(i, is_live, own):
+            ids = jnp.where(is_live & (segment_ids == i), 0, -1)
+            return oracle(**arguments, initial_state=own, segment_ids=ids)
+
+        has_tokens = (segment_ids == jnp.arange(len(state_indices))[:, None]).any(1)
+        outputs, pool = _in_pool(run, initial_state, state_indices, has_tokens)
+        return sum(outputs[1:], outputs[0]), pool
+
+    scan.__name__ = oracle.__name__
+    return scan
 
 
 def toy_matmul(x, w, bias=0):

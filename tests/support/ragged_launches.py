@@ -10,6 +10,7 @@ import triton.language as tl
 
 import accuracy
 import jax_fused
+import oracles
 from catalog import (
     CONV,
     CONV_STEP,
@@ -88,9 +89,41 @@ def serving_cases():
         (cached, accuracy.attention_inputs(2, 3, 701, 3, 1, 40, "bfloat16"), False),
         (paged, accuracy.paged_inputs(2, 3, 28, 48, 3, 1, 40, "bfloat16"), False),
         (mixed, accuracy.multi_lora_inputs((131,), 601, 67, 3, 19, "bfloat16"), False),
+        (mixed, accuracy.multi_lora_inputs((131,), 72, 136, 3, 19, "bfloat16"), False),
         (few_mixed, accuracy.multi_lora_inputs((19,), 601, 67, 3, 19, "bfloat16"), False),
         (many_mixed, accuracy.multi_lora_inputs((4099,), 601, 67, 3, 19, "bfloat16"), False),
     ]
+
+
+def cache_cases():
+    """Only inference reads pages in place."""
+
+    def case(heads, key_heads, size, pool, is_portable=False, **options):
+        arrays = accuracy.paged_inputs(1, 75, 58, 48, heads, key_heads, size, "bfloat16")
+        given = {name: arrays[name].astype(pool) for name in ("key_pages", "value_pages")}
+        table = accuracy.shuffled_table(2, 30) - 1
+        given |= {"page_table": table, "lengths": [1500, 90], "query_lengths": [1, 71]} | options
+        attend = functools.partial(jax_fused.ragged_paged_attention, **given)
+        return attend, {"query": arrays["query"][0]}, is_portable
+
+    latent = {"value_pages": None, "value_size": 128}
+    return [
+        case(6, 2, 40, "bfloat16"),
+        case(6, 2, 48, "float8_e4m3fn"),
+        case(3, 1, 152, "bfloat16", **latent),
+        case(3, 1, 152, "float8_e4m3fn", True, **latent),
+    ]
+
+
+def pool_cases():
+    ids = np.int32([1, -1, 0, 2]).repeat([70, 3, 9, 2])[None]
+    cases = []
+    for op, step, x in _recurrences(3, 84):
+        one_row = x | {name: x[name][:1] for name in x if name in oracles.PER_STEP}
+        documents = functools.partial(op.function, segment_ids=ids, state_indices=[2, 0, 3])
+        rows = functools.partial(step.function, state_indices=[2, -1, 3])
+        cases += [(documents, one_row, True), (rows, accuracy.at_first_step(x), True)]
+    return cases
 
 
 def adapter_cases():
@@ -144,13 +177,17 @@ def expert_cases():
     ]
 
 
+def _recurrences(batch, length):
+    return [
+        (SCAN, SCAN_STEP, accuracy.scan_inputs(batch, length, 42, 5, 2, "bfloat16")),
+        (SSD, SSD_STEP, accuracy.ssd_inputs(batch, length, 6, 20, 5, 2, "bfloat16")),
+        (CONV, CONV_STEP, accuracy.conv_inputs(batch, length, 42, 4, "bfloat16")),
+    ]
+
+
 def scan_cases():
     documents = {"segment_ids": accuracy.document_ids(1000, -3, 298)}
-    recurrences = [  # Long enough to be cut into time slices.
-        (SCAN, SCAN_STEP, accuracy.scan_inputs(1, 1301, 42, 5, 2, "bfloat16")),
-        (SSD, SSD_STEP, accuracy.ssd_inputs(1, 1301, 6, 20, 5, 2, "bfloat16")),
-        (CONV, CONV_STEP, accuracy.conv_inputs(1, 1301, 42, 4, "bfloat16")),
-    ]
+    recurrences = _recurrences(1, 1301)  # Long enough to be cut into time slices.
     return [
         *((op.function, accuracy.during(x, slice(37)), True) for op, _, x in recurrences),
         *((functools.partial(op.function, **documents), x, True) for op, _, x in recurrences),
@@ -162,6 +199,8 @@ def scan_cases():
 FAMILIES = {
     "attention": attention_cases,
     "serving": serving_cases,
+    "caches": cache_cases,
+    "pools": pool_cases,
     "adapters": adapter_cases,
     "block-scaled": block_scaled_cases,
     "loss": loss_cases,
@@ -171,11 +210,13 @@ FAMILIES = {
 
 
 def call_family(family, call):
-    """Gives `call` both passes of each case, and their arrays."""
+    """Gives `call` each case, with its backward pass if that has kernels, and its arrays."""
     for number, (function, arrays, portable_only) in enumerate(FAMILIES[family]()):
         print(f"{family}, case {number}", flush=True)  # To place a crash of the sanitizer.
         with override_settings(portable_only=portable_only):
-            call(with_gradients(functools.partial(function, implementation="triton")), arrays)
+            run = functools.partial(function, implementation="triton")
+            infers = family in ("caches", "pools")
+            call((lambda x, run=run: run(**x)) if infers else with_gradients(run), arrays)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
-"""Decoding, pages and a LoRA per token, compiled for GPUs."""
+"""Decoding, pages, pools of states and a LoRA per token, compiled for GPUs."""
 
 import dataclasses
 import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_fused
+from accuracy import at_first_step
 from jax_fused._runtime.settings import override_settings
 from miscompiles import assert_no_known_fault
 from planned import (
@@ -17,6 +19,7 @@ from planned import (
     machine_code,
 )
 from programs import lowered_for
+from recurrences import CONV, SELECTIVE, SSD, Recurrence
 
 SCORES = {
     "local_window_size": 1000,
@@ -30,6 +33,8 @@ DENSE_ONLY = {
     "dropout_rate": 0.1,
     "dropout_key": np.zeros(2, np.uint32),
 }
+TREE = {"mask_mod": lambda b, h, q, k: jnp.tri(8, dtype=bool)[q % 8, k % 8]}
+LATENT, FP8 = {"value_size": 512}, "float8_e4m3fn"
 shaped = jax.ShapeDtypeStruct
 
 
@@ -44,11 +49,26 @@ class Attention:
     dtype: str = "bfloat16"
     options: dict = dataclasses.field(default_factory=dict)
     checks_bounds: bool = False
-    kernels = ("attention_decode", "attention_combine")
+    pool: str | None = None  # Its dtype, if that is not the query's.
+    is_ragged: bool = False
+
+    def kernels(self, target):
+        main = "attention_mla_sm90" if "value_size" in self.options else "attention_paged_sm90"
+        has_boxes = target == "sm_90" and self.page_size and self.page_size % 8 == 0
+        fits = self.dtype != "float32" and self.head % 8 == 0
+        is_fp8_decode = self.pool and (self.queries == 1 or "value_size" in self.options)
+        on_hopper = has_boxes and fits and not is_fp8_decode
+        passes = [main if on_hopper else "attention_decode"]
+        passes = ["attention_decode"] * (
+            self.is_ragged and bool(self.pool or not on_hopper)
+        ) + passes
+        return tuple(x for name in passes for x in ("attention_plan", name, "attention_combine"))
 
     def lower(self, target):
         query = shaped((2, self.queries, 32, self.head), self.dtype)
-        cache = shaped((2, self.page_size or 4096, self.key_heads, self.head), self.dtype)
+        cache = shaped(
+            (2, self.page_size or 4096, self.key_heads, self.head), self.pool or self.dtype
+        )
         options = self.options | {"implementation": "triton"}
 
         def attend(query, key, value, lengths):
@@ -57,6 +77,10 @@ class Attention:
                     query, key, value, key_value_seq_lengths=lengths, **options
                 )
             table = np.zeros((2, 4096 // self.page_size), np.int32)
+            value = None if "value_size" in options else value
+            if self.is_ragged:
+                where = table, lengths, lengths
+                return jax_fused.ragged_paged_attention(query[0], key, value, *where, **options)
             return jax_fused.paged_attention(query, key, value, table, lengths, **options)
 
         lowered_for(target, attend, query, cache, cache, shaped((2,), "int32"))
@@ -70,16 +94,18 @@ class Adapters:
     widths: tuple = (4096, 4096)
     dtype: str = "bfloat16"
     checks_bounds: bool = False
+    adds_base: bool = False  # On Hopper.
 
-    @property
-    def kernels(self):
-        each_pass = ("split_k", "reduce") if self.tokens <= 64 else ("route", "shrink", "expand")
-        steps = [*each_pass, *each_pass[-2:], "route", "gradient", "gradient"]  # Both route alike.
-        return tuple("route_tokens" if x == "route" else f"multi_lora_{x}" for x in steps)
+    def kernels(self, target):
+        each_pass = ["split_k", "reduce"] if self.tokens <= 64 else ["shrink", "expand"]
+        each_pass = [f"multi_lora_{x}" for x in each_pass]
+        each_pass += ["gemm_sm90"] * (target == "sm_90" and self.adds_base)
+        first = ["route_tokens"] * (self.tokens > 64)  # Both passes route alike.
+        return (*first, *each_pass * 2, "route_tokens", *["multi_lora_gradient"] * 2)
 
     def lower(self, target):
         def both(w, ids, x, a, b, scale):
-            """By default, the base of many tokens is XLA's."""
+            """By default, the base of many tokens may be XLA's."""
             run = functools.partial(jax_fused.multi_lora_matmul, w=w, adapter_ids=ids)
             y, pull_back = jax.vjp(lambda x, a, b: run(x, a=a, b=b, scale=scale), x, a, b)
             return y, pull_back(y)
@@ -91,6 +117,30 @@ class Adapters:
         lowered_for(target, both, w, ids, x, *(shaped(x, "float32") for x in weights))
 
 
+@dataclasses.dataclass(frozen=True)
+class InPool:
+    """A packed prefill, and then a step."""
+
+    op: Recurrence
+    sizes: dict
+    names: tuple
+    checks_bounds: bool = False
+    dtype = "bfloat16"
+
+    def kernels(self, target):
+        return self.names
+
+    def lower(self, target):
+        def both(arrays, ids, slots):
+            y, pool = self.op.using("triton")(**arrays, segment_ids=ids, state_indices=slots)
+            now = at_first_step(arrays | {"initial_state": pool})
+            return y, self.op.step_using("triton")(**now, state_indices=slots[:1])
+
+        arrays = self.op.inputs(1, 300, **self.sizes, dtype=self.dtype)
+        lowered_for(target, both, arrays, shaped((1, 300), "int32"), shaped((5,), "int32"))
+
+
+_MAMBA_2 = SSD, {"heads": 8, "head_size": 64, "state": 128}, ("ssd_scan_chunks", "scan_step")
 CASES = {
     "decode": Attention(),
     "decode-options": Attention(queries=16, options=SCORES | DENSE_ONLY),
@@ -102,8 +152,19 @@ CASES = {
     "paged-256-float32": Attention(16, queries=32, head=256, dtype="float32"),
     "paged-ragged": Attention(48, queries=3, head=20, key_heads=32, dtype="float16"),
     "paged-checks_bounds": Attention(16, checks_bounds=True),
+    "ragged": Attention(16, queries=40, is_ragged=True),
+    "ragged-options": Attention(48, 40, 64, options=SCORES | TREE, is_ragged=True),
+    "ragged-512": Attention(8, 40, 512, is_ragged=True),
+    "ragged-checks_bounds": Attention(16, 40, is_ragged=True, checks_bounds=True),
+    "fp8": Attention(16, queries=40, pool=FP8, is_ragged=True),
+    "fp8-256": Attention(64, 40, 256, dtype="float16", pool=FP8, is_ragged=True),
+    "fp8-float32": Attention(16, dtype="float32", pool=FP8),
+    "mla": Attention(64, head=576, key_heads=1, options=LATENT),
+    "mla-options": Attention(16, 4, 576, 1, options=LATENT | SCORES | TREE),
+    "mla-fp8": Attention(64, head=576, key_heads=1, options=LATENT, pool=FP8),
+    "mla-float32": Attention(64, head=576, key_heads=1, dtype="float32", options=LATENT),
     "multi": Adapters(),
-    "multi-rank-256": Adapters(8192, rank=256),
+    "multi-rank-256": Adapters(8192, rank=256, adds_base=True),
     "multi-float32": Adapters(8192, rank=32, dtype="float32"),
     "multi-ragged": Adapters(67, 1024, 1, (100, 130), "float16"),
     "multi-checks_bounds": Adapters(checks_bounds=True),
@@ -112,20 +173,28 @@ CASES = {
     "few-float32": Adapters(4, rank=32, dtype="float32"),
     "few-ragged": Adapters(3, 1024, 1, (100, 130), "float16"),
     "few-checks_bounds": Adapters(16, checks_bounds=True),
+    "pool-ssd": InPool(*_MAMBA_2),
+    "pool-ssd-checks_bounds": InPool(*_MAMBA_2, checks_bounds=True),
+    "pool-scan": InPool(
+        SELECTIVE, {"channels": 512, "state": 16}, ("selective_scan_forward", "scan_step")
+    ),
+    "pool-conv": InPool(CONV, {"channels": 512}, ("causal_conv1d_forward", "causal_conv1d_step")),
 }
 
 
-@for_each_target_and_case(CASES, ["decode", "paged", "paged-prefill", "multi", "few"])
+@for_each_target_and_case(
+    CASES, ["decode", "paged", "ragged", "fp8", "mla", "multi", "few", "pool-ssd"]
+)
 def test_each_option_compiles_and_fits(target, case, kernels_planned):
     with override_settings(checks_bounds=case.checks_bounds):
         case.lower(target)
-    assert tuple(launch.call.name for launch in kernels_planned) == case.kernels
+    assert tuple(launch.call.name for launch in kernels_planned) == case.kernels(target)
     for launch in kernels_planned:
         assert_plan_fits_binary(launch.call, launch.plan)
-        assert not has_float_atomics(launch)
+        assert not has_float_atomics(launch) or launch.call.name == "gemm_sm90"  # It adds once.
         code = machine_code(launch)
         if case.dtype != "float32" and not launch.call.name.endswith(
-            ("combine", "tokens", "reduce")
+            ("plan", "combine", "tokens", "reduce", "forward", "step")
         ):
             assert re.search("mma|mfma", code)
         assert_no_known_fault(launch)

@@ -90,7 +90,7 @@ def stage_and_phase(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _producer_acquire(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
+def producer_acquire(pipeline: Pipeline, state: gl.tensor) -> gl.tuple:
     """Waits until the stage is empty, and returns its tile and its `full` barrier."""
     stage, phase = stage_and_phase(pipeline, state)
     mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
@@ -104,7 +104,7 @@ def start_load(
     work: gl.tensor,
     full: gl.base_value,
     memory: gl.base_value,
-    nth: gl.constexpr,
+    nth: gl.tensor,
 ) -> None:
     """Into the `nth` box that this shared `memory` has room for."""
     _check_coordinates(view, at)
@@ -125,7 +125,7 @@ def producer_load(
     arrivals: gl.constexpr = 1,
 ) -> None:
     """Starts a TMA load into the stage, once that is empty. `full` waits for so many `arrivals`."""
-    tile, full = _producer_acquire(pipeline, state)
+    tile, full = producer_acquire(pipeline, state)
     mbarrier.expect(full, view.data.block_type.nbytes)
     start_load(view, at, work, full, tile, 0)
     if arrivals > 1:
@@ -137,7 +137,7 @@ def producer_load_halves(
     pipeline: Pipeline, state: gl.tensor, view: View, corners: gl.tuple, work: gl.tensor
 ) -> None:
     """Two boxes make up the tile: side by side, or one above the other if it is 128 bytes wide."""
-    tile, full = _producer_acquire(pipeline, state)
+    tile, full = producer_acquire(pipeline, state)
     mbarrier.expect(full, 2 * view.data.block_type.nbytes)
     for half in gl.static_range(2):
         start_load(view, corners[half], work, full, tile, half)
@@ -160,7 +160,7 @@ def producer_gather(
     pipeline: Pipeline, state: gl.tensor, view: View, at: gl.tuple, work: gl.tensor, when: gl.tensor
 ) -> None:
     """Loads any rows of a matrix by cp.async, or zeros. Every thread arrives on `full`."""
-    tile, full = _producer_acquire(pipeline, state)
+    tile, full = producer_acquire(pipeline, state)
     pointers, in_range = locate(view, at, work, when, 0)
     cp_async(tile, pointers, in_range & when)
     async_copy.mbarrier_arrive(full, increment_count=False)

@@ -47,6 +47,7 @@ def consumer_next_work(scheduler: Pipeline, iteration: gl.tensor) -> gl.tensor:
     """What `producer_next_work` returned in this iteration."""
     stage, phase = stage_and_phase(scheduler, iteration)
     mbarrier.wait(scheduler.full.index(stage), phase)
-    work = gl.sum(scheduler.tiles.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    work = gl.sum(scheduler.tiles.index(stage).load(layout), 0)
     consumer_release(scheduler, iteration)
     return work

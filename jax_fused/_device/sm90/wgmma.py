@@ -103,16 +103,26 @@ def _adjacent_layout(columns: int, adjacent: int) -> Any:
 
 
 @gluon.jit
-def store_accumulator(view: View, at: gl.tuple, work: gl.tensor, acc: gl.tensor) -> None:
-    """To [batch, rows, head, columns] in 16 bits, with no shared memory. It may lie past the end.
+def for_storing(acc: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """In 16 bits. Two rounds of shuffles give each thread 16 adjacent bytes.
 
-    Two rounds of shuffles give each thread 16 adjacent bytes. Triton would do one by shared memory.
+    Triton would do one by shared memory.
     """
-    dtype: gl.constexpr = view.data.dtype.element_ty
-    layout: gl.constexpr = _adjacent_layout(acc.shape[1], 8)
     tile = gl.convert_layout(acc.to(dtype), _adjacent_layout(acc.shape[1], 4))
-    tile = gl.convert_layout(materialize_as(tile, dtype), layout)
-    rows = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))[:, None]
-    columns = at[3] + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
+    return gl.convert_layout(materialize_as(tile, dtype), _adjacent_layout(acc.shape[1], 8))
+
+
+@gluon.jit
+def tile_indices(tile: gl.tensor) -> gl.tuple:
+    """Its rows as a column, and its columns as a row."""
+    rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
+    return rows, gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+
+
+@gluon.jit
+def store_accumulator(view: View, at: gl.tuple, work: gl.tensor, acc: gl.tensor) -> None:
+    """To [batch, rows, head, columns], with no shared memory. It may lie past the end."""
+    tile = for_storing(acc, view.data.dtype.element_ty)
+    rows, columns = tile_indices(tile)
     is_inside = (at[1] < view.layout.shape[1]) & (at[3] < view.layout.shape[3])
-    store(view, (at[0], (at[1], rows), at[2], columns), tile, work, is_inside)
+    store(view, (at[0], (at[1], rows), at[2], at[3] + columns), tile, work, is_inside)

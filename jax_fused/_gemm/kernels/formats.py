@@ -5,20 +5,7 @@ import triton.language as tl
 
 from jax_fused._device.addressing import load
 from jax_fused._device.compat import Record
-
-
-@triton.jit
-def _from_e4m3(bits: tl.tensor, dtype: tl.constexpr, is_native: tl.constexpr) -> tl.tensor:
-    if is_native:  # Triton 3.9 has a slow way from float16 to bfloat16.
-        via: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.float32
-        return bits.to(tl.float8e4nv, bitcast=True).to(via)
-    else:
-        # In float16's fields, the same bits are a number 2^8 times smaller, subnormals included.
-        magnitude = (bits & 0x7F).to(tl.int32)
-        half = (magnitude << 7) | ((bits & 0x80).to(tl.int32) << 8)
-        half = tl.where(magnitude == 0x7F, 0x7E00, half)  # NaN.
-        return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-
+from jax_fused._device.numerics import from_e4m3
 
 # Each puts the low bytes of two int16 into floats' mantissas: fewer instructions than a conversion.
 _TO_BFLOAT16 = tl.constexpr(  # (128 + the low 7 bits) - (128 + the sign bit)
@@ -43,8 +30,8 @@ def _two_at_once(assembly: tl.constexpr, pairs: tl.tensor, dtype: tl.constexpr) 
 def byte_planes(pairs: tl.tensor, dtype: tl.constexpr, problem: Record) -> tl.tuple:
     """The even columns of 8 bits and the odd ones, in `dtype`."""
     if problem.w_format == "fp8_e4m3":
-        even = _from_e4m3(pairs.to(tl.uint8), dtype, problem.has_fp8)
-        return even.to(dtype), _from_e4m3((pairs >> 8).to(tl.uint8), dtype, problem.has_fp8).to(
+        even = from_e4m3(pairs.to(tl.uint8), dtype, problem.has_fp8)
+        return even.to(dtype), from_e4m3((pairs >> 8).to(tl.uint8), dtype, problem.has_fp8).to(
             dtype
         )
     elif problem.has_ptx and dtype.primitive_bitwidth == 16:
@@ -82,7 +69,7 @@ def decode(
     """w's entries `at` these indices, in x's dtype. `output_scales` has the rest."""
     dtype: tl.constexpr = product.x.data.dtype.element_ty
     if w_format == "fp8_e4m3":
-        tile = _from_e4m3(tile, dtype, problem.has_fp8)
+        tile = from_e4m3(tile, dtype, problem.has_fp8)
     else:
         tile = tile.to(dtype)  # It is exact, and Triton's way to bfloat16 is its only fast one.
     if product.input_scales is not None:

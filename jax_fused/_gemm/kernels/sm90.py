@@ -208,10 +208,10 @@ def _consumer(
         row, column = tile_origin(grid, work, y.layout.shape, problem, config)
         acc = gl.zeros([config.block_m, config.block_n], gl.float32, layout)
         running = start_step(acc, pipelines, state, problem, False)
-        write_part(y, done_at, done_work, staging, done, 0)
+        write_part(y, done_at, done_work, staging, done, 0, problem.adds)
         if config.epilogue_subtiles == 2:
             running, state = advance(running, pipelines, state, between, problem)
-            write_part(y, done_at, done_work, staging, done, 1)
+            write_part(y, done_at, done_work, staging, done, 1, problem.adds)
         acc, state = finish(running, pipelines, state, first_steps - 1 - between, problem)
         columns = column + gl.arange(0, config.block_n, gl.SliceLayout(0, layout))
         rows = row + gl.arange(0, config.block_m, gl.SliceLayout(1, layout))
@@ -227,7 +227,7 @@ def _consumer(
         acc = epilogue.apply(acc, epilogue_args, loaded, epilogue)
         done = materialize_as(acc, staging.dtype)
     for part in gl.static_range(config.epilogue_subtiles):
-        write_part(y, done_at, done_work, staging, done, part)
+        write_part(y, done_at, done_work, staging, done, part, problem.adds)
     tma.store_wait(0)
 
 
@@ -295,13 +295,17 @@ def gemm_sm90(
     b: View,
     epilogue_args: gl.tuple,
     noise: Noise,
+    addend: View,
     y: View,
     total: View,
     epilogue: Record,
     problem: Record,
     config: Record,
 ) -> None:
-    """With projectors, `hidden` is an output, and `ready` has each row tile's flag, then roles."""
+    """With projectors, `hidden` is an output, and `ready` has each row tile's flag, then roles.
+
+    y takes the place of any `addend`. TMA adds to each entry once, so every run has the same bits.
+    """
     cta = gl.program_id(0)
     if a is not None:
         if config.projector_ctas > 0:

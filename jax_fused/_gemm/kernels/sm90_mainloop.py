@@ -111,6 +111,7 @@ def write_part(
     staging: gl.shared_memory_descriptor,
     tile: gl.tensor,
     part: gl.constexpr,
+    adds: gl.constexpr = False,
 ) -> None:
     """Half a staging tile leaves room for more loads."""
     last: gl.constexpr = len(corner) - 1
@@ -118,4 +119,4 @@ def write_part(
     if width < tile.shape[1]:
         tile = halves(tile)[part]
     tma.store_wait(0)
-    store_tile(y, corner[:last] + (corner[last] + part * width,), work, staging, tile)
+    store_tile(y, corner[:last] + (corner[last] + part * width,), work, staging, tile, adds)

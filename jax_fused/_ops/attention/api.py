@@ -149,7 +149,7 @@ def dot_product_attention(
     arrays = checks.float_arrays({"query": query, "key": key, "value": value}, {})
     is_batched = arrays["query"].ndim == 4
     arrays = arguments.heads(**arrays)
-    limit = arguments.kernel_limit(arrays)
+    limit = arguments.size_limit(arrays) or checks.dtype_limit(arrays)
     time = arguments.time_shards(arrays, sequence_axis, balanced_order)
     batch = arrays["query"].shape[0]
     queries, keys = (time.whole_length(arrays[name].shape[1]) for name in ("query", "key"))

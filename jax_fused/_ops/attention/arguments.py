@@ -32,7 +32,8 @@ def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> Arrays:
 
 def check_attends(query: jax.Array, **attended: jax.Array) -> None:
     for name, array in attended.items():
-        checks.check_same_dtype(name, array, "query", query)
+        if array.itemsize > 1:  # An fp8 pool serves any query.
+            checks.check_same_dtype(name, array, "query", query)
         if array.shape[2] == 0 or query.shape[2] % array.shape[2] != 0:
             raise ValueError(
                 f"query has {query.shape[2]} heads and {name} has {array.shape[2]}. "
@@ -40,11 +41,11 @@ def check_attends(query: jax.Array, **attended: jax.Array) -> None:
             )
 
 
-def kernel_limit(arrays: Arrays) -> str | None:
+def size_limit(arrays: Arrays) -> str | None:
     for name, array in arrays.items():
         if checks.exceeds(size := array.shape[-1], MAX_HEAD_SIZE):
             return f"{name} has head size {size}, but kernels take up to {MAX_HEAD_SIZE}"
-    return checks.dtype_limit(arrays)
+    return None
 
 
 def _batched(name: str, array: jax.Array, legend: str, batch: int, *sizes: int | None) -> jax.Array:
@@ -187,7 +188,8 @@ def positions(
     is_causal: Any, window: Any, offset: Any, arrays: Arrays, keys: int, traced: dict[str, Any]
 ) -> tuple[dict[str, Any], Arrays]:
     """The band's `lowest` and `highest`, and `query_offset`: those that are ints, and those [B]."""
-    found = _positions(is_causal, window, offset, *arrays["query"].shape[:2], keys)
+    batch = arrays.get("page_table", arrays["query"]).shape[0]
+    found = _positions(is_causal, window, offset, batch, arrays["query"].shape[1], keys)
     if not any("query" in x.indices for x in traced.values()):
         del found["query_offset"]  # The band holds it, and nothing else reads it.
     static = {name: x for name, x in found.items() if isinstance(x, int)}

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection
 from typing import Literal
 
-from jax_fused._kernel.arguments import cdiv, next_power_of_2
+from jax_fused._kernel.arguments import next_power_of_2
 from jax_fused._kernel.kernel import Config, Kernel, joined, sweep
 from jax_fused._kernel.layouts import Multiples
 from jax_fused._ops.attention import visibility
@@ -13,6 +13,7 @@ from jax_fused._ops.attention.problem import Call
 from jax_fused._runtime.settings import Backend
 
 MAX_HEAD_SIZE = 512
+MAX_MLA_SIZE = 576  # Of keys that hold the values too. It is for inference alone.
 MOST_COLUMNS = 256  # Of an accumulator. A forward pass splits wider values among programs.
 
 KERNELS = "jax_fused._ops.attention.kernels"
@@ -32,7 +33,7 @@ class AttentionConfig(Config):
 
 
 # b is the batch, t the queries, r the padded queries and s the keys.
-_OF_INPUTS = {
+OF_INPUTS = {
     "bt": "query d_out",
     "bs": "key value",
     "b.t": "query_noise",
@@ -50,8 +51,8 @@ _OF_RESULTS = {
 }
 _OF_QUERIES = {"bt": "row_ids", "bs": "column_ids", "b.t": "ds_log2_scales", "B.*t": "mask_bits"}
 _OF_KEYS = {"bs": "row_ids", "bt": "column_ids", "b.s": "ds_log2_scales", "B.*s": "mask_bits"}
-BY_QUERY = joined(_OF_INPUTS, _OF_RESULTS, _OF_QUERIES)
-BY_KEY = joined(_OF_INPUTS, _OF_RESULTS, _OF_KEYS)
+BY_QUERY = joined(OF_INPUTS, _OF_RESULTS, _OF_QUERIES)
+BY_KEY = joined(OF_INPUTS, _OF_RESULTS, _OF_KEYS)
 
 
 def _whole_tiles(config: AttentionConfig, arrays: Collection[str]) -> Multiples:
@@ -209,120 +210,4 @@ LIST_BLOCKS = Kernel(
         "b.*": "grid",
     },
     scalars=["shift"],
-)
-
-
-# Split-KV decoding
-
-_LONG_SPLIT, _MOST_LONG_SPLITS = 2048, 3  # So many keys are worth a program in any ragged batch.
-_MOST_SPLITS = 64
-_SHORTEST_SPLIT = 256  # Keys, for a tile of 16 rows. Taller tiles have more results to combine.
-_COMBINED_PER_PROGRAM = 2048  # It has one warp, which needs no barrier.
-_MAXNREG = 255  # With fewer, ptxas would make one load wait for another.
-
-
-@dataclasses.dataclass(frozen=True)
-class DecodeConfig(AttentionConfig):
-    block_m: int  # A tile's rows. They hold `block_q` queries of `block_h` heads of a GQA group.
-    block_h: int
-    kv_splits: int
-    min_blocks_per_split: int  # In each split but the last.
-
-
-@dataclasses.dataclass(frozen=True)
-class CombineConfig(Config):
-    block_splits: int  # All of them.
-    block_v: int  # Features.
-
-
-def _wanted_kv_splits(backend: Backend, call: Call, programs: int) -> int:
-    """Enough to fill the GPU, where one split would take so many `programs`.
-
-    Equal splits are fastest as one wave of two programs on each SM. Several waves cost a full batch
-    about 3%, but spread a long sequence among short ones. Six programs for each SM are whole waves,
-    whether an SM holds two or three.
-    """
-    one_wave, several_waves = 2 * backend.target.even_sms, 6 * backend.target.even_sms
-    batch, queries = call.arrays["query"].shape[:2]
-    may_be_ragged = batch > 1 and not visibility.band_of(call.options, call.arrays).is_static()
-    if may_be_ragged and queries <= visibility.DECODING_QUERIES:
-        long_splits = cdiv(visibility.key_count(call.arrays), _LONG_SPLIT)
-        return max(several_waves // programs, min(long_splits, _MOST_LONG_SPLITS), 1)
-    if may_be_ragged or programs > one_wave:
-        return cdiv(several_waves, programs)
-    return one_wave // programs
-
-
-def _decode(backend: Backend, call: Call) -> DecodeConfig:
-    batch, queries, heads, _ = call.arrays["query"].shape
-    kv_heads, dense = call.arrays["key"].shape[2], _portable("forward", backend, call)
-    group, is_paged = heads // kv_heads, "page_table" in call.arrays
-    block_m = min(next_power_of_2(queries * group, at_least=16), dense.block_q)
-    block_h = min(group, block_m)
-    block_q = 1 if queries == 1 else block_m // block_h
-    programs = batch * kv_heads * cdiv(group, block_h) * cdiv(queries, block_q)
-    programs *= cdiv(call.head_sizes[1], dense.head_dim_v)
-    shortest = _SHORTEST_SPLIT * block_m // 16
-    fitting = max(visibility.key_count(call.arrays) // shortest, 1)
-    splits = min(_wanted_kv_splits(backend, call, programs), fitting, _MOST_SPLITS)
-    stages = dense.num_stages
-    if is_paged and backend.target.platform == "cuda":
-        # Triton divides the stages between the page table and the loads that wait for it. Tall
-        # tiles are compute-bound, and gain more from room for another program.
-        stages = 2 * (stages if block_m < 64 else min(stages, 2)) - 1
-    if call.mods_read_tiles("query", "head"):
-        stages = 1
-    return DecodeConfig(
-        block_q,
-        dense.block_kv,
-        dense.head_dim,
-        dense.head_dim_v,
-        block_m=block_m,
-        block_h=block_h,
-        kv_splits=splits,
-        min_blocks_per_split=shortest // dense.block_kv,
-        num_warps=dense.num_warps if block_m == dense.block_q else 4,
-        num_stages=stages,
-        maxnreg=_MAXNREG,
-    )
-
-
-def _combine(backend: Backend, splits: int, features: int) -> CombineConfig:
-    block_splits = next_power_of_2(splits)
-    block_v = min(_COMBINED_PER_PROGRAM // block_splits, next_power_of_2(features, at_least=16))
-    return CombineConfig(block_splits, block_v, num_warps=1, maxnreg=_MAXNREG)
-
-
-_OF_DECODING = {
-    "bT": "query row_ids",
-    "bs": "column_ids",
-    "b.T": "query_noise",
-    "bT.k": "out out_low",
-    "b.Tk": "row_max row_sum",
-    "b*": "page_table",
-    "**Q": "grid",
-}
-DECODE = Kernel(
-    f"{KERNELS}.portable.decode:attention_decode",
-    _decode,
-    supports=lambda _, call: visibility.is_decoding(call.arrays),
-    candidates=[
-        *sweep(block_kv=(32, 64, 128), num_warps=(2, 4), num_stages=(3, 5)),
-        *sweep(kv_splits=(2, 4, 8, 16, 32)),
-    ],
-    axes=joined(_OF_INPUTS, _OF_DECODING),
-    multiples=whole_tiles_of_scores,
-    scalars=["kv_splits"],
-)
-PAGED_DECODE = dataclasses.replace(DECODE, axes=joined(DECODE.axes, {"p": "key value"}))
-COMBINE = Kernel(
-    f"{KERNELS}.portable.decode:attention_combine",
-    _combine,
-    axes={
-        "bT.k": "out_parts out_low_parts",
-        "b.Tk": "row_max_parts row_sum_parts",
-        "bT": "out out_low",
-        "b.T": "row_max row_sum",
-        "*T": "grid",
-    },
 )

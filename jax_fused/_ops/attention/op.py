@@ -72,7 +72,7 @@ _RING_FORWARD = Definition(
 )
 _PAGED_BACKWARD = Definition(
     "fused_paged_attention_backward",
-    pulling_back(pages.reference_forward, *SAVED),
+    pages.reference_backward,
     pages.backward,
 )
 _PAGED_FORWARD = Definition(
@@ -90,7 +90,7 @@ def attention(
     """Returns the output [B, T, N, V], and the log-sum-exp [B, T, N] or None."""
     if options.dropout_rate:
         arrays = arrays | _noise(dropout_key, arrays["query"], arrays["key"], options)
-    batch, _, heads, _ = arrays["query"].shape
+    batch, heads = arrays.get("page_table", arrays["query"]).shape[0], arrays["query"].shape[2]
     counts = {x: n for x, n in (("batch", batch), ("head", heads)) if x in options.mod_indices}
     indices = {f"{name}_index": jnp.arange(n, dtype=jnp.int32) for name, n in counts.items()}
     arrays = _grouped(arrays | indices)

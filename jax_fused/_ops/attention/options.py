@@ -26,6 +26,8 @@ class Options:
     deterministic_backward: bool = False
     time: TimeShards = WHOLE
     is_balanced: bool = False
+    is_ragged: bool = False  # The queries of all sequences lie back to back.
+    value_size: int | None = None  # In MLA, the values are so many of the keys' first features.
     row_keys: int | None = None  # In a block of the ring, the most keys that a whole row may see.
 
     @property

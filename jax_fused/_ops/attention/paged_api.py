@@ -1,8 +1,9 @@
-"""`paged_attention` and `append_to_pages`.
+"""`paged_attention` and `ragged_paged_attention`.
 
 B is the batch, T its new tokens, N and K the query and key heads, and H and V the head sizes.
 """
 
+import numbers
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
@@ -11,12 +12,12 @@ from jax.typing import ArrayLike
 
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation, make_request
-from jax_fused._op.explicit import axis_names, sharding_like
-from jax_fused._ops.attention import arguments
-from jax_fused._ops.attention.api import Integers, Window
+from jax_fused._op.rule import Arrays
+from jax_fused._ops.attention import arguments, page_arguments
+from jax_fused._ops.attention.api import Integers, MaskMod, ScoreMod, Window
+from jax_fused._ops.attention.configs import MAX_HEAD_SIZE, MAX_MLA_SIZE
 from jax_fused._ops.attention.op import attention
 from jax_fused._ops.attention.options import Options
-from jax_fused._ops.attention.visibility import MAX_POSITION
 
 
 class _Keywords(TypedDict, total=False):
@@ -26,6 +27,11 @@ class _Keywords(TypedDict, total=False):
     logits_soft_cap: float | None
     sinks: ArrayLike | None
     alibi_slopes: ArrayLike | None
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
+    key_scale: ArrayLike | None
+    value_scale: ArrayLike | None
+    value_size: int | None
     precision: jax.lax.Precision | str | None
     implementation: Implementation | None
 
@@ -34,7 +40,7 @@ class _Keywords(TypedDict, total=False):
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: Integers,
     *,
@@ -45,7 +51,7 @@ def paged_attention(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: Integers,
     *,
@@ -55,7 +61,7 @@ def paged_attention(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: Integers,
     *,
@@ -65,6 +71,11 @@ def paged_attention(
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    value_size: int | None = None,
     return_residual: bool = False,
     precision: jax.lax.Precision | str | None = None,
     implementation: Implementation | None = None,
@@ -84,132 +95,186 @@ def paged_attention(
     are float32. B and the heads may be sharded. The other options are `dot_product_attention`'s.
 
     Args:
-      query: [B, T, N, H]. Kernels take H and V up to 512.
-      key_pages: [pages, page_size, K, H], in query's dtype. Sequences may share pages.
-      value_pages: [pages, page_size, K, V], in query's dtype.
+      query: [B, T, N, H]. Kernels take H and V up to 512, and for MLA H up to 576.
+      key_pages: [pages, page_size, K, H], in query's dtype or `float8_e4m3fn`. Sequences may share
+        pages.
+      value_pages: [pages, page_size, K, V], in the same dtype. None for MLA.
       page_table: int [B, max_pages].
       lengths: int [B], with the T new tokens, which must be in the pages already.
       is_causal: if False, each query sees the later new tokens too.
+      mask_mod: `(b, n, p, s)` to a bool, where p is the query's position in its sequence. It hides
+        keys, as a speculative tree needs, but only `is_causal` and the window spare their work.
+      key_scale: one number or [K], by which fp8 keys are multiplied. None is 1.
+      value_scale: likewise. In MLA, `key_scale` is the values' too.
+      value_size: V, for MLA. The values are the keys' first V features, which are read once.
 
     Returns:
       The output [B, T, N, V], in query's dtype. With `return_residual`, also the float32
       log-sum-exp [B, T, N]. A row that sees no key gives 0.
     """
-    given = {"query": query, "key_pages": key_pages, "value_pages": value_pages}
-    arrays = checks.float_arrays(given, {})
-    query, key_pages, value_pages = arrays.values()
+    query = checks.float_array("query", query)
     checks.check_shape("query", query, "[B, T, N, H]", None, None, None, None)
-    _check_pools(key_pages, value_pages, query.shape[3])
-    arguments.check_attends(query, key_pages=key_pages, value_pages=value_pages)
-    limit = arguments.kernel_limit(arrays)
+    return _attend(
+        query,
+        (key_pages, value_pages, key_scale, value_scale, value_size),
+        (page_table, lengths),
+        (is_causal, local_window_size),
+        (scale, logits_soft_cap, sinks, alibi_slopes, score_mod, mask_mod),
+        return_residual,
+        precision,
+        implementation,
+    )
+
+
+@overload
+def ragged_paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    lengths: Integers,
+    query_lengths: Integers,
+    *,
+    return_residual: Literal[False] = ...,
+    **keywords: Unpack[_Keywords],
+) -> jax.Array: ...
+@overload
+def ragged_paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    lengths: Integers,
+    query_lengths: Integers,
+    *,
+    return_residual: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+def ragged_paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    lengths: Integers,
+    query_lengths: Integers,
+    *,
+    scale: float | jax.Array | None = None,
+    is_causal: bool = True,
+    local_window_size: Window | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    value_size: int | None = None,
+    return_residual: bool = False,
+    precision: jax.lax.Precision | str | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """`paged_attention` for any mix of prefills, decodes and empty slots, in one compiled program.
+
+    The work follows the traced lengths. With `lengths` [5, 9, 3] and `query_lengths` [2, 0, 1]:
+
+        row of query    0  1  2  3
+        sequence        0  0  2  .
+        position        3  4  2  .
+
+    Rows past the sum of `query_lengths` may hold anything, even NaN, and give 0. If that sum is
+    more than there are rows, the queries at the end are left out. The heads may be sharded.
+
+    Args:
+      query: [tokens, N, H]. Each sequence's last `query_lengths[b]` tokens, back to back.
+      lengths: int [B], with those tokens, which must be in the pages already.
+      query_lengths: int [B].
+
+    Returns:
+      The output [tokens, N, V], in query's dtype. With `return_residual`, also the float32
+      log-sum-exp [tokens, N].
+    """
+    query = checks.float_array("query", query)
+    checks.check_shape("query", query, "[tokens, N, H]", None, None, None)
+    page_arguments.check_tokens("query", query)
+    results = _attend(
+        query[None],
+        (key_pages, value_pages, key_scale, value_scale, value_size),
+        (page_table, lengths, query_lengths),
+        (is_causal, local_window_size),
+        (scale, logits_soft_cap, sinks, alibi_slopes, score_mod, mask_mod),
+        return_residual,
+        precision,
+        implementation,
+    )
+    return jax.tree.map(lambda x: x[0], results)
+
+
+def _attend(
+    query: jax.Array,
+    cache: tuple,
+    where: tuple,
+    band: tuple[Any, Any],
+    of_scores: tuple,
+    return_residual: Any,
+    precision: Any,
+    implementation: Implementation | None,
+) -> Any:
+    """`where` is the table, the lengths and, if the batch is ragged, the query lengths."""
+    scale, soft_cap, sinks, *given_mods = of_scores
+    arrays, value_size, limit = _cache(query, *cache)
     arrays["query"], scale = arguments.positive_scale(query, scale)
-    arrays["page_table"], lengths = _table_and_lengths(page_table, lengths, query, key_pages)
-    capacity = arrays["page_table"].shape[1] * key_pages.shape[1]
-    arrays["key_lengths"] = jnp.minimum(lengths, capacity)
+    is_ragged, pool = len(where) == 3, arrays["key_pages"]
+    batch = None if is_ragged else query.shape[0]
+    table, lengths = page_arguments.table_and_lengths(where[0], where[1], batch, pool)
+    capacity = table.shape[1] * pool.shape[1]
+    arrays |= {"page_table": table, "key_lengths": jnp.minimum(lengths, capacity)}
+    if is_ragged:
+        arrays["query_lengths"] = page_arguments.counts("query_lengths", where[2], table)
     if sinks is not None:
         arrays["sinks"] = arguments.per_head("sinks", sinks, arrays)
-    mods, captured = arguments.mods(arrays, alibi_slopes)
-    static, traced = arguments.positions(
-        is_causal, local_window_size, lengths - query.shape[1], arrays, capacity, mods
-    )
+    mods, captured = arguments.mods(arrays, *given_mods)
+    offset = lengths - arrays.get("query_lengths", query.shape[1])
+    static, traced = arguments.positions(*band, offset, arrays, capacity, mods)
     options = Options(
         scale,
         checks.dot_precision(precision, query.dtype),
-        soft_cap=checks.soft_cap(logits_soft_cap),
+        soft_cap=checks.soft_cap(soft_cap),
         returns_residual=checks.flag("return_residual", return_residual),
         deterministic_backward=True,
+        is_ragged=is_ragged,
+        value_size=value_size,
         **mods,
         **static,
     )
-    request = make_request(
-        "fused_paged_attention", implementation, limit or arguments.mod_limit(mods)
-    )
+    limit = limit or arguments.mod_limit(mods)
+    request = make_request("fused_paged_attention", implementation, limit)
     out, residual = attention(options, request, arrays | captured | traced, None)
     return (out, residual) if return_residual else out
 
 
-def append_to_pages(
-    key: ArrayLike,
-    value: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike,
-    page_table: ArrayLike,
-    lengths: Integers,
-    *,
-    counts: Integers | None = None,
-) -> tuple[jax.Array, jax.Array]:
-    """Writes the last T tokens of each sequence where `paged_attention` reads them.
-
-    Under `jit`, donated pages are updated in place. It is one XLA scatter for each pool. A token is
-    dropped if its page id is outside `[0, pages)`, if it is past the table's end, or if it comes
-    before the sequence's start. No two tokens may go to one slot. B and the heads may be sharded.
-
-    Args:
-      key: [B, T, K, H], in the pages' dtype.
-      value: [B, T, K, V], likewise.
-      key_pages: [pages, page_size, K, H].
-      value_pages: [pages, page_size, K, V].
-      page_table: int [B, max_pages].
-      lengths: int [B], with the new tokens: the array that `paged_attention` then takes.
-      counts: int [B]. Only so many of a sequence's last tokens are new, and the rest are padding.
-        None is T.
-
-    Returns:
-      The new key pages and value pages.
-    """
-    given = {"key": key, "value": value, "key_pages": key_pages, "value_pages": value_pages}
-    key, value, key_pages, value_pages = checks.float_arrays(given, {}).values()
-    _check_pools(key_pages, value_pages, None)
-    checks.check_shape("key", key, "[B, T, K, H]", None, None, *key_pages.shape[2:])
-    checks.check_shape("value", value, "[B, T, K, V]", *key.shape[:2], *value_pages.shape[2:])
-    checks.check_same_dtype("key", key, "key_pages", key_pages)
-    checks.check_same_dtype("value", value, "value_pages", value_pages)
-    table, lengths = _table_and_lengths(page_table, lengths, key, key_pages)
-    counts = None if counts is None else arguments.lengths("counts", counts, *key.shape[:2])
-    return _append((key, value), (key_pages, value_pages), table, lengths, counts)
-
-
-def _check_pools(key_pages: jax.Array, value_pages: jax.Array, head_size: int | None) -> None:
-    legend = "[pages, page_size, K, {}]"
-    checks.check_shape("key_pages", key_pages, legend.format("H"), None, None, None, head_size)
-    checks.check_shape("value_pages", value_pages, legend.format("V"), *key_pages.shape[:3], None)
-
-
-def _table_and_lengths(
-    page_table: Any, lengths: Any, tokens: jax.Array, pool: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    table = checks.indices("page_table", page_table)
-    checks.check_shape("page_table", table, "[B, max_pages]", tokens.shape[0], None)
-    if checks.exceeds(capacity := table.shape[1] * pool.shape[1], MAX_POSITION):
+def _cache(
+    query: jax.Array, key_pages: Any, value_pages: Any, key_scale: Any, value_scale: Any, size: Any
+) -> tuple[Arrays, int | None, str | None]:
+    """The pools and their scales, MLA's value size, and any limit of the kernels that they pass."""
+    heads, head_size = query.shape[2:]
+    pools = page_arguments.pools(key_pages, value_pages, head_size)
+    arguments.check_attends(query, **pools)
+    scales = page_arguments.scales(pools, key_scale, value_scale)
+    scales = {name: x.repeat(heads // x.shape[0]) for name, x in scales.items()}
+    limit = checks.dtype_limit({"query": query})
+    if scales and any(checks.exceeds(x.shape[3] % 2, 0) for x in pools.values()):
+        limit = "an fp8 pool has an odd head size, but kernels take only even ones"
+    if value_pages is not None:
+        if size is not None:
+            raise ValueError(f"value_size={size!r} is for MLA, whose value_pages must be None.")
+        return pools | scales, None, arguments.size_limit({"query": query} | pools) or limit
+    if not isinstance(size, numbers.Integral) or not 0 < int(size) <= head_size:
         raise ValueError(
-            f"page_table has room for {capacity} tokens in a sequence. It may be {MAX_POSITION}."
+            f"value_pages is None, so the values are the first of the keys' {head_size} features. "
+            f"value_size={size!r} must say how many."
         )
-    lengths = checks.clipped(checks.integer_array("lengths", lengths), 0, MAX_POSITION)
-    checks.check_shape("lengths", lengths, "[B]", tokens.shape[0])
-    return table, lengths
-
-
-@jax.jit
-def _append(
-    new: tuple, pools: tuple, table: jax.Array, lengths: jax.Array, counts: jax.Array | None
-) -> tuple:
-    if 0 in (*table.shape, *pools[0].shape[:2]):  # JAX refuses to index an empty axis.
-        return pools
-
-    def for_every_sequence(array: jax.Array) -> jax.Array:
-        """Each copy of a pool takes them all. XLA might otherwise add up whole pools."""
-        sharding = sharding_like(array, [(), *axis_names(jax.typeof(array))[1:]])
-        return array if sharding is None else jax.reshard(array, sharding)
-
-    new, table, lengths, counts = jax.tree.map(for_every_sequence, (new, table, lengths, counts))
-    page_size, behind = pools[0].shape[1], jnp.arange(-new[0].shape[1], 0, dtype=jnp.int32)[None]
-    position = lengths[:, None] + behind
-    is_new = -behind <= (lengths if counts is None else jnp.minimum(lengths, counts))[:, None]
-    page = jnp.take_along_axis(table, position // page_size, axis=1, mode="fill", fill_value=-1)
-    at = jnp.where(is_new, page, -1), position % page_size
-    return tuple(
-        pool.at[at].set(
-            tokens, mode="drop", wrap_negative_indices=False, out_sharding=sharding_like(pool)
-        )
-        for tokens, pool in zip(new, pools, strict=True)
-    )
+    if int(size) > MAX_HEAD_SIZE or head_size > MAX_MLA_SIZE:
+        most = f"{MAX_MLA_SIZE} and {MAX_HEAD_SIZE}"
+        limit = f"MLA has head sizes {head_size} and {size}, but kernels take up to {most}"
+    scales |= {"value_scale": scales["key_scale"]} if scales else {}
+    return pools | scales, int(size), limit

@@ -134,11 +134,20 @@ class Call:
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        return self.arrays["key"].shape[-1], self.arrays["value"].shape[-1]
+        value_size = self.options.value_size or self.arrays["value"].shape[-1]
+        return self.arrays["key"].shape[-1], value_size
+
+    @property
+    def batch(self) -> int:
+        return len(self.arrays.get("page_table", self.arrays["query"]))
+
+    @property
+    def is_fp8(self) -> bool:
+        return "key_scale" in self.arrays
 
     @property
     def dtype(self) -> Any:
-        return self.arrays["key"].dtype
+        return self.arrays["query"].dtype
 
     @property
     def unit(self) -> float:
@@ -226,7 +235,7 @@ class Call:
         has_edges = has_lowest or has_highest or self.has_masks
         names = ("query", "key", "value", *_SCORE_ARGS, *MASK_MOD_ARGS)
         inputs = {name: arrays.get(name) for name in names}
-        inputs["band"] = None if is_static else _as_array(band, len(arrays["query"]))
+        inputs["band"] = None if is_static else _as_array(band, self.batch)
         inputs["row_ids"], inputs["column_ids"] = map(arrays.get, ids)
         if "query_ids" in arrays:
             inputs["doc_ranges"] = segments.document_ranges(arrays[ids[0]], arrays[ids[1]], rows)

@@ -2,9 +2,10 @@
 
 Factors: b batch, t queries, s keys, k kv heads, g query heads in one GQA group, h head size, v the
 values' head size. A bias or mask has a factor of its own, of size 1, wherever it is broadcast.
-With a page table of m entries, keys and values are c pages of z tokens. Where time is sharded, a
-bias or mask has the keys of all shards, y. What a mod closes over is packed along f, i, j or l. A
-shard finds its place in the whole from `batch_index`, `head_index` and the two offsets.
+With a page table of m entries, keys and values are c pages of z tokens. The queries of a ragged
+batch are one row, with u of size 1 in the place of b. Where time is sharded, a bias or mask has the
+keys of all shards, y. What a mod closes over is packed along f, i, j or l. A shard finds its place
+in the whole from `batch_index`, `head_index` and the two offsets.
 
 The backward pass gets each row's largest score and its sum of weights, since the LSE alone would
 lose the sum where scores are large. It also gets `out_low`, which is what rounding took from `out`:
@@ -48,6 +49,7 @@ OPERANDS = {
         Operand("query_noise", _ROWS),
         Operand("key_noise", "bkgs"),
         *(Operand(name, "b", span=span) for name, span in _PER_SEQUENCE.items()),
+        *(Operand(f"{x}_scale", "kg", is_weight=True, span=_FLOATS) for x in ("key", "value")),
         Operand("sinks", "kg", is_weight=True),
         Operand("head_index", "kg", is_weight=True, span=Span(0, 1, "kg")),
         Operand("score_floats", "f", is_weight=True, span=_FLOATS),
@@ -92,7 +94,20 @@ def attention_rule(arrays: Arrays, options: Options, low_dtype: Any) -> Rule:
     )
     results = (dataclasses.replace(x, dtype=dtypes[k]) for k, x in _RESULTS.items() if k in dtypes)
     time = "ts" if "key" in arrays else ""
-    return Rule(tuple(operands), tuple(results), "bkg", time=time, time_shards=options.time)
+    sizes = (("v", options.value_size),) if options.value_size else ()
+    rule = Rule(tuple(operands), tuple(results), "bkg", sizes, time, options.time)
+    return _ragged(rule) if options.is_ragged else rule
+
+
+def _ragged(rule: Rule) -> Rule:
+    def own(array: Any) -> Any:
+        if array.name == "query_lengths":
+            return dataclasses.replace(array, span=Span(0, 0.5, "t"))
+        factors = array.factors.replace("b", "u") if "t" in array.factors else array.factors
+        return dataclasses.replace(array, factors=factors)
+
+    operands, results = (tuple(map(own, side)) for side in (rule.operands, rule.results))
+    return dataclasses.replace(rule, operands=operands, results=results, split="kg")
 
 
 def _broadcast(operand: Operand, dense: jax.Array, time: TimeShards) -> Operand:

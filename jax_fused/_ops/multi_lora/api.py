@@ -33,7 +33,7 @@ def multi_lora_matmul(
 
     An id outside `[0, E)` means the base model alone. No adapter's values, even NaN, reach another
     adapter's tokens or gradients. The products take operands in x's dtype and are summed in
-    float32. `x @ w` may be rounded to x's dtype before the rest is added.
+    float32. `x @ w` and the rest may each be rounded to x's dtype before they are added.
 
     The leading dimensions, K and N may be sharded. Weights that are sharded in any other way, as
     along E, are gathered.

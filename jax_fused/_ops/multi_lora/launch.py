@@ -7,7 +7,7 @@ from collections.abc import Collection
 import jax
 
 from jax_fused._gemm import choice
-from jax_fused._gemm.launch import matmul, with_readable_base
+from jax_fused._gemm.launch import added_to, matmul, with_readable_base
 from jax_fused._gemm.options import Options
 from jax_fused._gemm.problem import Size, base_inputs, for_rows, problem_for, size_of, with_rows
 from jax_fused._gemm.reference import transposing
@@ -70,8 +70,10 @@ def _many_tokens(
     backend: Backend, options: Options, arrays: Arrays, size: Size, outputs: dict
 ) -> Arrays:
     """The base is an ordinary matmul, and the update runs on tokens that are sorted by adapter."""
-    # The base goes first, which leaves x in L2 and hides the last layer's writes.
-    x, base = jax.lax.optimization_barrier((arrays["x"], _base(backend, options, arrays, size)))
+    x, base, of_base = arrays["x"], None, {k: arrays[k] for k in ("x", *BASE) if k in arrays}
+    if not (adds_base := choice.adds_to_update(backend, size, arrays["w"])):
+        # The base goes first, which leaves x in L2 and hides the last layer's writes.
+        x, base = jax.lax.optimization_barrier((x, matmul(backend, options, ["y"], of_base)["y"]))
     problem = problem_for(backend, for_rows(options, x), x.dtype)
     routed = route(backend, arrays["adapter_ids"], len(arrays["a"]))
     del routed["extents"]
@@ -91,14 +93,8 @@ def _many_tokens(
     expand = configs.EXPAND.config(backend, size, rows // slots)
     grid = (slots, cdiv(size.outputs, expand.block_n))
     inputs = routed | parts | {"base": base} | {name: arrays.get(name) for name in _OF_UPDATE}
-    return launch(configs.EXPAND, backend, expand, grid, inputs, outputs, problem=problem)
-
-
-def _base(backend: Backend, options: Options, arrays: Arrays, size: Size) -> jax.Array:
-    if choice.wins_bare_matmul(backend, size, arrays["w"]):
-        backend = dataclasses.replace(backend, may_use_xla=False)
-    of_base = {name: arrays[name] for name in ("x", *BASE) if name in arrays}
-    return matmul(backend, options, ["y"], of_base)["y"]
+    results = launch(configs.EXPAND, backend, expand, grid, inputs, outputs, problem=problem)
+    return results | ({"y": added_to(backend, options, of_base, results["y"])} if adds_base else {})
 
 
 def backward(

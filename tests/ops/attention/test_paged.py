@@ -1,5 +1,4 @@
 import functools
-import re
 
 import jax
 import numpy as np
@@ -18,14 +17,17 @@ from accuracy import (
 )
 from catalog import with_gradients
 from jax_fused import append_to_pages, check_bounds, paged_attention
-from meshes import for_each_axis_type, make_mesh, on, placed
-from programs import lowered_for, moved_shapes
+from meshes import make_mesh
+from programs import lowered_for
 
 
 def check(implementation, arrays, page_table, lengths, **options):
     options |= {"page_table": np.int32(page_table), "lengths": np.int32(lengths)}
     function = functools.partial(paged_attention, implementation=implementation)
-    assert_accurate(function, oracles.paged_attention, arrays, return_residual=True, **options)
+    compare = functools.partial(assert_accurate, function, oracles.paged_attention, arrays)
+    compare(return_residual=True, **options | {"forward_only": True})  # It has its own kernels.
+    if not options.get("forward_only"):
+        compare(return_residual=True, **options)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +111,7 @@ def test_unused_memory_may_hold_anything(implementation, queries, window):
     results = jax.jit(with_gradients(attend))(clean | dirty)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
     assert_same_bits(results, jax.jit(with_gradients(attend))(clean))
+    assert_same_bits(attend(**clean | dirty), attend(**clean))
 
 
 @pytest.mark.parametrize(
@@ -153,76 +156,6 @@ def test_the_forward_pass_gathers_nothing():
     assert "gather" not in text.as_text()
 
 
-def appended(key, value, key_pages, value_pages, page_table, lengths, counts=None):
-    """Token by token."""
-    pools, page_size = [np.array(key_pages), np.array(value_pages)], key_pages.shape[1]
-    for b, t in np.ndindex(key.shape[:2]):
-        behind = key.shape[1] - t
-        entry, slot = divmod(int(lengths[b]) - behind, page_size)
-        is_new = (counts is None or behind <= counts[b]) and 0 <= entry < len(page_table[b])
-        if is_new and 0 <= (page := page_table[b][entry]) < len(key_pages):
-            pools[0][page, slot], pools[1][page, slot] = key[b, t], value[b, t]
-    return tuple(pools)
-
-
-def append_inputs():
-    return {
-        "key": normal(1, (4, 6, 2, 8)),
-        "value": normal(2, (4, 6, 2, 3)),
-        "key_pages": normal(3, (9, 4, 2, 8)),
-        "value_pages": normal(4, (9, 4, 2, 3)),
-        "page_table": np.int32([[7, 2, 0], [5, 8, 8], [-1, 1, 9], [8, 6, 3]]),
-        "lengths": np.int32([11, 2, 9, 14]),
-    }
-
-
-@pytest.mark.parametrize("counts", [None, [1, 6, 0, 4]])
-def test_append_writes_new_tokens_and_drops_the_rest(counts):
-    arrays = append_inputs()
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        actual = append_to_pages(**arrays, counts=counts)
-    assert_same_bits(actual, appended(**arrays, counts=counts))
-    assert not np.array_equal(actual[0], arrays["key_pages"])
-
-
-def test_append_updates_donated_pages_in_place():
-    # On a CPU, device_put may share NumPy's memory, which cannot be donated.
-    arrays = jax.tree.map(jax.numpy.copy, jax.device_put(append_inputs()))
-    addresses = [arrays[x].unsafe_buffer_pointer() for x in ("key_pages", "value_pages")]
-    append = jax.jit(append_to_pages, donate_argnums=(2, 3))
-    compiled = append.lower(*(arguments := [arrays[name] for name in append_inputs()])).compile()
-    assert not re.search(r"\[9,4,2,\d\]\S* copy\(", compiled.as_text())
-    assert [x.unsafe_buffer_pointer() for x in compiled(*arguments)] == addresses
-
-
-def test_append_under_vmap_and_grad():
-    arrays = append_inputs()
-    pools, gradients = with_gradients(
-        lambda **floats: jax.vmap(lambda x: append_to_pages(**arrays | x))(floats)
-    )({name: np.stack([arrays[name], -arrays[name]]) for name in ("key", "key_pages")})
-    expected = appended(**arrays)[0]
-    assert_same_bits(pools[0], np.stack([expected, -expected]))
-    is_kept = expected == arrays["key_pages"]
-    assert_same_bits(gradients["key_pages"], np.where(is_kept, pools[0], 0))
-    is_written = np.isin(arrays["key"], expected)
-    assert_same_bits(gradients["key"][0], np.where(is_written, arrays["key"], 0))
-
-
-@for_each_axis_type
-def test_a_sharded_append_moves_no_pool(axis_type, on_the_cpu):
-    mesh, pool = make_mesh((2, 2), axis_type), P(None, None, "model")
-    specs = dict.fromkeys(["key", "value"], P("data", None, "model"))
-    specs |= {"key_pages": pool, "value_pages": pool, "page_table": P("data"), "lengths": P("data")}
-    arrays = placed(append_inputs(), mesh, specs)
-    with jax.set_mesh(mesh):
-        append = jax.jit(lambda x: append_to_pages(**x), out_shardings=on(mesh, (pool, pool)))
-        compiled = append.lower(arrays).compile()
-    assert_same_bits(compiled(arrays), appended(**append_inputs()))
-    moved = [shape for shapes in moved_shapes(compiled).values() for shape in shapes]
-    assert moved
-    assert not any(shape[0] == 9 for shape in moved)
-
-
 def test_each_shard_may_have_its_own_pool(on_the_cpu):
     mesh, arrays = (
         make_mesh((2, 1), jax.sharding.AxisType.Explicit),
@@ -250,24 +183,3 @@ def test_prefill_in_chunks_and_then_decoding_equal_one_call(implementation, in_f
             paged_attention(query, *pools, table, [stop] * 2, implementation=implementation)
         )
     assert_close(np.concatenate(outs, 1), oracles.attention(**arrays, is_causal=True))
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"key_pages": np.zeros((9, 4, 16), "f4")}, r"key_pages has shape .*\[pages, page_size, K"),
-        ({"value_pages": np.zeros((8, 4, 2, 3), "f4")}, "value_pages has shape"),
-        ({"value_pages": np.zeros((9, 4, 2, 3), "f2")}, "has dtype .* Cast them to one"),
-        ({"page_table": np.zeros((4, 3))}, "page_table has dtype float32. It must hold integers"),
-        ({"page_table": np.zeros((3, 3), "i4")}, r"page_table has shape .*\[B, max_pages\]"),
-        ({"page_table": np.full((4, 3), 2**40)}, "page_table holds values that do not fit"),
-        ({"lengths": 5}, r"lengths has shape \(\). It must be \[B\]"),
-    ],
-)
-def test_bad_arguments_are_named(changes, message):
-    arrays = append_inputs() | changes
-    with pytest.raises(ValueError, match=message):
-        append_to_pages(**arrays)
-    del arrays["value"]
-    with pytest.raises(ValueError, match=message):
-        paged_attention(arrays.pop("key"), **arrays)

@@ -1,4 +1,4 @@
-"""Random calls of dense and paged attention."""
+"""Random calls of dense attention."""
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,26 @@ from accuracy import attention_dropout_factors
 from fuzz.case import Case
 from mod_recipes import closing_over, recipes
 
-_HEAD_SIZES = (*[64, 128] * 4, 8, 20, 32, 40, 72, 80, 96, 100, 120, 136, 192, 192, 256, 256)
+_HEAD_SIZES = (*[64, 128] * 4, 8, 16, 20, 32, 40, 72, 80, 96, 100, 120, 136, 192, 192, 256, 256)
 _HEAD_SIZES += (256, 264, 512, 512)
 _MOST_SCORES = 1.5e7
-_SUMS = ("scale", "sinks", "alibi_slopes", "bias", "table")
+_SUMS = ("scale", "sinks", "alibi_slopes", "bias", "table", "key_scale", "value_scale")
 
 
-def _heads(draw):
+def heads_and_sizes(draw):
     key_heads = draw.by_size((1, 2), (1, 1, 2, 3, 4, 8))
     heads = key_heads * draw.by_size((1, 2), (1, 1, 2, 3, 4, 5, 7, 8, 16))
-    sizes = [draw.by_size((5, 8, 24), _HEAD_SIZES) for _ in range(2)]
+    sizes = [draw.by_size((5, 8, 16, 24), _HEAD_SIZES) for _ in range(2)]
     if sizes[0] == 192 and draw.chance(0.7):  # As in DeepSeek.
         return heads, key_heads, 192, 128
     return heads, key_heads, sizes[0], sizes[draw.chance(0.3)]
 
 
-def _fits(batch, queries, keys, heads, *sizes):
+def fits(batch, queries, keys, heads, *sizes):
     return batch * heads * max(queries * keys, 2 * (queries + keys) * max(sizes)) <= _MOST_SCORES
 
 
-def _skewed(draw, query_shape, key_shape, value_shape):
+def skewed(draw, query_shape, key_shape, value_shape):
     """Real keys and values share large means, and large queries put most weight on one key."""
     size = draw.smallness()
     return (
@@ -39,7 +39,7 @@ def _skewed(draw, query_shape, key_shape, value_shape):
     )
 
 
-def _shared_options(draw, case, heads, head_size, keys):
+def shared_options(draw, case, heads, head_size, keys):
     draw.precision(case)
     if draw.chance(0.3):
         case.options["scale"] = draw.pick(0.5, 2.0, -1.0, 1e-3) * head_size**-0.5
@@ -73,7 +73,7 @@ def dense(draw):
     decodes = draw.chance(0.2)
     has_long_rows = not draw.is_small and draw.chance(0.15)  # Training then promotes its sums.
     while True:
-        heads, key_heads, head_size, value_size = _heads(draw)
+        heads, key_heads, head_size, value_size = heads_and_sizes(draw)
         batch = draw.by_size((1, 2), (1, 2, 2, 3, 5, 8, 33 if decodes else 4))
         longest = draw.by_size((80,), (64, 200, 700, 1500, 3000))
         queries = draw.pick(1, 1, 2, 3, 7, 16) if decodes else draw.size(longest, 17)
@@ -81,13 +81,13 @@ def dense(draw):
             draw.size(longest * (4 if decodes else 1)) if decodes or draw.chance(0.4) else queries
         )
         keys = draw.size(20000, 4097) if has_long_rows else keys
-        if _fits(batch, queries, keys, heads, head_size, value_size):
+        if fits(batch, queries, keys, heads, head_size, value_size):
             break
     case = Case(jax_fused.dot_product_attention, oracles.attention, draw.dtype)
     shapes = [(batch, keys, key_heads, size) for size in (head_size, value_size)]
-    inputs = _skewed(draw, (batch, queries, heads, head_size), *shapes)
+    inputs = skewed(draw, (batch, queries, heads, head_size), *shapes)
     case.arrays |= dict(zip(("query", "key", "value"), inputs, strict=True))
-    _shared_options(draw, case, heads, head_size, keys)
+    shared_options(draw, case, heads, head_size, keys)
     scores = (batch, heads, queries, keys)
     case.options["is_causal"] = draw.chance(0.25 if has_long_rows else 0.55)
     if draw.chance(0.2):
@@ -96,7 +96,7 @@ def dense(draw):
     if draw.chance(0.2):
         shape = [size if draw.chance(0.6) else 1 for size in scores]
         case.constants["mask"] = _mask(draw, shape)
-    _mods(draw, case, scores)
+    mods(draw, case, scores)
     if draw.chance(0.6 if decodes or has_long_rows else 0.3):
         if draw.chance(0.5):
             case.options["query_offset"] = draw.pick(keys - queries, draw.integer(-queries, keys))
@@ -124,7 +124,7 @@ def _mask(draw, shape):
     return mask
 
 
-def _mods(draw, case, scores):
+def mods(draw, case, scores):
     (batch, heads, queries, keys), makers = scores, {}
     longest, size = max(queries, keys), draw.size(max(keys // 2, 1))
     if draw.chance(0.3):
@@ -185,64 +185,3 @@ def _mark_tokens(case, masks, of_queries, of_keys):
     case.mark(masks, of_queries, "query")
     case.mark(masks, of_keys, "key", "value")
     masks |= {"output 0": masks["query"], "output 1": of_queries[..., None]}
-
-
-def paged(draw):
-    while True:
-        heads, key_heads, head_size, value_size = _heads(draw)
-        batch = draw.by_size((1, 3), (1, 2, 3, 8, 17, 40))
-        queries = draw.pick(1, 1, 1, 2, 5, 16, 17, draw.size(draw.by_size((30,), (600,))))
-        page_size = draw.by_size((1, 3, 16), (1, 3, 7, 16, 16, 16, 32, 48, 64, 256, 1000))
-        max_pages = max(draw.size(draw.by_size((70,), (300, 2000, 9000))) // page_size, 1)
-        capacity, pages = max_pages * page_size, batch * max_pages + draw.integer(0, 3)
-        if _fits(batch, queries, capacity, heads, head_size, value_size) and pages <= 2000:
-            break
-    case = Case(jax_fused.paged_attention, oracles.paged_attention, draw.dtype)
-    shapes = [(pages, page_size, key_heads, size) for size in (head_size, value_size)]
-    inputs = _skewed(draw, (batch, queries, heads, head_size), *shapes)
-    case.arrays |= dict(zip(("query", "key_pages", "value_pages"), inputs, strict=True))
-    _shared_options(draw, case, heads, head_size, capacity)
-    case.options["is_causal"] = draw.chance(0.8)
-    table = draw.generator.permutation(pages)[: batch * max_pages].reshape(batch, max_pages)
-    if draw.chance(0.3):
-        is_missing = draw.generator.random(table.shape) < 0.15
-        table = np.where(is_missing, draw.pick(-1, pages, 2**31 - 1, -(2**31)), table)
-    if draw.chance(0.4):
-        case.public, case.oracle = _append_and_attend, _write_and_attend
-        for name, size in (("new_key", head_size), ("new_value", value_size)):
-            case.arrays[name] = draw.normal((batch, queries, key_heads, size))
-        case.constants["counts"] = draw.generator.integers(0, queries + 1, batch, np.int32)
-    elif draw.chance(0.5):
-        shared = draw.integer(1, max_pages)
-        table[:, :shared] = table[0, :shared]
-    lengths = [draw.pick(0, capacity + 2, *(draw.size(capacity) for _ in range(4))) for _ in table]
-    case.constants |= {"page_table": np.int32(table), "lengths": np.int32(lengths)}
-    page_of = table.repeat(page_size, 1)
-    is_used = (np.arange(capacity) < np.c_[lengths]) & (page_of >= 0) & (page_of < pages)
-    is_free = np.ones((pages, page_size), bool)
-    is_free[page_of[is_used], np.nonzero(is_used)[1] % page_size] = False
-    case.mark(case.padding, is_free, "key_pages", "value_pages")
-    return case
-
-
-def _append_and_attend(new_key, new_value, counts, key_pages, value_pages, **others):
-    where = others["page_table"], others["lengths"]
-    pools = jax_fused.append_to_pages(
-        new_key, new_value, key_pages, value_pages, *where, counts=counts
-    )
-    return jax_fused.paged_attention(key_pages=pools[0], value_pages=pools[1], **others)
-
-
-def _write_and_attend(new_key, new_value, counts, key_pages, value_pages, **others):
-    """Each slot looks up which sequence owns it, and which of its new tokens belongs there."""
-    table, lengths, queries = others["page_table"], others["lengths"], new_key.shape[1]
-    owns = table.ravel() == jnp.arange(len(key_pages))[:, None]
-    sequence, entry = jnp.divmod(owns.argmax(1, keepdims=True), table.shape[1])
-    position = entry * key_pages.shape[1] + jnp.arange(key_pages.shape[1])
-    token = position - lengths[sequence] + queries
-    is_new = owns.any(1, keepdims=True) & (token >= queries - counts[sequence]) & (token < queries)
-    key_pages, value_pages = (
-        jnp.where(is_new[..., None, None], new[sequence, token.clip(0, queries - 1)], pool)
-        for new, pool in ((new_key, key_pages), (new_value, value_pages))
-    )
-    return oracles.paged_attention(key_pages=key_pages, value_pages=value_pages, **others)

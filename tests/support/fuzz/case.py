@@ -28,6 +28,7 @@ class Case:
     cancels: float = 1
     floors: dict = dataclasses.field(default_factory=dict)  # Errors that results may have besides.
     may_stack: bool = True
+    infers: bool = False  # It takes no gradients, for the sake of kernels that only inference runs.
 
     def mark(self, masks, where, *names):
         """`where` has the leading axes of each named array."""

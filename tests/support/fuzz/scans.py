@@ -89,12 +89,40 @@ def _scan(draw, public, oracle, shape, groups, state):
     return case
 
 
+def _in_pool(draw, case, name, count):
+    state, slots = case.arrays[name], count + draw.integer(0, 3)
+    case.arrays[name] = draw.normal((slots, *state.shape[1:]), dtype=state.dtype)
+    indices = draw.generator.permutation(slots)[:count]
+    for i in range(count):
+        indices[i] = draw.pick(*[indices[i]] * 6, indices[0], -1, slots, -(2**31), 2**31 - 1)
+    case.constants["state_indices"] = np.int32(indices)
+    return indices
+
+
+def _documents_in_pool(draw, case):
+    case.arrays |= {name: x[:1] for name, x in case.arrays.items() if name in oracles.PER_STEP}
+    count, ids = draw.integer(1, 4), draw.segment_ids(1, case.arrays["x"].shape[1])
+    ids = case.constants["segment_ids"] = np.where(ids < 0, ids, ids % (count + 1))
+    _in_pool(draw, case, "initial_state", count)
+    case.oracle, case.infers = oracles.documents_in_pool(case.oracle), draw.chance(0.6)
+    case.options["return_final_state"] = True
+    case.mark(case.padding, (ids < 0) | (ids == count), *oracles.PER_STEP)
+    case.padding["output 0"] = case.padding["x"]
+    return case
+
+
 def _whole_or_step(draw, case, step):
     case.ill_conditioned = lambda name: True
-    if draw.chance(0.15):
-        case.public, case.oracle = step, oracles.one_step_of(case.oracle)
-        case.arrays = at_first_step(case.arrays)
+    if draw.chance(0.25):
+        case.public, case.arrays, whole = step, at_first_step(case.arrays), case.oracle
+        case.oracle = oracles.one_step_of(whole)
+        if draw.chance(0.6):
+            indices = _in_pool(draw, case, "state", len(case.arrays["x"]))
+            case.oracle = oracles.steps_in_pool(whole)
+            case.mark(case.padding, indices < 0, *oracles.PER_STEP)
         return case
+    if draw.chance(0.25):
+        return _documents_in_pool(draw, case)
     if draw.chance(0.5):
         del case.arrays["initial_state"]
     case.options["return_final_state"] = draw.chance(0.6)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import contract
-from fuzz import adapters, attention, experts, loss, scans
+from fuzz import adapters, attention, experts, loss, pages, scans
 from fuzz.case import Case, Draw
 from jax_fused._runtime.settings import override_settings
 from programs import WITH_XLAS_MATMULS
@@ -16,7 +16,8 @@ from programs import WITH_XLAS_MATMULS
 # Each with its share of the cases.
 OPS = {
     "attention": (attention.dense, 10),
-    "paged": (attention.paged, 2),
+    "paged": (pages.paged, 2),
+    "ragged": (pages.ragged, 3),
     "lora": (adapters.lora, 4),
     "dora": (adapters.dora, 2),
     "loha": (adapters.loha, 1),
@@ -58,6 +59,7 @@ class Trial:
             factors = 0.5 ** draw.generator.integers(0, 2, (_COPIES, *x.shape))
             case.arrays[name] = (x * factors).astype(x.dtype)
         trained = draw.pick([], names, names, names, [x for x in names if draw.chance(0.5)])
+        trained = [] if case.infers else trained
         settings = {"portable_only": draw.chance(0.25), "poison_outputs": draw.chance(0.5)}
         return cls(op, draw, case, transformation, stacked, trained, settings)
 

@@ -102,6 +102,23 @@ def blocks_in_band(
                 tl.minimum(full_stop, ranges[3]),
             )
         start, stop = tl.maximum(start, lowest), tl.minimum(stop, highest)
+    return _as_blocks((start, full_start, full_stop, stop), columns, batch)
+
+
+@triton.jit
+def blocks_between(
+    band: Band, batch: tl.tensor, first: tl.tensor, last: tl.tensor, columns: tl.constexpr
+) -> Blocks:
+    """For the rows from `first` to `last` that the band has. Later ones need no mask."""
+    start, full_stop = _column_range(band, first)
+    full_start, stop = _column_range(band, tl.maximum(tl.minimum(last, band.rows - 1), first))
+    return _as_blocks((start, full_start, full_stop, stop), columns, batch)
+
+
+@triton.jit
+def _as_blocks(edges: tl.tuple, columns: tl.constexpr, batch: tl.tensor) -> Blocks:
+    """From the first four fields of `Blocks`, counted in columns."""
+    start, full_start, full_stop, stop = edges
     start = tl.maximum(start, 0)
     stop = tl.where(start < stop, tl.cdiv(tl.maximum(stop, 0), columns), start // columns)
     start //= columns

@@ -102,6 +102,29 @@ def init_accs(softmax: Softmax, features: tl.constexpr, problem: Record) -> tl.t
 
 
 @triton.jit
+def with_sinks(
+    accs: tl.tuple,
+    softmax: Softmax,
+    sinks: View,
+    head: tl.tensor,
+    when: tl.tensor,
+    problem: Record,
+    work: tl.tensor = None,
+) -> tl.tuple:
+    """Adds the sinks last, so that a heavy one takes no p out of float16's range.
+
+    Returns the factor for `accs[0]`, then `accs` with any other one updated, and the softmax.
+    """
+    own = init_softmax(head * 0.0, sinks, head, problem, work)
+    row_max = tl.where(when, tl.maximum(softmax.row_max, own.row_max), softmax.row_max)
+    rescale = _rescale(softmax.row_max, row_max, problem)
+    weight = tl.where(when, own.row_sum * _rescale(own.row_max, row_max, problem), 0.0)
+    if problem.makes_out_low:
+        accs = (accs[0], accs[1] * rescale[:, None] + weight[:, None] * CONSTANT)
+    return rescale, accs, Softmax(row_max, softmax.row_sum * rescale + weight)
+
+
+@triton.jit
 def _accumulate(
     acc: tl.tensor, rescale: tl.tensor, a: tl.tensor, b: tl.tensor, problem: Record
 ) -> tl.tensor:

@@ -85,13 +85,14 @@ def multi_lora_expand(
     problem: Record,
     config: Record,
 ) -> None:
-    """y may lie where `base` does. The tokens without an adapter get an update of 0."""
+    """y may lie where any `base` does. The tokens without an adapter get an update of 0."""
     slot, column_tile = coordinates(grid, tl.program_id(0))
     rows, adapter = _open_slot(tokens, slot_groups, slot, config)
     if adapter >= 0:
         columns = column_tile * config.block_n + tl.arange(0, config.block_n)
         is_token, is_adapted = rows >= 0, adapter < b.layout.shape[0]
-        product = load(base, (rows, columns[None, :]), when=is_token, covers=0)
+        if base is not None:
+            product = load(base, (rows, columns[None, :]), when=is_token, covers=0)
         scale = scale_of(adapter_scales, adapter, is_adapted, problem)
         acc = tl.zeros([config.block_m, config.block_n], tl.float32)
         if bias is not None:
@@ -99,13 +100,14 @@ def multi_lora_expand(
         for start in range(0, parts.layout.shape[3], config.block_k):
             ranks = start + tl.arange(0, config.block_k)
             at = weight_indices(ranks, columns, problem)
-            up = load(b, (adapter, at[0], at[1]), when=is_adapted).to(product.dtype)
+            up = load(b, (adapter, at[0], at[1]), when=is_adapted).to(y.data.dtype.element_ty)
             projection = _sum_parts(parts, slot, start, is_adapted, config)
             acc = dot(projection * scale, up, acc, problem.tf32)
             if hidden is not None:
                 store(
                     hidden, (rows, ranks[None, :]), projection, when=is_token & (column_tile == 0)
                 )
-        acc += product.to(tl.float32)
-        tl.debug_barrier()  # Several threads may read one entry of the base.
+        if base is not None:
+            acc += product.to(tl.float32)
+            tl.debug_barrier()  # Several threads may read one entry of the base.
         store(y, (rows, columns[None, :]), acc, when=is_token)

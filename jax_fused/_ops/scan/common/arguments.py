@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jax_fused._op import checks
 from jax_fused._op.dispatch import Implementation, Request, make_request
 from jax_fused._op.rule import Arrays
-from jax_fused._op.time_shards import AxisName
+from jax_fused._op.time_shards import AxisName, TimeShards
 
 MAX_STATE_SIZE = 256
 
@@ -21,6 +21,7 @@ class SequenceKeywords(TypedDict, total=False):
 
     initial_state: ArrayLike | None
     segment_ids: ArrayLike | None
+    state_indices: ArrayLike | None
     sequence_axis: AxisName | None
     implementation: Implementation | None
 
@@ -31,12 +32,42 @@ class ScanKeywords(SequenceKeywords, total=False):
 
 
 def checked(
-    required: Mapping[str, Any], optional: Mapping[str, Any], segment_ids: Any = None
+    required: Mapping[str, Any],
+    optional: Mapping[str, Any],
+    segment_ids: Any = None,
+    state_indices: Any = None,
 ) -> Arrays:
     arrays = checks.float_arrays(required, optional)
     if segment_ids is not None:
         arrays["segment_ids"] = checks.integer_array("segment_ids", segment_ids)
+    if state_indices is not None:
+        arrays["state_indices"] = checks.indices("state_indices", state_indices)
+    if state_indices is not None and segment_ids is not None:
+        arrays["segment_ids"] = checks.indices("segment_ids", segment_ids)
     return arrays
+
+
+def _state_legends(arrays: Arrays, state: str, has_time: bool) -> Legends:
+    """`state` is the dimensions of one sequence's."""
+    leading = "slots" if "state_indices" in arrays else "b"
+    states = dict.fromkeys(["initial_state", "state"], f"{leading} {state}")
+    return states | {"state_indices": "documents" if has_time else "b"}
+
+
+def check_documents(arrays: Arrays, return_final_state: bool, time: TimeShards) -> None:
+    """What a scan or the convolution needs beside `state_indices`."""
+    if "state_indices" not in arrays:
+        return
+    if not ("initial_state" in arrays and "segment_ids" in arrays and return_final_state):
+        raise ValueError(
+            "state_indices needs the pool as initial_state, each token's document as segment_ids, "
+            "and return_final_state=True, which returns the pool."
+        )
+    if arrays["x"].shape[0] != 1 or time.count > 1:
+        raise ValueError(
+            f"x has shape {arrays['x'].shape}, over {time.count} shards of time. With "
+            "state_indices, pack all documents into one row, whose time is not sharded."
+        )
 
 
 def check_shapes(arrays: Arrays, legends: Legends, *, has_time: bool) -> dict[str, int]:
@@ -52,19 +83,22 @@ def check_shapes(arrays: Arrays, legends: Legends, *, has_time: bool) -> dict[st
 
 def check_selective(arrays: Arrays, *, has_time: bool) -> None:
     legends = {"x": "b t d", "dt": "b t d", "z": "b t d", "A": "d n", "D": "d", "dt_bias": "d"}
-    _check_scan(arrays, legends, "b d n", "channels", has_time)
+    _check_scan(arrays, legends, "d n", "channels", has_time)
 
 
 def check_ssd(arrays: Arrays, *, has_time: bool) -> None:
     legends = {"x": "b t h p", "dt": "b t h", "z": "b t h p", "A": "h", "dt_bias": "h"}
     legends["D"] = "h p" if "D" in arrays and arrays["D"].ndim == 2 else "h"
-    _check_scan(arrays, legends, "b h p n", "heads", has_time)
+    _check_scan(arrays, legends, "h p n", "heads", has_time)
 
 
 def _check_scan(arrays: Arrays, legends: Legends, state: str, unit: str, has_time: bool) -> None:
     shared = "b t groups n" if arrays["B"].ndim == 3 + has_time else "b t n"
-    others = {"B": shared, "C": shared, "initial_state": state, "state": state}
+    others = {"B": shared, "C": shared, **_state_legends(arrays, state, has_time)}
     sizes = check_shapes(arrays, {**legends, **others, "segment_ids": "b t"}, has_time=has_time)
+    pool = arrays.get("state", arrays.get("initial_state"))
+    if "state_indices" in arrays and pool is not None and pool.itemsize < 4:
+        raise ValueError(f"The pool of states has dtype {pool.dtype}. It must be float32.")
     groups, members = sizes.get("groups", 1), arrays["x"].shape[1 + has_time]
     if groups == 0 or members % groups != 0:
         raise ValueError(
@@ -89,7 +123,7 @@ def dt_limit(value: Any) -> tuple[float, float] | None:
 
 def dtype_limit(arrays: Arrays) -> str | None:
     """No kernel sees the ids themselves, so they may have any width."""
-    return checks.dtype_limit({name: x for name, x in arrays.items() if name != "segment_ids"})
+    return checks.dtype_limit({name: x for name, x in arrays.items() if x.dtype.kind not in "iu"})
 
 
 def scan_request(name: str, implementation: Implementation | None, arrays: Arrays) -> Request:

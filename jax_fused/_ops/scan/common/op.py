@@ -5,13 +5,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused._kernel.arguments import cdiv
-from jax_fused._op.apply import apply, by_op
+from jax_fused._op.apply import apply, by_op, with_plain_gradients
 from jax_fused._op.derivative import pulling_back
 from jax_fused._op.dispatch import Request
 from jax_fused._op.explicit import axis_names
@@ -19,6 +19,7 @@ from jax_fused._op.groups import merge_groups
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Operand, Result, Rule
 from jax_fused._op.time_shards import TimeShards
+from jax_fused._ops.scan.common import slots
 from jax_fused._ops.scan.common.operands import SPLIT, Factors, grouped
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import inner_dtype
@@ -33,14 +34,22 @@ class Checkpoints:
     is_wide: bool  # If not, they have x's dtype.
 
 
+class Definitions(NamedTuple):
+    usual: Definition
+    in_pool: Definition  # With `state_indices`.
+
+
 def define_scan(
-    name: str, reference: Callable, forward: Callable, backward: Callable
-) -> Definition:
-    """From the reference and both passes' kernels, whose x always has groups."""
-    ways = reference, forward, pulling_back(reference, "checkpoints", "ungated"), backward
-    reference, forward, pulled_back, backward = map(_giving_x_a_group, ways)
+    name: str, reference: Callable, forward: Callable, backward: Callable, in_pool: Callable
+) -> Definitions:
+    """From the reference and the kernels' launches, whose x always has groups."""
+    ways = reference, forward, pulling_back(reference, "checkpoints", "ungated"), backward, in_pool
+    reference, forward, pulled_back, backward, in_pool = map(_giving_x_a_group, ways)
     gradients = by_op(Definition(f"{name}_backward", pulled_back, backward))
-    return Definition(name, reference, forward, gradients)
+    return Definitions(
+        Definition(name, reference, forward, gradients),
+        with_plain_gradients(name, slots.scanning_in_pool(reference), in_pool),
+    )
 
 
 def _giving_x_a_group(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
@@ -54,7 +63,7 @@ def _giving_x_a_group(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
 
 
 def run_scan(
-    forward: Definition,
+    definitions: Definitions,
     factors: Factors,
     checkpoints: Checkpoints,
     options: Options,
@@ -67,6 +76,9 @@ def run_scan(
     if x.ndim == 3 and arrays["x"].shape[2] == 1 and not axis_names(jax.typeof(arrays["x"]))[2]:
         arrays["x"] = x
     rule = _rule(factors, checkpoints, arrays, options.time)
+    forward = definitions.usual
+    if "state_indices" in arrays:
+        forward, rule = definitions.in_pool, slots.pooled(rule)
     results = apply(Op(forward, rule, options, request), arrays)
     final_state = options.time.summed(results["final_state"])
     return merge_groups(results["y"], 2), merge_groups(final_state, 1)

@@ -69,4 +69,4 @@ def grouped(factors: Factors, state_name: str, arrays: Arrays, narrow: Collectio
             array = jnp.broadcast_to(array[:, None], (*array.shape, x.shape[-1]))
         return split_groups(array, operand.factors.index("g"), groups, is_weight=operand.is_weight)
 
-    return {x.name: prepare(x) for x in factors.operands(state_name) if x.name in arrays}
+    return arrays | {x.name: prepare(x) for x in factors.operands(state_name) if x.name in arrays}

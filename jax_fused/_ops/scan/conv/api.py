@@ -47,6 +47,7 @@ def causal_conv1d(
     activation: Activation | None = None,
     initial_state: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    state_indices: ArrayLike | None = None,
     return_final_state: bool = False,
     sequence_axis: AxisName | None = None,
     implementation: Implementation | None = None,
@@ -67,6 +68,9 @@ def causal_conv1d(
         None for zeros.
       segment_ids: integers [b, t], for packed documents. No token sees an earlier document. A
         negative id is padding: it outputs 0, and the convolution skips it.
+      state_indices: int [documents]. `initial_state` is then a pool with any number of slots, and b
+        is 1. The tokens with the id i go on from slot `state_indices[i]`, which gets their last
+        state. The final state is the pool, updated in place if it was donated.
       return_final_state: also return the last inputs, as the next call's `initial_state`.
       sequence_axis: inside `shard_map`, the axis or axes that split time.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
@@ -75,11 +79,15 @@ def causal_conv1d(
       y [b, t, d], and with `return_final_state` the state. Both have x's dtype.
     """
     arrays = arguments.checked(
-        {"x": x, "weight": weight}, {"bias": bias, "initial_state": initial_state}, segment_ids
+        {"x": x, "weight": weight},
+        {"bias": bias, "initial_state": initial_state},
+        segment_ids,
+        state_indices,
     )
     _check(arrays, "initial_state")
     options = Options(_has_silu(activation), time_shards(arrays["x"], 1, sequence_axis))
     return_final_state = checks.flag("return_final_state", return_final_state)
+    arguments.check_documents(arrays, return_final_state, options.time)
     request = _request("fused_causal_conv1d", implementation, arrays)
     results = op.convolve(options, request, return_final_state, arrays)
     return (results["y"], results["final_state"]) if return_final_state else results["y"]
@@ -92,6 +100,7 @@ def causal_conv1d_step(
     bias: ArrayLike | None = None,
     *,
     activation: Activation | None = None,
+    state_indices: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """One step of `causal_conv1d`, whose arguments these are, without their time axis.
@@ -102,11 +111,16 @@ def causal_conv1d_step(
     Args:
       state: [b, width - 1, d], in x's dtype, as the convolution or the last step returned it.
       x: [b, d].
+      state_indices: int [b]. `state` is then a pool with any number of slots, and row i takes slot
+        `state_indices[i]`. A row is idle if there is no such slot, as for -1, or if a later row
+        names it too. It gives 0 and writes nothing. The batch may not be sharded.
 
     Returns:
       y [b, d] and the new state, both in x's dtype.
     """
-    arrays = arguments.checked({"state": state, "x": x, "weight": weight}, {"bias": bias})
+    arrays = arguments.checked(
+        {"state": state, "x": x, "weight": weight}, {"bias": bias}, None, state_indices
+    )
     _check(arrays, "state")
     request = _request("fused_causal_conv1d_step", implementation, arrays)
     results = op.step(Options(_has_silu(activation)), request, arrays)
@@ -115,13 +129,17 @@ def causal_conv1d_step(
 
 def _check(arrays: Arrays, state: str) -> None:
     legends = {"x": "b t d", "weight": "width d", "bias": "d", "segment_ids": "b t"}
-    sizes = arguments.check_shapes(arrays, legends, has_time=state != "state")
+    has_time = state != "state"
+    legends["state_indices"] = "documents" if has_time else "b"
+    sizes = arguments.check_shapes(arrays, legends, has_time=has_time)
     if jax.export.is_symbolic_dim(sizes["width"]) or sizes["width"] == 0:
         shape = arrays["weight"].shape
         raise ValueError(f"weight has shape {shape}. Its width must be fixed, and at least 1.")
     if state in arrays:
-        shape = sizes["b"], sizes["width"] - 1, sizes["d"]
-        checks.check_shape(state, arrays[state], "[b, width - 1, d]", *shape)
+        is_pool = "state_indices" in arrays
+        expected = None if is_pool else sizes["b"], sizes["width"] - 1, sizes["d"]
+        legend = f"[{'slots' if is_pool else 'b'}, width - 1, d]"
+        checks.check_shape(state, arrays[state], legend, *expected)
         checks.check_same_dtype(state, arrays[state], "x", arrays["x"])
 
 

@@ -9,6 +9,7 @@ from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.launch import float32, launch, like
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.scan.common.documents import marks_of
+from jax_fused._ops.scan.common.slots import live_slots
 from jax_fused._ops.scan.conv import configs, neighbours
 from jax_fused._ops.scan.conv.halo import halo
 from jax_fused._ops.scan.conv.options import Options
@@ -98,4 +99,7 @@ def step(
     x, config = arrays["x"], configs.STEP.config(backend, arrays["x"].shape)
     grid = (len(x), cdiv(x.shape[1], config.block_d))
     outputs = {"y": like(x), "new_state": like(arrays["state"])}
-    return launch(configs.STEP, backend, config, grid, arrays, outputs, has_silu=options.has_silu)
+    kernel = configs.POOLED_STEP if "state_indices" in arrays else configs.STEP
+    if "state_indices" in arrays:
+        arrays["slots"] = live_slots(arrays.pop("state_indices"), arrays["state"])
+    return launch(kernel, backend, config, grid, arrays, outputs, has_silu=options.has_silu)

@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 
-from jax_fused._op.apply import apply, by_op
+from jax_fused._op.apply import apply, by_op, with_plain_gradients
 from jax_fused._op.derivative import pulling_back
 from jax_fused._op.dispatch import Request
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import DOCUMENT_IDS, Arrays, Operand, Result, Rule
+from jax_fused._ops.scan.common import slots
 from jax_fused._ops.scan.conv import launch, reference
+from jax_fused._ops.scan.conv.documents import convolving_in_pool
 from jax_fused._ops.scan.conv.options import Options
 
 
@@ -34,10 +36,12 @@ _BACKWARD = Definition(
 _FORWARD = Definition(
     "fused_causal_conv1d", reference.forward, launch.forward, by_op(_BACKWARD), stand_in=_with_halo
 )
-_STEP_BACKWARD = Definition.without_kernel(
-    "fused_causal_conv1d_step_backward", pulling_back(reference.step)
+_IN_POOL = with_plain_gradients(
+    _FORWARD.name, convolving_in_pool(reference.forward), convolving_in_pool(launch.forward)
 )
-_STEP = Definition("fused_causal_conv1d_step", reference.step, launch.step, by_op(_STEP_BACKWARD))
+_STEP = with_plain_gradients(
+    "fused_causal_conv1d_step", slots.stepping_in_pool(reference.step), launch.step
+)
 
 _STATE = Operand("initial_state", "bkd")
 _OPERANDS = (Operand("x", "btd"), _STATE, Operand("segment_ids", "bt", span=DOCUMENT_IDS))
@@ -51,7 +55,10 @@ def convolve(options: Options, request: Request, keeps_state: bool, arrays: Arra
     results = (Result("y", "btd", dtype), Result("final_state", "bkd", dtype, summed="t"))
     sizes, time = (("k", rows),), options.time
     rule = Rule(_OPERANDS + _WEIGHTS, results[: 1 + keeps_state], "bd", sizes, "t", time)
-    outputs = apply(Op(_FORWARD, rule, options, request), _with_wide_weights(arrays))
+    definition, rule = (
+        (_IN_POOL, slots.pooled(rule)) if "state_indices" in arrays else (_FORWARD, rule)
+    )
+    outputs = apply(Op(definition, rule, options, request), _with_wide_weights(arrays))
     return {name: x if name == "y" else time.summed(x) for name, x in outputs.items()}
 
 
@@ -61,6 +68,7 @@ def step(options: Options, request: Request, arrays: Arrays) -> Arrays:
     dtype = arrays["x"].dtype
     results = (Result("y", "bd", dtype), Result("new_state", "bkd", dtype))
     rule = Rule((Operand("x", "bd"), Operand("state", "bkd"), *_WEIGHTS), results, "bd")
+    rule = slots.pooled(rule) if "state_indices" in arrays else rule
     return apply(Op(_STEP, rule, options, request), arrays)
 
 

@@ -53,6 +53,7 @@ def selective_scan(
     dt_softplus: bool = False,
     initial_state: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    state_indices: ArrayLike | None = None,
     return_final_state: bool = False,
     sequence_axis: AxisName | None = None,
     implementation: Implementation | None = None,
@@ -79,6 +80,9 @@ def selective_scan(
       initial_state: [b, d, n], or None for zeros.
       segment_ids: integers [b, t], for packed documents. The state restarts from 0 where the id
         changes. A negative id is padding: it outputs 0, and the scan skips it.
+      state_indices: int [documents]. `initial_state` is then a pool with any number of slots, and b
+        is 1. The tokens with the id i go on from slot `state_indices[i]`, which gets their last
+        state. The final state is the pool, updated in place if it was donated.
       return_final_state: also return the state after the last step.
       sequence_axis: inside `shard_map`, the axis or axes that split time.
       implementation: None for the platform's default, "triton", "xla" or "interpret".
@@ -90,11 +94,13 @@ def selective_scan(
         {"x": x, "dt": dt, "A": A, "B": B, "C": C},
         {"D": D, "z": z, "dt_bias": dt_bias, "initial_state": initial_state},
         segment_ids,
+        state_indices,
     )
     arguments.check_selective(arrays, has_time=True)
     return_final_state = checks.flag("return_final_state", return_final_state)
     time = time_shards(arrays["x"], 1, sequence_axis)
     options = Options(checks.flag("dt_softplus", dt_softplus), time=time)
+    arguments.check_documents(arrays, return_final_state, options.time)
     request = arguments.scan_request("fused_selective_scan", implementation, arrays)
     y, final_state = scan(options, request, arrays)
     return (y, final_state) if return_final_state else y

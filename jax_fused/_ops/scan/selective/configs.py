@@ -76,7 +76,7 @@ def _slice_length(
 
 def _whole_chunks(*_: object) -> Multiples:
     """Masks cost the forward kernel 4%, and the backward one 15%."""
-    return {"slice_len": [CHUNK], "t": [CHUNK]}
+    return {"slice_len": [CHUNK], "t": [CHUNK], "w": [CHUNK]}
 
 
 # b is the batch, t time, c its chunks and s its slices.

@@ -12,6 +12,7 @@ from jax_fused._op.rule import Arrays
 from jax_fused._ops.scan.common.documents import marks_of, without_padding
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import inner_dtype, with_length
+from jax_fused._ops.scan.common.slots import Documents, launch_in_pool
 from jax_fused._ops.scan.common.time_slices import entering_states
 from jax_fused._ops.scan.selective import configs
 from jax_fused._runtime.settings import Backend
@@ -47,6 +48,19 @@ def forward(
         softplus=options.dt_softplus,
     )
     return results | {"final_state": options.time.only_on(-1, results["final_state"])}
+
+
+def in_pool(
+    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+) -> Arrays:
+    x, documents = arrays["x"], Documents.of(arrays, configs.CHUNK)
+    config = configs.FORWARD.config(backend, x.shape, arrays["A"].shape[-1])
+    inputs = {k: v for k, v in arrays.items() if k not in ("segment_ids", "state_indices")}
+    inputs |= {name: documents.in_one_row(arrays[name]) for name in "BC"} | documents.for_kernel(1)
+    grid = (x.shape[2], cdiv(x.shape[3], config.block_d))
+    return launch_in_pool(
+        configs.FORWARD, backend, config, grid, inputs, like(x), softplus=options.dt_softplus
+    )
 
 
 def backward(

@@ -59,6 +59,7 @@ def ssd_scan(
     dt_limit: tuple[float, float] | None = None,
     initial_state: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    state_indices: ArrayLike | None = None,
     return_final_state: bool = False,
     precision: Any = None,
     sequence_axis: AxisName | None = None,
@@ -88,6 +89,9 @@ def ssd_scan(
       dt_limit: the lowest and the highest step, either of which may be infinite. None for no limit.
       initial_state: [b, h, p, n], or None for zeros.
       segment_ids: integers [b, t], as for `selective_scan`.
+      state_indices: int [documents]. `initial_state` is then a pool with any number of slots, and b
+        is 1. The tokens with the id i go on from slot `state_indices[i]`, which gets their last
+        state. The final state is the pool, updated in place if it was donated.
       return_final_state: also return the state after the last step.
       precision: of the products, if x is float32. None follows `jax.default_matmul_precision`.
       sequence_axis: inside `shard_map`, the axis or axes that split time.
@@ -100,6 +104,7 @@ def ssd_scan(
         {"x": x, "dt": dt, "A": A, "B": B, "C": C},
         {"D": D, "z": z, "dt_bias": dt_bias, "initial_state": initial_state},
         segment_ids,
+        state_indices,
     )
     arguments.check_ssd(arrays, has_time=True)
     return_final_state = checks.flag("return_final_state", return_final_state)
@@ -109,6 +114,7 @@ def ssd_scan(
         checks.dot_precision(precision, arrays["x"].dtype),
         time_shards(arrays["x"], 1, sequence_axis),
     )
+    arguments.check_documents(arrays, return_final_state, options.time)
     request = arguments.scan_request("fused_ssd_scan", implementation, arrays)
     y, final_state = scan(options, request, arrays)
     return (y, final_state) if return_final_state else y

@@ -18,9 +18,10 @@ from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Kernel
 from jax_fused._kernel.launch import float32, launch
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.scan.common.documents import marks_of, without_padding
+from jax_fused._ops.scan.common.documents import CONTINUES, marks_of, without_padding
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import gated, inner_dtype, with_length
+from jax_fused._ops.scan.common.slots import Documents, launch_in_pool
 from jax_fused._ops.scan.common.time_slices import entering_states
 from jax_fused._ops.scan.ssd import configs
 from jax_fused._ops.scan.ssd.decays import by_chunk, running_sums, step_gradients
@@ -78,6 +79,36 @@ def forward(
         return scanned
     y = gated(scanned["y"].astype(arrays["A"].dtype), arrays["z"], marks)
     return scanned | {"y": y.astype(x.dtype), "ungated": scanned["y"]}
+
+
+def in_pool(
+    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+) -> Arrays:
+    """The kernel reads x and writes y where they lie. Only the small arrays are cut into pieces."""
+    assert options.precision is not None
+    x, config = arrays["x"], configs.SCAN.config(backend, arrays["x"], arrays["B"].shape[-1])
+    documents = Documents.of(arrays, config.chunk)
+    inputs = documents.for_kernel(config.chunk)
+    marks = jnp.minimum(inputs["marks"], CONTINUES)
+    of_steps = _of_steps(arrays) | {"dt": documents.in_one_row(arrays["dt"])}
+    inputs["decays"] = running_sums(*steps_and_exponents(options, marks, **of_steps), config.chunk)
+    inputs |= {name: documents.in_one_row(arrays[name]).astype(x.dtype) for name in "BC"}
+    inputs |= {name: arrays[name] for name in ("x", "D", "initial_state") if name in arrays}
+    scanned = launch_in_pool(
+        configs.SCAN,
+        backend,
+        config,
+        (*x.shape[2:4], cdiv(x.shape[4], config.block_p)),
+        inputs,
+        jax.ShapeDtypeStruct(x.shape, inner_dtype(x) if "z" in arrays else x.dtype),
+        reverse=False,
+        tf32=backend.uses_tf32(x.dtype, options.precision),
+    )
+    if "z" not in arrays:
+        return scanned
+    of_tokens = documents.pieces.joined(marks.reshape(-1, config.chunk), x.shape[1])[None]
+    y = gated(scanned["y"].astype(arrays["A"].dtype), arrays["z"], of_tokens)
+    return scanned | {"y": y.astype(x.dtype)}
 
 
 def backward(

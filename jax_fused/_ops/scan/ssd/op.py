@@ -12,7 +12,9 @@ from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.ssd import launch, reference
 from jax_fused._ops.scan.ssd.configs import chunk_size
 
-_SCAN = define_scan("fused_ssd_scan", reference.forward, launch.forward, launch.backward)
+_SCAN = define_scan(
+    "fused_ssd_scan", reference.forward, launch.forward, launch.backward, launch.in_pool
+)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -22,6 +22,7 @@ def selective_scan_step(
     *,
     dt_bias: ArrayLike | None = None,
     dt_softplus: bool = False,
+    state_indices: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """One step of `selective_scan`, whose arguments these are, without their time axis.
@@ -33,6 +34,9 @@ def selective_scan_step(
       state: [b, d, n], as a scan or the last step returned it.
       x, dt, z: [b, d].
       B, C: [b, n] or [b, groups, n].
+      state_indices: int [b]. `state` is then a pool with any number of slots, and row i takes slot
+        `state_indices[i]`. A row is idle if there is no such slot, as for -1, or if a later row
+        names it too. It gives 0 and writes nothing. The batch may not be sharded.
 
     Returns:
       y [b, d], in x's dtype, and the new float32 state.
@@ -40,6 +44,7 @@ def selective_scan_step(
     arrays = arguments.checked(
         {"state": state, "x": x, "dt": dt, "A": A, "B": B, "C": C},
         {"D": D, "z": z, "dt_bias": dt_bias},
+        state_indices=state_indices,
     )
     arguments.check_selective(arrays, has_time=False)
     options = Options(checks.flag("dt_softplus", dt_softplus))
@@ -60,6 +65,7 @@ def ssd_step(
     dt_bias: ArrayLike | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] | None = None,
+    state_indices: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """One step of `ssd_scan`, whose arguments these are, without their time axis.
@@ -72,6 +78,9 @@ def ssd_step(
       x, z: [b, h, p].
       dt: [b, h].
       B, C: [b, n] or [b, groups, n].
+      state_indices: int [b]. `state` is then a pool with any number of slots, and row i takes slot
+        `state_indices[i]`. A row is idle if there is no such slot, as for -1, or if a later row
+        names it too. It gives 0 and writes nothing. The batch may not be sharded.
 
     Returns:
       y [b, h, p], in x's dtype, and the new float32 state.
@@ -79,6 +88,7 @@ def ssd_step(
     arrays = arguments.checked(
         {"state": state, "x": x, "dt": dt, "A": A, "B": B, "C": C},
         {"D": D, "z": z, "dt_bias": dt_bias},
+        state_indices=state_indices,
     )
     arguments.check_ssd(arrays, has_time=False)
     options = Options(checks.flag("dt_softplus", dt_softplus), arguments.dt_limit(dt_limit))

@@ -11,7 +11,8 @@ from jax_fused._kernel.launch import launch, like
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.scan.common.operands import SELECTIVE, SSD
 from jax_fused._ops.scan.common.options import Options
-from jax_fused._ops.scan.step.configs import STEP
+from jax_fused._ops.scan.common.slots import live_slots
+from jax_fused._ops.scan.step.configs import POOLED_STEP, STEP
 from jax_fused._runtime.settings import Backend
 
 
@@ -32,18 +33,24 @@ def _with_heads_and_rows(arrays: Arrays) -> Arrays:
 
 
 def forward(
-    backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
+    backend: Backend,
+    options: Options,
+    wanted: Collection[str],
+    state_indices: jax.Array | None = None,
+    **arrays: jax.Array,
 ) -> Arrays:
     inputs = _with_heads_and_rows(arrays)
-    *leading, rows, state_size = seen = inputs["state"].shape
+    _, *by_head, rows, state_size = seen = inputs["state"].shape
     inputs["state"] = jax.lax.collapse(arrays["state"], 1, 3)  # As the caller has it.
+    if state_indices is not None:
+        inputs["slots"] = live_slots(state_indices, arrays["state"])
     config = STEP.config(backend, rows, state_size)
     lowest, highest = map(run_time, options.dt_limit) if options.dt_limit else (None, None)
     results = launch(
-        STEP,
+        STEP if state_indices is None else POOLED_STEP,
         backend,
         config,
-        (*leading, cdiv(rows, config.block_p)),
+        (len(arrays["x"]), *by_head, cdiv(rows, config.block_p)),
         inputs,
         {"y": like(inputs["x"]), "new_state": like(inputs["state"])},
         seen_as={"state": seen, "new_state": seen},

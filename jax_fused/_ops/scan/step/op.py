@@ -4,12 +4,12 @@ import functools
 
 import jax
 
-from jax_fused._op.apply import apply, by_op
-from jax_fused._op.derivative import pulling_back
+from jax_fused._op.apply import apply, with_plain_gradients
 from jax_fused._op.dispatch import Request
 from jax_fused._op.groups import merge_groups
 from jax_fused._op.op import Definition, Op
 from jax_fused._op.rule import Arrays, Result, Rule
+from jax_fused._ops.scan.common import slots
 from jax_fused._ops.scan.common.operands import SELECTIVE, SPLIT, SSD, grouped
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.step import launch, reference
@@ -19,8 +19,7 @@ _FACTORS = {"fused_selective_scan_step": SELECTIVE, "fused_ssd_step": SSD}
 
 @functools.cache
 def _definition(name: str) -> Definition:
-    backward = Definition.without_kernel(f"{name}_backward", pulling_back(reference.forward))
-    return Definition(name, reference.forward, launch.forward, by_op(backward))
+    return with_plain_gradients(name, slots.stepping_in_pool(reference.forward), launch.forward)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -36,5 +35,6 @@ def step(
         Result("new_state", factors.state, arrays["state"].dtype),
     )
     rule = Rule(factors.operands("state"), results, SPLIT)
+    rule = slots.pooled(rule) if "state_indices" in arrays else rule
     outputs = apply(Op(_definition(name), rule, options, request), arrays)
     return merge_groups(outputs["y"], 1), merge_groups(outputs["new_state"], 1)

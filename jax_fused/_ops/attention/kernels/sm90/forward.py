@@ -28,24 +28,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from jax_fused._device.addressing import store
 from jax_fused._device.compat import Record
-from jax_fused._device.numerics import rounded
 from jax_fused._device.sm90.parts import (
     allocate_parts,
     consumer_wait_parts,
     producer_load_parts,
-    start_mma_parts,
 )
 from jax_fused._device.sm90.pipeline import (
     allocate_pipeline,
     allocate_tiles,
-    consumer_release,
-    consumer_wait,
     producer_load,
     store_tile,
 )
@@ -57,9 +51,6 @@ from jax_fused._device.sm90.tile_scheduler import (
 from jax_fused._device.sm90.wgmma import (
     WGMMA_M,
     accumulator_layout,
-    as_operand,
-    materialize,
-    materialize_as,
     scale_rows,
     store_accumulator,
     worker_registers,
@@ -67,27 +58,26 @@ from jax_fused._device.sm90.wgmma import (
     zeros,
 )
 from jax_fused._device.view import View
-from jax_fused._ops.attention.kernels.coords import TileCoords
 from jax_fused._ops.attention.kernels.masking import (
     MaskInfo,
     band_of,
     block_at,
     blocks_of_group,
     clamp,
-    is_partial,
-    tile_mask,
     visible_blocks,
 )
 from jax_fused._ops.attention.kernels.scores import (
     ScoreArgs,
-    apply_dropout,
-    compute_scores,
 )
-from jax_fused._ops.attention.kernels.sm90.padding import zero_padding
+from jax_fused._ops.attention.kernels.sm90.mainloop import (
+    QueryTile,
+    SharedStorage,
+    mainloop_overlapped,
+    mainloop_serial,
+    skip_stages,
+)
 from jax_fused._ops.attention.kernels.sm90.promotion import (
     MeanBuffer,
-    promote_if_due,
-    with_promoted,
 )
 from jax_fused._ops.attention.kernels.sm90.tile_order import head_and_rank
 from jax_fused._ops.attention.kernels.softmax import (
@@ -98,7 +88,6 @@ from jax_fused._ops.attention.kernels.softmax import (
     normalizer,
     precise_normalizer,
     saved_sum,
-    softmax_step,
 )
 
 _CONSTANT_COLUMNS = gl.constexpr(8)  # The fewest that a product may have.
@@ -115,233 +104,6 @@ class Arrays(NamedTuple):
     row_sum: Any
     promoted: Any
     counter: Any
-
-
-class SharedStorage(NamedTuple):
-    """The kernel's shared memory."""
-
-    pipeline_q: Any
-    pipeline_k: Any
-    pipeline_v: Any
-    scheduler: Any
-    staging: Any
-    constants: Any  # For the second of `softmax.init_accs`.
-
-
-class QueryTile(NamedTuple):
-    """The warpgroup's 64 queries."""
-
-    batch: Any
-    head: Any
-    q_idx: Any
-    work: Any
-    band: Any
-    blocks: Any
-    q_state: Any
-
-
-@gluon.jit
-def skip_stages(smem: gl.tuple, state: gl.tensor, count: gl.tensor) -> gl.tensor:
-    """Releases blocks that only other warpgroups see. Returns the next state."""
-    for _ in range(count):
-        consumer_wait_parts(smem.pipeline_k, state)
-        consumer_release(smem.pipeline_k, state)
-        consumer_wait(smem.pipeline_v, state)
-        consumer_release(smem.pipeline_v, state)
-        state += 1
-    return state
-
-
-@gluon.jit
-def _softmax_block(
-    qk: gl.tensor,
-    softmax: Softmax,
-    rows: QueryTile,
-    step: gl.tensor,
-    first: gl.tensor,
-    mask_info: MaskInfo,
-    score_args: ScoreArgs,
-    dtype: gl.constexpr,
-    problem: Record,
-) -> gl.tuple:
-    """Returns p for each accumulator, the factor for earlier blocks, and the softmax."""
-    kv_idx = first + gl.arange(0, qk.shape[1], gl.SliceLayout(0, qk.type.layout))
-    coords = TileCoords(
-        rows.batch, rows.head, rows.q_idx[:, None], kv_idx[None, :], first, rows.work
-    )
-    scores, _ = compute_scores(qk, score_args, coords, problem)
-    if problem.has_partial_blocks:
-        if is_partial(rows.blocks, step):
-            is_seen = tile_mask(mask_info, rows.band, coords, problem, True)
-            scores = gl.where(is_seen, scores, float("-inf"))
-    p, rescale, softmax = softmax_step(scores, softmax, problem, is_lazy=True)
-    if score_args.query_noise is None:
-        operand = materialize_as(p, dtype)
-        return (operand, operand), rescale, softmax
-    else:  # There are no registers for an operand without dropout, so its rows are summed here.
-        row_sums = gl.sum(rounded(p, dtype, True), 1) * CONSTANT
-        row_sums = materialize(row_sums) if problem.makes_out_low else row_sums
-        p_kept = apply_dropout(p, score_args, coords, problem)
-        # Promotion needs the registers. Without it, rounding late is faster.
-        return (
-            (materialize_as(p_kept, dtype) if problem.promotes else p_kept, row_sums),
-            rescale,
-            softmax,
-        )
-
-
-@gluon.jit
-def _start_pv(
-    accs: gl.tuple,
-    p: gl.tuple,
-    values: gl.shared_memory_descriptor,
-    smem: gl.tuple,
-    state: gl.tensor,
-) -> gl.tuple:
-    """Returns each accumulator, then the operands, for `_wait_pv`. `p @ v` starts last."""
-    running: gl.tuple = ()
-    if len(accs) == 2:
-        if len(p[1].shape) == 1:
-            by_row: gl.constexpr = gl.SliceLayout(1, accs[1].type.layout)
-            running = (accs[1] + gl.convert_layout(p[1], by_row)[:, None],)
-        else:
-            zero = state >> 31  # Addresses that the compiler knew to be fixed would take registers.
-            constants = smem.constants.index(zero).permute((1, 0))
-            left = as_operand(p[1], accs[1], values.dtype)
-            running = (warpgroup_mma(left, constants, accs[1], is_async=True), left)
-    operand = as_operand(p[0], accs[0], values.dtype)
-    return (warpgroup_mma(operand, values, accs[0], is_async=True),) + running + (operand,)
-
-
-@gluon.jit
-def _wait_pv(running: gl.tuple) -> gl.tuple:
-    done = warpgroup_mma_wait(0, deps=running)
-    return (done[0],) if len(running) == 2 else (done[0], done[1])
-
-
-@gluon.jit
-def _rescaled(accs: gl.tuple, rescale: gl.tensor) -> gl.tuple:
-    acc = scale_rows(accs[0], rescale, mostly_ones=True)
-    return (acc,) if len(accs) == 1 else (acc, scale_rows(accs[1], rescale))
-
-
-@gluon.jit
-def _zero_padded_values(
-    rows: QueryTile,
-    step: gl.tensor,
-    first: gl.tensor,
-    state: gl.tensor,
-    smem: gl.tuple,
-    mask_info: MaskInfo,
-    problem: Record,
-) -> None:
-    """Padded keys and queries only reach scores, which the mask replaces."""
-    if problem.has_padded_columns:
-        if is_partial(rows.blocks, step):
-            values, length = consumer_wait(smem.pipeline_v, state), rows.band.columns
-            zero_padding((values,), first, mask_info.column_ids, length, rows.batch, rows.work)
-
-
-@gluon.jit
-def _mainloop_serial(
-    accs: gl.tuple,
-    softmax: Softmax,
-    rows: QueryTile,
-    buffer: MeanBuffer,
-    state: gl.tensor,
-    smem: gl.tuple,
-    mask_info: MaskInfo,
-    score_args: ScoreArgs,
-    problem: Record,
-    config: Record,
-) -> gl.tuple:
-    """Needs few registers. Other warpgroups must keep the tensor cores busy during the softmax."""
-    start, stop = rows.blocks.start, rows.blocks.stop
-    queries = consumer_wait_parts(smem.pipeline_q, rows.q_state)
-    dtype: gl.constexpr = queries[0].dtype
-    consumer_release(smem.pipeline_q, rows.q_state, start == stop)
-    promoted = gl.zeros_like(softmax.row_sum)
-    for step in range(stop - 1, start - 1, -1):
-        first = block_at(mask_info, rows.blocks, step, rows.work) * config.block_kv
-        if problem.promotes:
-            accs, promoted = promote_if_due(accs, promoted, buffer, stop - 1 - step, problem)
-        started = start_mma_parts(queries, consumer_wait_parts(smem.pipeline_k, state))
-        values = consumer_wait(smem.pipeline_v, state)
-        _zero_padded_values(rows, step, first, state, smem, mask_info, problem)
-        qk = warpgroup_mma_wait(0, deps=[started])
-        consumer_release(smem.pipeline_k, state)
-        consumer_release(smem.pipeline_q, rows.q_state, step == start)
-        p, rescale, softmax = _softmax_block(
-            qk, softmax, rows, step, first, mask_info, score_args, dtype, problem
-        )
-        accs = _wait_pv(_start_pv(_rescaled(accs, rescale), p, values, smem, state))
-        consumer_release(smem.pipeline_v, state)
-        if problem.promotes:
-            promoted *= rescale
-        state += 1
-    if problem.promotes:
-        accs = with_promoted(accs, promoted, buffer, stop - start, problem)
-    return accs, softmax
-
-
-@gluon.jit
-def _mainloop_overlapped(
-    accs: gl.tuple,
-    softmax: Softmax,
-    rows: QueryTile,
-    buffer: MeanBuffer,
-    state: gl.tensor,
-    smem: gl.tuple,
-    mask_info: MaskInfo,
-    score_args: ScoreArgs,
-    problem: Record,
-    config: Record,
-) -> gl.tuple:
-    """Takes one block's softmax while the tensor cores sum the values of the block before."""
-    start, stop = rows.blocks.start, rows.blocks.stop
-    queries = consumer_wait_parts(smem.pipeline_q, rows.q_state)
-    dtype: gl.constexpr = queries[0].dtype
-    if start < stop:
-        first = block_at(mask_info, rows.blocks, stop - 1, rows.work) * config.block_kv
-        started = start_mma_parts(queries, consumer_wait_parts(smem.pipeline_k, state))
-        _zero_padded_values(rows, stop - 1, first, state, smem, mask_info, problem)
-        qk = warpgroup_mma_wait(0, deps=[started])
-        consumer_release(smem.pipeline_k, state)
-        p, rescale, softmax = _softmax_block(
-            qk, softmax, rows, stop - 1, first, mask_info, score_args, dtype, problem
-        )
-        if problem.makes_out_low:  # Only this accumulator may have begun with a sink's weight.
-            accs = (accs[0], scale_rows(accs[1], rescale))
-        promoted = gl.zeros_like(softmax.row_sum)
-        for step in range(stop - 2, start - 1, -1):
-            first = block_at(mask_info, rows.blocks, step, rows.work) * config.block_kv
-            started = start_mma_parts(queries, consumer_wait_parts(smem.pipeline_k, state + 1))
-            summing = _start_pv(accs, p, consumer_wait(smem.pipeline_v, state), smem, state)
-            _zero_padded_values(rows, step, first, state + 1, smem, mask_info, problem)
-            qk = warpgroup_mma_wait(1, deps=[started])
-            consumer_release(smem.pipeline_k, state + 1)
-            consumer_release(smem.pipeline_q, rows.q_state, step == start)
-            p, rescale, softmax = _softmax_block(
-                qk, softmax, rows, step, first, mask_info, score_args, dtype, problem
-            )
-            # The assembler would move the wait above the softmax. It moves nothing across a branch,
-            # and a second wait has one.
-            softmax = Softmax(softmax.row_max, materialize(softmax.row_sum))
-            consumer_wait(smem.pipeline_v, state)
-            accs = _wait_pv(summing)
-            consumer_release(smem.pipeline_v, state)
-            accs = _rescaled(accs, rescale)
-            if problem.promotes:
-                accs, promoted = promote_if_due(
-                    accs, promoted * rescale, buffer, stop - 1 - step, problem
-                )
-            state += 1
-        accs = _wait_pv(_start_pv(accs, p, consumer_wait(smem.pipeline_v, state), smem, state))
-        consumer_release(smem.pipeline_v, state)
-        if problem.promotes:
-            accs = with_promoted(accs, promoted, buffer, stop - start, problem)
-    consumer_release(smem.pipeline_q, rows.q_state, stop - start <= 1)
-    return accs, softmax
 
 
 @gluon.jit
@@ -497,7 +259,8 @@ def _consumer(
         if problem.has_lowest or mask_info.doc_ranges is not None:
             start = clamp(blocks.start, start, stop)
         q_idx = first + gl.arange(0, WGMMA_M, by_row)
-        rows = QueryTile(batch, head, q_idx, work, band, blocks, iteration * config.warpgroups + wg)
+        q_state = iteration * config.warpgroups + wg
+        rows = QueryTile(batch, head, q_idx, work, band, blocks, q_state, None, None)
         tile = None if smem.staging is None else smem.staging.index(wg)
         buffer = MeanBuffer(tile, arrays.promoted, (batch, split, first // WGMMA_M), work)
 
@@ -508,13 +271,34 @@ def _consumer(
         if problem.makes_out_low:
             accs = accs + (scale_rows(zeros(_CONSTANT_COLUMNS) + CONSTANT, softmax.row_sum),)
         state = skip_stages(smem, state, loaded.stop - stop)
+        queries = consumer_wait_parts(smem.pipeline_q, q_state)
         if config.warpgroups == 2:
-            accs, softmax = _mainloop_overlapped(
-                accs, softmax, rows, buffer, state, smem, mask_info, score_args, problem, config
+            accs, softmax = mainloop_overlapped(
+                queries,
+                accs,
+                softmax,
+                rows,
+                buffer,
+                state,
+                smem,
+                mask_info,
+                score_args,
+                problem,
+                config,
             )
         else:
-            accs, softmax = _mainloop_serial(
-                accs, softmax, rows, buffer, state, smem, mask_info, score_args, problem, config
+            accs, softmax = mainloop_serial(
+                queries,
+                accs,
+                softmax,
+                rows,
+                buffer,
+                state,
+                smem,
+                mask_info,
+                score_args,
+                problem,
+                config,
             )
         state = skip_stages(smem, state + stop - start, start - loaded.start)
 

@@ -13,12 +13,21 @@ from jax_fused._device.view import View
 from jax_fused._ops.attention.kernels.masking import is_real
 
 _ENTRIES_AT_ONCE = gl.constexpr(4096)  # They take 16 registers in each thread.
+_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
 def _masked_bits(x: gl.tensor, bits: gl.tensor) -> gl.tensor:
     """A selection would take each pair of entries apart."""
     return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [x, bits], x.dtype, True, 2)
+
+
+@gluon.jit
+def _keep_rows(tiles: gl.tuple, start: gl.constexpr, is_kept: gl.tensor) -> None:
+    kept_bits = -is_kept.to(gl.int16)[:, None]
+    for i in gl.static_range(len(tiles)):
+        part = tiles[i].slice(start, is_kept.shape[0], 0)
+        part.store(_masked_bits(part.load(_LAYOUT), kept_bits))
 
 
 @gluon.jit
@@ -39,17 +48,26 @@ def zero_padding(
         at = first + gl.arange(0, tokens, in_each_warp)
         has_padding = gl.min(is_real(ids, length, batch, at, work).to(gl.int32), 0) == 0
     if has_padding:
-        layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
         rows: gl.constexpr = min(_ENTRIES_AT_ONCE // tiles[0].shape[1], tokens)
         for start in gl.static_range(0, tokens, rows):
-            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, layout))
+            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, _LAYOUT))
             if ids is not None:
                 # A part may start past the end, where `load` masks nothing if the parts are whole.
                 if ids.layout.multiples[1] % tokens != 0 and ids.layout.multiples[1] % rows == 0:
                     own = gl.minimum(own, ids.layout.shape[1] - 1)
-            kept_bits = -is_real(ids, length, batch, own, work).to(gl.int16)[:, None]
-            for i in gl.static_range(len(tiles)):
-                part = tiles[i].slice(start, rows, 0)
-                part.store(_masked_bits(part.load(layout), kept_bits))
+            _keep_rows(tiles, start, is_real(ids, length, batch, own, work))
+        fence_async_shared()
+        tl.debug_barrier()
+
+
+@gluon.jit
+def zero_unseen(tiles: gl.tuple, first: gl.tensor, seen: gl.tuple) -> None:
+    """The same for a cache, which may hold anything outside the range that is `seen`."""
+    tokens: gl.constexpr = tiles[0].shape[0]
+    if (first < seen[0]) | (first + tokens > seen[1]):
+        rows: gl.constexpr = min(_ENTRIES_AT_ONCE // tiles[0].shape[1], tokens)
+        for start in gl.static_range(0, tokens, rows):
+            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, _LAYOUT))
+            _keep_rows(tiles, start, (own >= seen[0]) & (own < seen[1]))
         fence_async_shared()
         tl.debug_barrier()

@@ -7,8 +7,10 @@ from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import load_entering, slice_bounds
+from jax_fused._ops.scan.common.kernels.slots import close_slice, open_slice
 from jax_fused._ops.scan.common.kernels.tokens import (
+    CONTINUES,
+    PADDING,
     load_marks,
     load_or_zero,
     load_real,
@@ -33,6 +35,7 @@ def selective_scan_forward(
     z: View,
     dt_bias: View,
     marks: View,
+    documents: View,
     entering: View,
     y: View,
     final_state: View,
@@ -43,13 +46,15 @@ def selective_scan_forward(
 ) -> None:
     length = x.layout.shape[1]
     batch, time_slice, group, block = coordinates(grid, tl.program_id(0))
-    first, end = slice_bounds(time_slice, config.slice_len, length)
     channel = (block * config.block_d + tl.arange(0, config.block_d))[None, :]
     n = tl.arange(0, config.block_n)
     in_state = (group, channel, n[:, None])
     rates = (load(A, in_state) * LOG2_E)[None, :, :]
     bias, skip = load_or_zero(dt_bias, (group, channel)), load_or_zero(D, (group, channel))
-    state = load_entering(entering, (batch, time_slice) + in_state)[None, :, :]
+    first, end, row, state = open_slice(
+        documents, entering, (batch, time_slice), in_state, config.slice_len, length
+    )
+    state = state[None, :, :]
 
     for start in tl.range(
         first, end, config.block_t, num_stages=loop_stages(x.layout, config.num_stages)
@@ -60,10 +65,14 @@ def selective_scan_forward(
                 store(checkpoints, (batch, chunk, group, n[:, None], channel), tl.sum(state, 0))
         rows = (start, tl.arange(0, config.block_t)[:, None])
         time = rows[0] + rows[1]
-        by_channel, by_n = (batch, rows, group, channel), (batch, rows, group, n[None, :])
         mark = load_marks(marks, batch, rows)
+        tokens, is_own = rows, True
+        if documents is not None:  # Padding reads the first token, and writes nothing.
+            tokens, is_own = tl.maximum(mark - 1, 0), mark != PADDING
+            mark = tl.minimum(mark, CONTINUES)
+        by_channel, by_n = (batch, tokens, group, channel), (batch, rows, group, n[None, :])
         x_tile = load_real(x, by_channel, mark)
-        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, dt, softplus)
+        step = step_size(load(dt, by_channel).to(tl.float32) + bias, time, mark, B, softplus)
         states, _, _ = advance(state, rates, step, mark, x_tile, load(B, by_n))
         state = states[config.block_t - 1]
         out = tl.sum(stack(states) * load(C, by_n)[:, :, None], 1)
@@ -73,5 +82,6 @@ def selective_scan_forward(
             store(ungated, by_channel, out)
         if z is not None:
             out *= silu(load(z, by_channel).to(tl.float32))
-        store(y, by_channel, without_padding(out, mark))
-    store(final_state, (batch,) + in_state, tl.sum(state, 0), when=end == length)
+        store(y, by_channel, without_padding(out, mark), when=is_own)
+    at = (row,) + in_state
+    close_slice(documents, final_state, at, tl.sum(state, 0), first < end, end == length)

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from jax_fused._device.addressing import load
-from jax_fused._device.numerics import dot, split_columns
+from jax_fused._device.numerics import dot, float16_scale, split_columns
 from jax_fused._device.view import View
 
 
@@ -88,18 +88,10 @@ def with_gains(value: tl.tensor, gains: View, at: tl.tuple, axis: tl.constexpr) 
 
 
 @triton.jit
-def _scale(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """The power of two that, as a divisor, brings x's largest number just under 2^15."""
-    # The floor keeps an accumulator that is scaled with a row of zeros within float32.
-    largest = tl.maximum(tl.max(tl.abs(x), axis, keep_dims=True), 2.0**-34)
-    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
-
-
-@triton.jit
 def dot_of_wide_left(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
     """`dot`, where the float32 `a` may leave the range of b's dtype. Each row has its own scale."""
     if b.dtype == tl.float16:
-        scale = _scale(a, 1)
+        scale = float16_scale(a, 1)
         return dot(a * (1 / scale), b, acc * (1 / scale), tf32) * scale
     else:
         return dot(a, b, acc, tf32)
@@ -109,7 +101,7 @@ def dot_of_wide_left(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.conste
 def narrowed(b: tl.tensor, dtype: tl.constexpr, axis: tl.constexpr = None) -> tl.tuple:
     """A right operand in `dtype`, and the factor for its product. `axis` may be the summed one."""
     if dtype == tl.float16:
-        scale = _scale(b, axis)
+        scale = float16_scale(b, axis)
         return (b * (1 / scale)).to(dtype), scale
     else:
         return b.to(dtype), 1.0

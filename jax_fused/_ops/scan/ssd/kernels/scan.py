@@ -11,7 +11,8 @@ from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
-from jax_fused._ops.scan.common.kernels.time_slices import load_entering, nth, slice_bounds
+from jax_fused._ops.scan.common.kernels.slots import close_slice, open_slice
+from jax_fused._ops.scan.common.kernels.time_slices import nth
 from jax_fused._ops.scan.common.kernels.tokens import (
     PADDING,
     decayed,
@@ -41,6 +42,7 @@ def ssd_scan_chunks(
     C: View,
     D: View,
     marks: View,
+    documents: View,
     entering: View,
     y: View,
     final_state: View,
@@ -52,12 +54,13 @@ def ssd_scan_chunks(
     chunks = decays.layout.shape[3]
     is_packed: tl.constexpr = marks is not None
     batch, time_slice, group, head, block = coordinates(grid, tl.program_id(0))
-    first, end = slice_bounds(time_slice, config.slice_chunks, chunks)
     column = block * config.block_p + tl.arange(0, config.block_p)
     n = tl.arange(0, config.block_n)[None, :]
     in_state = (group, head, column[:, None], n)
     skip = load_or_zero(D, (group, head, column[None, :]))
-    state = load_entering(entering, (batch, time_slice) + in_state)
+    first, end, row, state = open_slice(
+        documents, entering, (batch, time_slice), in_state, config.slice_chunks, chunks
+    )
 
     stages: tl.constexpr = loop_stages(x.layout, config.num_stages)
     for done in tl.range(end - first, num_stages=stages, disable_licm=True):  # Hoisting spills.
@@ -66,8 +69,9 @@ def ssd_scan_chunks(
             store(checkpoints, (batch, chunk) + in_state, state)
         start, steps = chunk * config.chunk, tl.arange(0, config.chunk)
         at = (batch, group, head, chunk)
-        by_column = (batch, (start, steps[:, None]), group, head, column[None, :])
-        is_real = load_marks(marks, batch, (start, steps[:, None])) != PADDING
+        mark = load_marks(marks, batch, (start, steps[:, None]))
+        tokens = (start, steps[:, None]) if documents is None else mark - 1
+        by_column, is_real = (batch, tokens, group, head, column[None, :]), mark != PADDING
         x_tile = load(x, by_column, when=is_real)
         by_n = (batch, (start, steps[:, None]), group, n)
         B_tile, C_tile = load(B, by_n), load(C, by_n)
@@ -81,12 +85,14 @@ def ssd_scan_chunks(
         weights = decayed(dot(C_tile, tl.trans(B_tile), None, tf32), shares, is_packed)
         out = dot_of_wide_left(weights, x_tile, out, tf32)
         # A second load, since Triton does not prefetch a tile that is also used transposed.
-        by_time = (batch, (start, steps[None, :]), group, head, column[:, None])
+        in_a_row = (start, steps[None, :]) if documents is None else tl.trans(tokens)
+        by_time = (batch, in_a_row, group, head, column[:, None])
         transposed = load(x, by_time, when=tl.trans(is_real))
         kept = decayed(state, across(decays, at), is_packed)
         state = update_state(kept, transposed, B_tile, columns, gains, at, reverse, tf32)
 
         if D is not None:
             out += skip * with_gains(x_tile.to(tl.float32), gains, at, 0)
-        store(y, by_column, out)
-    store(final_state, (batch,) + in_state, state, when=first == 0 if reverse else end == chunks)
+        store(y, by_column, out, when=True if documents is None else is_real)
+    is_last = first == 0 if reverse else end == chunks
+    close_slice(documents, final_state, (row,) + in_state, state, first < end, is_last)

@@ -7,6 +7,7 @@ from jax_fused._device.addressing import coordinates, load, load_broadcast, stor
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import LOG2_E
 from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.slots import slot_of
 from jax_fused._ops.scan.common.kernels.tokens import decay, precise_softplus, silu
 
 
@@ -14,6 +15,7 @@ from jax_fused._ops.scan.common.kernels.tokens import decay, precise_softplus, s
 def scan_step(
     grid: Record,
     state: View,
+    slots: View,
     x: View,
     dt: View,
     A: View,
@@ -33,7 +35,9 @@ def scan_step(
     n = tl.arange(0, config.block_n)[None, :]
     in_weights = (group, head, (block * config.block_p + tl.arange(0, config.block_p))[:, None])
     by_row, by_n = (batch,) + in_weights, (batch, group, n)
-    tile = load(state, by_row + (n,))
+    slot, is_live = slot_of(slots, batch)
+    in_state = (slot,) + in_weights + (n,)
+    tile = load(state, in_state, when=is_live)
     step = load_broadcast(dt, by_row).to(tl.float32)
     if dt_bias is not None:
         step += load_broadcast(dt_bias, in_weights)
@@ -48,6 +52,6 @@ def scan_step(
         out += load(D, in_weights) * x_tile
     if z is not None:
         out *= silu(load(z, by_row).to(tl.float32))
-    store(y, by_row, out)
+    store(y, by_row, tl.where(is_live, out, 0.0))
     tl.debug_barrier()  # Several threads may read one entry, and the new state takes its place.
-    store(new_state, by_row + (n,), tile)
+    store(new_state, in_state, tile, when=is_live)
