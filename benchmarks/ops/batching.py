@@ -100,6 +100,7 @@ class Batch:
 
 
 def _fa3(batch: Batch, arrays: Arrays) -> Callable | None:
+    """Its build reads no pages, so it gets a dense cache, and a call for each kind of sequence."""
     if (found := flash_attention_3()) is None:
         return None
     torch, interface = found
@@ -109,17 +110,20 @@ def _fa3(batch: Batch, arrays: Arrays) -> Callable | None:
             return torch.from_dlpack(x)
         return torch.from_dlpack(x.view("uint8")).view(torch.float8_e4m3fn)
 
-    query, keys = arrays["query"].astype(batch.dtype), arrays["key_pages"]
-    given = {"q": query, "k_cache": keys, "v_cache": arrays.get("value_pages")}
-    if size := batch.value_size:
-        given = {"q": query[..., size:], "qv": query[..., :size]}
-        given |= {"k_cache": keys[..., size:], "v_cache": keys[..., :size]}
-    given |= {"page_table": arrays["page_table"], "cache_seqlens": arrays["lengths"]}
-    given["cu_seqlens_q"] = jnp.pad(arrays["query_lengths"].cumsum(), (1, 0))
-    tensors = {name: tensor(x) for name, x in jax.block_until_ready(given).items()}
-    options = {"max_seqlen_q": max(batch.queries, 1), "softmax_scale": batch.heads[2] ** -0.5}
-    attend = functools.partial(interface.flash_attn_with_kvcache, causal=True, **tensors, **options)
-    return lambda _: TorchResults(attend(), torch.cuda.synchronize)
+    def prepared(query: Any, page_table: Any, lengths: Any, value_size: Any, **pools: Any) -> Any:
+        keys, values = (
+            x if x is None else jax.lax.collapse(x[page_table], 1, 3) for x in pools.values()
+        )
+        given = {"q": query.astype(batch.dtype), "k_cache": keys, "v_cache": values}
+        if value_size:
+            given = {"q": query[..., value_size:], "qv": query[..., :value_size]}
+            given |= {"k_cache": keys[..., value_size:], "v_cache": keys[..., :value_size]}
+        given["cache_seqlens"] = lengths
+        return {name: tensor(x) for name, x in jax.block_until_ready(given).items()}
+
+    calls, scale = batch.apart(prepared, **arrays), batch.heads[2] ** -0.5
+    attend = functools.partial(interface.flash_attn_with_kvcache, causal=True, softmax_scale=scale)
+    return lambda _: TorchResults([attend(**x) for x in calls], torch.cuda.synchronize)
 
 
 def _rows(outs: Any) -> jax.Array:
@@ -139,7 +143,7 @@ def _measure(name: str, batch: Batch, programs: dict, reference: Callable) -> It
     for way, program in programs.items():
         checked_error(f"{name}, {way}", _rows(program(arrays)), expected)
     if fa3 := _fa3(batch, arrays):
-        out = jnp.from_dlpack(jax.block_until_ready(fa3(arrays)).tensors)
+        out = _rows(list(map(jnp.from_dlpack, jax.block_until_ready(fa3(arrays)).tensors)))
         limit = {"limit": _FA3_FP8_ERROR} if batch.dtype == _FP8 else {}
         checked_error(f"{name}, FA3", out, expected, **limit)
         programs["FA3"] = fa3

@@ -24,6 +24,7 @@ def is_last(*keys: jax.Array) -> jax.Array:
     """Whether no later entry has the same `keys`. A GPU's scatter would let any of them win."""
     order = jnp.arange(keys[0].shape[0], dtype=jnp.int32)
     if not exceeds(order.shape[0], _MOST_COMPARED):
+        keys = jax.lax.optimization_barrier(keys)  # Or XLA would compute them anew for each pair.
         is_equal = functools.reduce(jnp.logical_and, (x[:, None] == x[None] for x in keys))
         return ~(is_equal & (order[:, None] < order[None])).any(1)
     *ranked, order = jax.lax.sort((*keys, order), num_keys=len(keys))

@@ -9,9 +9,10 @@ from jax_fused._op.gather import rows_or_zeros
 
 
 def ends_of(lengths: jax.Array, total: int) -> jax.Array:
-    """Where each sequence stops, if there is room for `total` rows. No sum can overflow."""
+    """Where each sequence stops, if there is room for `total` rows."""
     room = jnp.asarray(total, jnp.int32)
-    return jax.lax.associative_scan(lambda a, b: jnp.minimum(a + b, room), lengths.clip(0, room))
+    sums = lengths.clip(0, room).cumsum(dtype=jnp.int32)
+    return jax.lax.cummax(jnp.minimum(sums, room))  # A sum passes the room before it can wrap.
 
 
 def owners(ends: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

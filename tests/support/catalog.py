@@ -112,6 +112,7 @@ ATTENTION = Entry(
 def _with_integers(function, **bounds):
     """The shared tests want float arrays, so each is rounded and wrapped into its range."""
 
+    @functools.wraps(function)
     def rounding(**arrays):
         for name, (low, high) in bounds.items():
             arrays[name] = (jax.lax.stop_gradient(arrays[name]).round().astype("int32") - low) % (
@@ -204,6 +205,7 @@ PAGED = Entry(
 def _as_mla_in_fp8(attend):
     def function(key_pages, **others):
         pool = jax.lax.stop_gradient(key_pages * 16).astype("float8_e4m3fn")
+        pool = jax.lax.optimization_barrier(pool)  # On a GPU, XLA would drop the oracle's rounding.
         return attend(key_pages=pool, value_pages=None, value_size=6, **others)
 
     return function
@@ -582,6 +584,7 @@ def _step_in_pool(op):
 
 
 def _in_one_row(scan):
+    @functools.wraps(scan)
     def function(**arrays):
         timed = {k: x for k, x in arrays.items() if k in (*oracles.PER_STEP, "segment_ids")}
         y, pool = scan(**arrays | {k: jax.lax.collapse(x, 0, 2)[None] for k, x in timed.items()})

@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_fused._op import checks, dropout
-from jax_fused._op.dispatch import Implementation, make_request
+from jax_fused._op.dispatch import Implementation
 from jax_fused._op.time_shards import AxisName
 from jax_fused._ops.attention import arguments
 from jax_fused._ops.attention.op import attention
@@ -187,7 +187,9 @@ def dot_product_attention(
         **mods,
         **static,
     )
-    request = make_request("fused_attention", implementation, limit or arguments.mod_limit(mods))
+    request = arguments.request(
+        "fused_attention", implementation, limit or arguments.mod_limit(mods)
+    )
     out, residual = attention(options, request, arrays | captured | traced, dropout_key)
     if not is_batched:
         out, residual = jax.tree.map(lambda x: x[0], (out, residual))

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._op import checks, explicit
+from jax_fused._op.dispatch import Implementation, Request, make_request
 from jax_fused._op.dtypes import wide_dtype
 from jax_fused._op.rule import Arrays
 from jax_fused._op.time_shards import TimeShards
 from jax_fused._ops.attention.configs import MAX_HEAD_SIZE
 from jax_fused._ops.attention.mods import mod
 from jax_fused._ops.attention.visibility import MAX_POSITION, MAX_WINDOW
+from jax_fused._runtime.releases import warn_once
 
 
 def heads(query: jax.Array, key: jax.Array, value: jax.Array) -> Arrays:
@@ -135,6 +137,20 @@ def _after_alibi(slopes: jax.Array, then: Any, score: jax.Array, *indices: jax.A
 
 def mod_limit(traced: dict[str, Any]) -> str | None:
     return next((x.limit for x in traced.values() if x.limit), None)
+
+
+def request(name: str, implementation: Implementation | None, limit: str | None) -> Request:
+    made = make_request(name, implementation, limit)
+    if limit and implementation is None and jax.default_backend() == "gpu":
+        warn_of_scores(limit)
+    return made
+
+
+def warn_of_scores(limit: str) -> None:
+    warn_once(
+        f"{limit}. So attention runs plain XLA, which holds every score in memory. "
+        'Pass implementation="xla" to accept that.'
+    )
 
 
 def _addend(name: str, value: Any, arrays: Arrays) -> jax.Array:

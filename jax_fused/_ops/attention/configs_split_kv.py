@@ -54,10 +54,8 @@ def _kv_splits(
     call: Call, queries: range, block_m: int, block_kv: int, costs: _Splitting
 ) -> dict[str, int]:
     """For sequences of so many `queries`. Equal ones are fastest as one wave."""
-    (rows_of_batch, tokens, heads, _), is_ragged = (
-        call.arrays["query"].shape,
-        call.options.is_ragged,
-    )
+    rows_of_batch, tokens, heads, _ = call.arrays["query"].shape
+    is_ragged = call.options.is_ragged
     kv_heads, keys = call.arrays["key"].shape[2], visibility.key_count(call.arrays)
     decodes = queries.start <= (1 if is_ragged else visibility.DECODING_QUERIES)
     rows = heads // kv_heads * (1 if is_ragged and decodes else tokens)
@@ -93,7 +91,7 @@ def _decode(backend: Backend, call: Call, queries: range) -> SplitKvConfig:
         tallest = MMA_M if head_dim_v > MOST_COLUMNS else tallest
     block_m = min(next_power_of_2(queries[-1] * group, at_least=MMA_M), tallest)
     block_kv, stages, maxnreg = dense.block_kv, dense.num_stages, _MAXNREG
-    costs = _Splitting(2, 16, 256, 2048)
+    costs = _Splitting(2, 12, 256, 2048)
     if call.is_fp8 and block_m == MMA_M and call.dtype.itemsize == 2 and head_dim <= MOST_COLUMNS:
         # Widening makes it compute-bound, so it needs few steps, and three programs on an SM.
         block_kv, stages = 2 * block_kv if head_dim <= 128 else block_kv, min(stages, 2)
@@ -179,7 +177,7 @@ def _paged(backend: Backend, call: Call, queries: range) -> Sm90Config:
         head_dim,
         head_dim_v,
         all_values // head_dim_v,
-        **_kv_splits(call, queries, 2 * WGMMA_M, block_kv, _Splitting(1, 16, 512, 2048)),
+        **_kv_splits(call, queries, 2 * WGMMA_M, block_kv, _Splitting(1, 12, 512, 2048)),
         stages=2 if call.is_fp8 else stages,
         fp8_stages=stages - 1 if call.is_fp8 else 0,
         box_rows=math.gcd(block_kv, call.arrays["key"].shape[1]),

@@ -93,8 +93,8 @@ def _launch_pass(
     split_queries = _split_queries(call, config, queries)
     parts = _parts(call, config, split_queries, outputs)
     head_parts = arrays["key"].shape[2] * config.value_splits
-    is_ragged = configs.may_be_ragged(call) and config.kv_splits > 1 and call.batch <= _MOST_PLANNED
-    if is_planned := kernel.persistent or call.options.is_ragged or is_ragged:
+    has_gaps = configs.may_be_ragged(call) and config.kv_splits > 1 and call.batch <= _MOST_PLANNED
+    if is_planned := kernel.persistent or call.options.is_ragged or has_gaps:
         inputs |= _plan(call, config, queries, split_queries, inputs["band"], kernel.persistent)
         grid: tuple[int, ...] = (len(inputs["items"]),)
     else:

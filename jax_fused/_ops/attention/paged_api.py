@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_fused._op import checks
-from jax_fused._op.dispatch import Implementation, make_request
+from jax_fused._op.dispatch import Implementation
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.attention import arguments, page_arguments
 from jax_fused._ops.attention.api import Integers, MaskMod, ScoreMod, Window
@@ -247,7 +247,7 @@ def _attend(
         **static,
     )
     limit = limit or arguments.mod_limit(mods)
-    request = make_request("fused_paged_attention", implementation, limit)
+    request = arguments.request("fused_paged_attention", implementation, limit)
     out, residual = attention(options, request, arrays | captured | traced, None)
     return (out, residual) if return_residual else out
 

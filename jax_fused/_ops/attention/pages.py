@@ -18,6 +18,7 @@ from jax_fused._op.gather import is_index, rows_or_zeros
 from jax_fused._op.ragged import Pieces, ends_of
 from jax_fused._op.rule import Arrays
 from jax_fused._ops.attention import launch_backward, launch_forward, reference, visibility
+from jax_fused._ops.attention.arguments import warn_of_scores
 from jax_fused._ops.attention.configs import MAX_HEAD_SIZE
 from jax_fused._ops.attention.options import Options
 from jax_fused._ops.attention.rule import SAVED, axis_of
@@ -79,6 +80,7 @@ def _trains_by_kernels(backend: Backend, arrays: Arrays) -> bool:
     limit = f"query has head size {size}, but kernels give gradients up to {MAX_HEAD_SIZE}"
     if not backend.may_use_xla:
         raise ValueError(f'{limit}. Use implementation=None or "xla".')
+    warn_of_scores(limit)
     log_choice("fused_paged_attention", "xla", limit)
     return False
 

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from accuracy import (
+    assert_close,
     assert_same_bits,
     normal,
 )
@@ -167,3 +168,29 @@ def test_bad_ragged_arguments_are_named(changes, message):
     del arrays["value"]
     with pytest.raises(ValueError, match=message):
         ragged_paged_attention(arrays.pop("key"), **arrays)
+
+
+@for_each_axis_type
+@pytest.mark.parametrize("shards", [2, 4])
+def test_a_ragged_step_in_fp8_with_sharded_heads(axis_type, shards, on_the_cpu):
+    """Four shards are more than the kv heads, so the pools are replicated."""
+    arrays = append_inputs() | {"query_lengths": np.int32([1, 2, 0, 3])}
+    arrays |= {"query": normal(5, (7, 4, 8)), "key": normal(6, (7, 2, 8)), "value": None}
+    arrays |= {"key_pages": arrays["key_pages"].astype("float8_e4m3fn"), "value_pages": None}
+    arrays["key_scale"] = np.float32([0.5, 2])
+
+    def step(query, key, value, **cache):
+        pool, _ = ragged_append_to_pages(key, value, **cache)
+        options = {"key_pages": pool, "value_size": 4, "implementation": "interpret"}
+        return ragged_paged_attention(query, **cache | options), pool
+
+    mesh, of_keys = make_mesh((1, shards), axis_type), "model" if shards == 2 else None
+    specs = dict.fromkeys(arrays, P()) | {"query": P(None, "model"), "key": P(None, of_keys)}
+    specs["key_pages"] = P(None, None, of_keys)
+    sharded = {
+        name: x if x is None else jax.device_put(x, on(mesh, specs[name]))
+        for name, x in arrays.items()
+    }
+    with jax.set_mesh(mesh):
+        actual = jax.jit(step)(**sharded)
+    assert_close(actual, step(**arrays))

@@ -11,6 +11,7 @@ import oracles
 from accuracy import assert_accurate, assert_close, assert_same_bits, normal, shuffled_table
 from catalog import with_gradients
 from jax_fused import check_bounds, paged_attention, ragged_paged_attention
+from jax_fused._runtime import releases
 from programs import lowered_for
 
 FP8 = jnp.float8_e4m3fn
@@ -208,11 +209,17 @@ def test_mla_reads_its_pool_once_and_in_place(calls_lowered):
     assert [x.name for x in kernel.inputs if x.box] == ["key"]
 
 
-def test_mla_past_a_limit_raises_or_takes_xla(calls_lowered):
+def test_mla_past_a_limit_raises_or_takes_xla(calls_lowered, monkeypatch):
     with pytest.raises(ValueError, match="640 and 512, but kernels take up to 576 and 512"):
         (lambda attend, arrays: attend(**arrays))(*latent_call(640, "triton"))
     attend, arrays = latent_call(576, "triton")
     with pytest.raises(ValueError, match="kernels give gradients up to 512"):
         lowered_for("sm_90", with_gradients(attend), arrays)
-    lowered_for("sm_90", with_gradients(latent_call(576, None)[0]), arrays)
+    releases.warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match=r"gradients up to 512\. So attention runs plain XLA"):
+        lowered_for("sm_90", with_gradients(latent_call(576, None)[0]), arrays)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    attend, arrays = latent_call(640, None)
+    with pytest.warns(RuntimeWarning, match=r"576 and 512\. So attention runs plain XLA"):
+        jax.eval_shape(attend, **arrays)
     assert calls_lowered == []

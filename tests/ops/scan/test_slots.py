@@ -128,3 +128,12 @@ def test_a_pool_is_never_widened_and_documents_are_one_row(op):
         op.step_using(None)(arrays.pop("state").astype("bfloat16"), **arrays, state_indices=[0, 1])
     with pytest.raises(ValueError, match="pack all documents into one row"):
         op.using(None)(**op.inputs(2, 1), segment_ids=[[0], [1]], state_indices=[0, 1])
+
+
+@for_each_recurrence
+@pytest.mark.parametrize(("tokens", "documents", "slots"), [(0, 2, 3), (4, 0, 3), (4, 2, 0)])
+def test_empty_arrays(op, tokens, documents, slots):
+    arrays = with_pool(op.inputs(1, tokens), "initial_state", slots)
+    where = {"segment_ids": np.zeros((1, tokens), np.int32), "state_indices": np.arange(documents)}
+    expected = np.zeros_like(arrays["x"]), arrays["initial_state"]
+    assert_same_bits(op.using("interpret")(**arrays, **where), expected)

@@ -73,7 +73,8 @@ def producer_load_block(
     page, is_there = _page_of(cache, first, work)
     tile, full = producer_acquire(pipeline, state)
     mbarrier.expect(full, boxes * tile.shape[1] // width * pool.data.block_type.nbytes)
-    for box in range(boxes):
+    # The flag's half is 0. It keeps the loop from being unrolled, which makes fp8 4% slower.
+    for box in range(boxes + cache.has_holes // 2):
         row = ((first + box * rows).to(gl.uint32) % page_size).to(gl.int32)
         corner = (gl.where(is_there, page, 0), head, gl.where(is_there, row, page_size))
         page, is_there = _page_of(cache, first + (box + 1) * rows, work)
