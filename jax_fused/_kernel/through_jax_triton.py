@@ -96,6 +96,8 @@ def _blank(buffer: Buffer) -> jax.Array:
 
 
 def _operand(buffer: Buffer, array: jax.Array) -> Any:
+    if array.dtype == "float8_e4m3fn":  # jax-triton would not read `buffer.element_type`.
+        array = jax.lax.bitcast_convert_type(array, "uint8")
     if buffer.box is None:
         return array
     layout = compat.descriptor_layout(buffer.element_type, buffer.block)

@@ -92,7 +92,9 @@ class Example:
         is_batch = factor.isupper() or factor in first[:-2][: len(self.op.vmaps) + 1]
         shortest = fewest if is_batch else _SHORTEST
         is_length = factor in (self.op.rule.time or self.op.rule.split[: len(first) - 1])
-        if size < shortest and may_grow and (is_batch or is_length):
+        # A batch that cannot be split is no plain one: a ragged batch is one row.
+        grows = is_length or (is_batch and factor in self.op.rule.split)
+        if size < shortest and may_grow and grows:
             yield shortest + size % _TILE * (not is_batch)
         for power in (2**n for n in range(size.bit_length())):
             if shortest <= (candidate := power + size % _TILE * (power >= _TILE)) < size:

@@ -17,6 +17,7 @@ from catalog import (
     IN_POOLS,
     LORA,
     LOSS,
+    MLA_IN_FP8,
     MODS,
     OPS,
     PAGED,
@@ -62,7 +63,7 @@ def as_jaxlib_takes_it(parameter):
 
 
 @pytest.mark.targets
-@for_each([ATTENTION, LORA, CONV_STEP, PAGED])
+@for_each([ATTENTION, LORA, CONV_STEP, PAGED, MLA_IN_FP8])
 def test_jaxlib_is_handed_our_plan(op, kernels_planned, monkeypatch):
     theirs = record_jax_triton(functools.partial(monkeypatch.setattr, raising=False))
     for launcher in ("native", "jax-triton"):

@@ -14,7 +14,18 @@ from jax.sharding import PartitionSpec as P
 import accuracy
 import jax_fused
 from accuracy import assert_close
-from catalog import ATTENTION, CONV, EVERY_OP, LORA, SCAN, SSD, for_each, with_gradients
+from catalog import (
+    ATTENTION,
+    CONV,
+    EVERY_OP,
+    IN_POOLS,
+    LORA,
+    RAGGED,
+    SCAN,
+    SSD,
+    for_each,
+    with_gradients,
+)
 from jax_fused._op import dispatch, first_use, lowering
 from jax_fused._op.example import Example
 from jax_fused._ops.attention.configs import BACKWARD_QUERY
@@ -90,6 +101,24 @@ def test_only_a_local_device_that_no_test_has_run_on_is_checked():
 def test_right_kernels_pass(checked, op, implementation):
     jax.jit(with_gradients(op.using(implementation))).lower(op.inputs("bfloat16"))
     assert set(first_use._verdicts.values()) == {"passed"}
+
+
+@for_each([RAGGED, *IN_POOLS])
+def test_an_example_for_a_gpu_keeps_a_packed_batch_one_row(op, calls_lowered, monkeypatch):
+    """Only a GPU's examples may grow."""
+    examples = []
+
+    def gate(op, backend, arrays):
+        example = first_use.Example.of(op, arrays)
+        examples.append(example.smallest(backend, example.binaries(backend)))
+        return True
+
+    monkeypatch.setattr(first_use, "may_run", gate)
+    monkeypatch.setattr(Backend, "checks_first_use", True)
+    lowered_for("sm_80", with_gradients(op.using("triton")), op.inputs("bfloat16"))
+    assert examples
+    for example in examples:
+        jax.eval_shape(example.function(None), example.types)
 
 
 @pytest.mark.parametrize("options", [{"local_window_size": 0}, {"scale": 300.0}, {"scale": 1e-9}])

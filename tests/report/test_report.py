@@ -56,7 +56,7 @@ def test_without_a_gpu_the_interpreter_finds_the_one_wrong_kernel(tmp_path):
     assert [x["op"] for x in report["checks"]] == CHECKED
     runs_it = ["attention_forward" in x["kernels"] for x in report["checks"]]
     assert [bool(x["fault"]) for x in report["checks"]] == runs_it
-    assert sum(runs_it) == 5
+    assert sum(runs_it) == 8
     assert report["checks"][2]["kernels"] == ["selective_scan_forward", "selective_scan_backward"]
     launched = {kernel for x in report["checks"] for kernel in x["kernels"]}
     assert launched >= {
