@@ -1,4 +1,4 @@
-"""Fused attention, adapters, experts, cross-entropy and Mamba's scans for JAX, in Triton."""
+"""Fused attention, adapters, experts, cross-entropy and scans for JAX, in Triton."""
 
 from jax_fused._gemm.quantized import QuantizedWeight, dequantize
 from jax_fused._gemm.quantizer import quantize
@@ -11,6 +11,7 @@ from jax_fused._ops.grouped.api import grouped_matmul, moe_mlp
 from jax_fused._ops.lora.api import dora_matmul, dora_norm, loha_matmul, lokr_matmul, lora_matmul
 from jax_fused._ops.multi_lora.api import multi_lora_matmul
 from jax_fused._ops.scan.conv.api import causal_conv1d, causal_conv1d_step
+from jax_fused._ops.scan.delta.api import gated_delta_rule, gated_delta_step
 from jax_fused._ops.scan.selective.api import selective_scan
 from jax_fused._ops.scan.ssd.api import ssd_scan
 from jax_fused._ops.scan.step.api import selective_scan_step, ssd_step
@@ -40,6 +41,8 @@ __all__ = [
     "extend",
     "flax",
     "from_balanced_order",
+    "gated_delta_rule",
+    "gated_delta_step",
     "grouped_matmul",
     "linear_cross_entropy",
     "loha_matmul",

@@ -20,7 +20,7 @@ from jax_fused._runtime.settings import Backend
 
 _TILE = 128  # A size keeps its remainder by this, and with it its divisibility flags.
 _SHORTEST = 2 * _TILE
-_SPLIT_TIME = 8 * _TILE  # Long enough for a scan to chain its slices, as shards do.
+_SPLIT_TIME = 64 * _TILE  # Long enough for a scan to chain its slices, as shards do.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,12 +54,18 @@ def cases(implementation: str, is_all: bool) -> Iterator[Case]:
     ssd |= {"dt": normal(2, steps, 2), "A": -np.exp(normal(2))}
     ssd |= {"D": normal(2), "dt_bias": normal(2) - 3}
     conv = {"x": scan["x"], "weight": normal(4, width), "bias": normal(width)}
+    size = 128 if is_full else 4
+    delta = {name: normal(2, steps, 1, size) for name in ("query", "key")}
+    delta |= {"value": normal(2, steps, 2, size), "beta": np.full((2, steps, 2), 0.5)}
+    kda = delta | {"g": -np.exp(normal(2, steps, 2, size) - 3)}
+    delta["g"] = kda["g"][..., 0]
 
     def first_step(arrays: dict[str, np.ndarray], *state: int) -> dict[str, np.ndarray]:
         timeless = {name: x[:, 0] if x.ndim > 2 else x for name, x in arrays.items()}
         return timeless | {"state": normal(2, *state)}
 
     softplus, silu = {"dt_softplus": True}, {"activation": "silu"}
+    normalized = {"normalize_qk": True}
     ids = np.zeros((2, steps), np.int32)
     ids[1, steps // 2 :], ids[1, -3:] = 1, -1
     packed = {"segment_ids": ids, "return_final_state": True}
@@ -69,11 +75,14 @@ def cases(implementation: str, is_all: bool) -> Iterator[Case]:
         (jax_fused.selective_scan, softplus | packed, scan),
         (jax_fused.ssd_scan, softplus | packed, ssd),
         (jax_fused.causal_conv1d, silu | packed, conv),
+        (jax_fused.gated_delta_rule, normalized | packed, delta),
         (jax_fused.selective_scan_step, softplus, first_step(scan, width, 16)),
         (jax_fused.ssd_step, softplus, first_step(ssd, 2, width, 16)),
         (jax_fused.causal_conv1d_step, silu, first_step(conv, 3, width)),
+        (jax_fused.gated_delta_step, normalized, first_step(delta, 2, size, size)),
     ]
     variants = [(None, *op) for op in ops] + _adapter_variants(lora, normal(264))
+    variants += [("KDA", jax_fused.gated_delta_rule, normalized | packed, kda)]
     variants += _attention_variants(attention, normal)
     variants += _serving_variants(lora, normal) + _expert_variants(lora["x"], normal)
     dtypes = list(LIMITS) if is_full else ["float32"]

@@ -17,6 +17,8 @@ from accuracy import assert_accurate, assert_close, assert_same_bits
 from catalog import (
     ATTENTION,
     CONV,
+    DELTA,
+    KDA,
     LORA,
     LORA_GELU,
     LORA_INT8,
@@ -129,10 +131,18 @@ def test_concurrent_first_calls(op):
         (SSD.function, accuracy.ssd_inputs, (4, 512, 64, 64, 128)),
         (SSD.function, accuracy.ssd_inputs, (1, 2048, 8, 64, 128)),
         (CONV.function, accuracy.conv_inputs, (8, 2048, 1024, 4)),
+        (DELTA.function, accuracy.delta_inputs, (5, 500, 32, 16, 128, 128)),
+        (DELTA.function, accuracy.delta_inputs, (1, 8192, 4, 2, 128, 128)),
+        (
+            KDA.function,
+            functools.partial(accuracy.delta_inputs, by_channel=True),
+            (5, 500, 32, 32, 128, 128),
+        ),
     ],
     ids=[
         *("attention-64", "attention-128", "lora", "dora", "lora-options", "lora-int8"),
         *("multi-lora", "grouped", "paged", "scan-spans", "scan", "ssd", "ssd-spans", "conv"),
+        *("delta", "delta-slices", "kda"),
     ],
 )
 def test_every_run_gives_the_same_bits(gpu_kernel, function, inputs, sizes):
@@ -278,12 +288,19 @@ def _ssd(x, B, **options):
     return jax_fused.ssd_scan(heads, dt, A, B, B, **options).reshape(x.shape)
 
 
+def _delta(x, B, **options):
+    heads, keys = x.reshape(*x.shape[:2], -1, 128), jnp.tile(B, 128 // B.shape[-1])[:, :, None]
+    g, beta = -jnp.abs(heads[..., 0]) - 0.2, jax.nn.sigmoid(heads[..., 1])
+    y = jax_fused.gated_delta_rule(keys, keys, heads, g, beta, normalize_qk=True, **options)
+    return y.reshape(x.shape)
+
+
 def _conv(x, B, **options):
     weight = accuracy.normal(0, (4, x.shape[2]))
     return jax_fused.causal_conv1d(x, weight, activation="silu", **options)
 
 
-@pytest.mark.parametrize("recurrence", [_selective, _ssd, _conv])
+@pytest.mark.parametrize("recurrence", [_selective, _ssd, _delta, _conv])
 @pytest.mark.large
 def test_a_recurrence_past_32_bit_offsets(recurrence):
     """The state decays fast, so the last steps do not depend on the first."""

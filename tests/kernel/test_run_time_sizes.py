@@ -73,6 +73,12 @@ def ssd_scan(b, t):
     return trained(jax_fused.ssd_scan, arrays, dt_limit=(0.0, float(t)))
 
 
+def gated_delta_rule(b, t):
+    arrays = typed(query=(b, t, 16, 128), key=(b, t, 16, 128), value=(b, t, 32, 128))
+    arrays |= typed(g=(b, t, 32), beta=(b, t, 32))
+    return trained(jax_fused.gated_delta_rule, arrays, scale=1 / t)
+
+
 def convolution(b, t):
     return trained(jax_fused.causal_conv1d, typed(x=(b, t, 2048), weight=(4, 2048)))
 
@@ -97,6 +103,7 @@ def ssd_step(_, b):
         ("sm_90", experts, 15),  # Two matmuls, each with three products, for few rows and many.
         ("sm_90", selective_scan, 8),
         ("sm_90", ssd_scan, 8),
+        ("sm_90", gated_delta_rule, 10),
         ("sm_90", convolution, 3),
         ("sm_90", ssd_step, 1),
     ],

@@ -17,6 +17,7 @@ from accuracy import assert_close
 from catalog import (
     ATTENTION,
     CONV,
+    DELTA,
     EVERY_OP,
     IN_POOLS,
     LORA,
@@ -225,7 +226,7 @@ def examples(monkeypatch, calls_lowered):
     return found
 
 
-@for_each([ATTENTION, LORA, SCAN, SSD, CONV])
+@for_each([ATTENTION, LORA, SCAN, SSD, CONV, DELTA])
 @pytest.mark.parametrize("length", [20_000, 2**15])
 def test_the_example_is_small_and_runs_the_same_binaries(examples, op, length):
     arrays = like(op, b=64, t=length, s=length)
@@ -249,7 +250,7 @@ def test_a_poor_witness_gives_way_to_a_typical_call(examples):
     assert lora.types["x"].shape[1] > 256
 
 
-@for_each([ATTENTION, SCAN, SSD, CONV])
+@for_each([ATTENTION, SCAN, SSD, CONV, DELTA])
 def test_one_device_stands_in_for_sharded_time(examples, op):
     mesh, arrays = make_mesh((2, 2), EXPLICIT), like(op, t=600, s=600)
     specs = {k: P(*("model" if x in "ts" else None for x in op.dimensions[k])) for k in arrays}

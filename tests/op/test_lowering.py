@@ -10,13 +10,13 @@ from jax.extend.mlir import ir
 
 import jax_fused
 from accuracy import attention_inputs
-from catalog import CONV, LORA, LORA_INT8, SCAN, SSD, for_each, for_each_op, with_gradients
+from catalog import CONV, DELTA, LORA, LORA_INT8, SCAN, SSD, for_each, for_each_op, with_gradients
 from jax_fused._runtime.interpreter import INTERPRETER_TARGET
 from programs import interpreted_launches, lowered_for, python
 
 
 @pytest.mark.targets
-@for_each([LORA, LORA_INT8, SCAN, SSD, CONV])
+@for_each([LORA, LORA_INT8, SCAN, SSD, CONV, DELTA])
 def test_offsets_are_64_bit(op, launches_for):
     def with_long_time(name, x):
         sizes = zip(op.dimensions[name], x.shape, strict=True)
@@ -35,7 +35,8 @@ def test_offsets_are_64_bit(op, launches_for):
 def test_precision_reaches_both_passes(op, precision, uses_tf32, launches_for):
     function = functools.partial(op.using("triton"), precision=precision)
     launches = launches_for("sm_80", function, op.inputs("float32"))
-    assert [".tf32" in x.stages["ptx"] for x in launches] == [uses_tf32] * op.launches(False)
+    multiplying = [x for x in launches if x.call.name != "scan_running_sums"]
+    assert {".tf32" in x.stages["ptx"] for x in multiplying} == {uses_tf32}
 
 
 @pytest.mark.usefixtures("calls_lowered")

@@ -78,6 +78,7 @@ def test_vmap_adds_no_launch_and_copies_no_shared_operand(op, choice):
     copied = {arrays[name].size for name in ("dt", "A")} if op.name == SSD.name else set()
     if op.variant == "pool":  # Each element returns a pool of its own, and finds its live slots.
         copied |= {x.size for name, x in arrays.items() if "state" in name}
+        copied |= {arrays["segment_ids"].size} if "segment_ids" in arrays else set()
     launched = arrays.keys() - ({"z"} if op is SSD else set())  # XLA applies its gate too.
     launched -= {"magnitude"} if op is DORA else set()  # And divides by its norms.
     launched -= {"expert_weights"} if op is MOE else set()  # Sorting makes arrays of that size.

@@ -21,7 +21,7 @@ from recurrences import for_each_recurrence
 pytestmark = pytest.mark.usefixtures("mapped_shards")
 
 COUNT = 3
-TIMED = ("query", "key", "value", "segment_ids", *oracles.PER_STEP)
+TIMED = ("segment_ids", *oracles.PER_STEP)
 
 
 class MappedShards(TimeShards):
@@ -62,6 +62,7 @@ def mapped_shards(monkeypatch, count):
         "_ops.scan.selective.api",
         "_ops.scan.ssd.api",
         "_ops.scan.conv.api",
+        "_ops.scan.delta.api",
     ):
         shards = MappedShards(("time",), count, True)
         monkeypatch.setattr(f"jax_fused.{module}.time_shards", lambda *_, x=shards: x)

@@ -18,7 +18,12 @@ from stand_ins import ROCM
 
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 CHECKED = [op.public.__name__ for op in OPS] + ["dora_matmul"] + 5 * ["lora_matmul"]
-CHECKED += ["linear_cross_entropy", *5 * ["dot_product_attention"], "paged_attention"]
+CHECKED += [
+    "linear_cross_entropy",
+    "gated_delta_rule",
+    *5 * ["dot_product_attention"],
+    "paged_attention",
+]
 CHECKED += 3 * ["ragged_paged_attention"]
 CHECKED += 2 * ["multi_lora_matmul"] + ["grouped_matmul"] + 2 * ["moe_mlp"]
 

@@ -130,7 +130,7 @@ def test_a_deep_model_lowers_each_kernel_once(op, calls_lowered):
 
     arrays = op.inputs("bfloat16")
     exported_text(jax.value_and_grad(model, (0, 1)), [arrays] * 4, arrays[first])
-    assert len(calls_lowered) == op.launches(on_hopper=True)
+    assert len(calls_lowered) == op.launches(on_hopper=True) - op.merged_launches
 
 
 class Maker:

@@ -205,6 +205,19 @@ def ssd_inputs(batch, length, heads, head_size, state, groups=None, dtype="float
     }
 
 
+def delta_inputs(batch, length, heads, key_heads, state, width, dtype="float32", by_channel=False):
+    """For normalize_qk=True. The decays are slow, so that a state lasts over many chunks."""
+    steps = (batch, length, heads)
+    return {
+        "value": normal(3, (*steps, width), dtype),
+        "query": normal(1, (batch, length, key_heads, state), dtype),
+        "key": normal(2, (batch, length, key_heads, state), dtype),
+        "g": -np.exp(normal(4, (*steps, *[state] * by_channel)) - 4),
+        "beta": (1 / (1 + np.exp(normal(5, steps)))).astype(jnp.dtype(dtype)),
+        "initial_state": normal(6, (batch, heads, state, width)),
+    }
+
+
 def conv_inputs(batch, length, channels, width, dtype="float32"):
     return {
         "x": normal(1, (batch, length, channels), dtype),
@@ -275,9 +288,11 @@ def assert_accurate(function, oracle, arrays, *, forward_only=False, loss_scale=
         is_loss = all(rounding(t.dtype) < narrowest for t in types)
         floors = {} if forward_only else contract.cancellation_floors(wide[0], exact, unit)
         for name, x in actual.items():
-            # So do Mamba-2's state and a loss.
+            # So do a chunked scan's state and a loss.
             from_products = (
-                name in floors or getattr(oracle.func, "__name__", "") == "ssd" or is_loss
+                name in floors
+                or getattr(oracle.func, "__name__", "") in ("ssd", "delta")
+                or is_loss
             )
             with np.errstate(invalid="ignore"):
                 plain_error = plain[name] - exact[name]

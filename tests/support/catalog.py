@@ -515,7 +515,9 @@ SSD = Entry(
         Layout("batch", BATCH, {}, sums(3), mesh=(4, 1)),
         Layout("heads", BATCH | {"h": "model"}, {}, sums(5)),
     ],
-    backward_launches=3,
+    forward_launches=2,
+    backward_launches=4,
+    merged_launches=1,
 )
 CONV = Entry(
     "causal_conv1d",
@@ -531,6 +533,29 @@ CONV = Entry(
     ],
     backward_launches=2,
     fixed="wk",
+)
+
+DELTA = Entry(
+    "gated_delta_rule",
+    jax_fused.gated_delta_rule,
+    oracles.delta,
+    {"normalize_qk": True, "return_final_state": True},
+    functools.partial(accuracy.delta_inputs, 4, 5, 4, 2, 3, 6),
+    {"value": "btnv", "query": "btkh", "key": "btkh", "g": "btn", "beta": "btn"}
+    | {"initial_state": "bnhv"},
+    ("btnv", "bnhv"),
+    [Layout("batch", BATCH, {}, {}, mesh=(4, 1)), Layout("heads", BATCH | _HEADS, {}, {})],
+    forward_launches=3,
+    backward_launches=4,
+    merged_launches=1,
+    fixed="nk",
+)
+KDA = dataclasses.replace(
+    DELTA,
+    inputs=functools.partial(DELTA.inputs, by_channel=True),
+    dimensions=DELTA.dimensions | {"g": "btnh"},
+    backward_launches=5,
+    variant="kda",
 )
 
 
@@ -573,6 +598,7 @@ def _in_pool(op, public, definition, state, indices):
         outputs=(op.outputs[0], pool),
         layouts=[Layout("channels", split, {}, sums(2 * ("B" in op.dimensions)))],
         backward_launches=0,
+        merged_launches=0,
         variant="pool",
     )
 
@@ -588,7 +614,7 @@ def _in_one_row(scan):
     def function(**arrays):
         timed = {k: x for k, x in arrays.items() if k in (*oracles.PER_STEP, "segment_ids")}
         y, pool = scan(**arrays | {k: jax.lax.collapse(x, 0, 2)[None] for k, x in timed.items()})
-        return y[0].reshape(timed["x"].shape), pool
+        return y[0].reshape(timed.get("x", timed.get("value")).shape), pool
 
     return function
 
@@ -603,13 +629,17 @@ def _documents_in_pool(op):
 SCAN_STEP = _step_of(SCAN, jax_fused.selective_scan_step)
 SSD_STEP = _step_of(SSD, jax_fused.ssd_step)
 CONV_STEP = _step_of(CONV, jax_fused.causal_conv1d_step)
-OPS = [ATTENTION, LORA, SCAN, SSD, CONV, SCAN_STEP, SSD_STEP, CONV_STEP]
+DELTA_STEP = _step_of(DELTA, jax_fused.gated_delta_step)
+OPS = [ATTENTION, LORA, SCAN, SSD, CONV, DELTA, SCAN_STEP, SSD_STEP, CONV_STEP, DELTA_STEP]
 # They share LoRA's launches, so the tests of caches, processes and launchers leave them out.
 ADAPTERS = [LORA_GELU, LORA_INT8, LORA_INT4, DORA, LOHA, LOKR]
-IN_POOLS = [*map(_step_in_pool, (SSD_STEP, CONV_STEP)), *map(_documents_in_pool, (SCAN, SSD, CONV))]
+IN_POOLS = [
+    *map(_step_in_pool, (SSD_STEP, CONV_STEP)),
+    *map(_documents_in_pool, (SCAN, SSD, CONV, DELTA)),
+]
 SERVING = [DECODING, PAGED, MLA_IN_FP8, RAGGED, MULTI_LORA]
 EXPERTS = [GROUPED, MOE]
-EVERY_OP = OPS + ADAPTERS + IN_POOLS + SERVING + EXPERTS + [LOSS, MODS]
+EVERY_OP = OPS + ADAPTERS + IN_POOLS + SERVING + EXPERTS + [LOSS, MODS, KDA]
 
 
 def _toy(public, shapes, dimensions, outputs, layouts, **others):

@@ -394,6 +394,41 @@ def ssd(x, dt, A, B, C, D=None, z=None, *, dt_bias=None, initial_state=None, **o
     return out.reshape(x.shape)
 
 
+def delta(
+    query,
+    key,
+    value,
+    g,
+    beta,
+    *,
+    scale=None,
+    normalize_qk=False,
+    initial_state=None,
+    segment_ids=None,
+    return_final_state=False,
+):
+    wide = jnp.promote_types(value.dtype, jnp.float32)
+    (batch, _, heads, width), size = value.shape, key.shape[-1]
+
+    def per_head(x):
+        x = jnp.repeat(x.astype(wide), heads // x.shape[2], 2)
+        return x / jnp.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) if normalize_qk else x
+
+    def advance(state, q, k, v, g, beta):
+        state = jnp.exp(g if g.ndim == 3 else g[..., None])[..., None] * state
+        error = v - (k[..., None] * state).sum(2)
+        state = state + k[..., None] * (beta[..., None] * error)[:, :, None]
+        return state, (q[..., None] * state).sum(2)
+
+    first = jnp.zeros((batch, heads, size, width)) if initial_state is None else initial_state
+    per_step = per_head(query), per_head(key), *(x.astype(wide) for x in (value, g, beta))
+    y, last = _through_documents(advance, first.astype(wide), per_step, segment_ids)
+    y = (y * jnp.asarray(max(size, 1) ** -0.5 if scale is None else scale, wide)).astype(
+        value.dtype
+    )
+    return (y, last) if return_final_state else y
+
+
 def conv(
     x,
     weight,
@@ -418,7 +453,7 @@ def conv(
     return (y, last) if return_final_state else y
 
 
-PER_STEP = ("x", "dt", "z", "B", "C")
+PER_STEP = ("x", "dt", "z", "B", "C", "query", "key", "value", "g", "beta")
 
 
 def one_step_of(oracle):

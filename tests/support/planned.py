@@ -34,6 +34,7 @@ _FOR_THE_OLDEST_TRITON = {
     *("ssd-step", "dora-ragged", "dropout-ragged", "decoding-int8"),
     *("paged", "multi-ragged", "few-ragged", "grouped-rank-16", "layer"),
     *("decoding-nf4", "decoding-int4", "loss-tied-capped", "loss-ragged"),
+    *("delta-fused", "kda-slices", "kda-ragged"),
 }
 
 

@@ -14,6 +14,8 @@ import oracles
 from catalog import (
     CONV,
     CONV_STEP,
+    DELTA,
+    DELTA_STEP,
     LORA_INT8,
     SCAN,
     SCAN_STEP,
@@ -182,6 +184,7 @@ def _recurrences(batch, length):
         (SCAN, SCAN_STEP, accuracy.scan_inputs(batch, length, 42, 5, 2, "bfloat16")),
         (SSD, SSD_STEP, accuracy.ssd_inputs(batch, length, 6, 20, 5, 2, "bfloat16")),
         (CONV, CONV_STEP, accuracy.conv_inputs(batch, length, 42, 4, "bfloat16")),
+        (DELTA, DELTA_STEP, accuracy.delta_inputs(batch, length, 4, 2, 20, 5, "bfloat16", True)),
     ]
 
 
@@ -192,6 +195,19 @@ def scan_cases():
         *((op.function, accuracy.during(x, slice(37)), True) for op, _, x in recurrences),
         *((functools.partial(op.function, **documents), x, True) for op, _, x in recurrences),
         *((step.function, accuracy.at_first_step(x), True) for _, step, x in recurrences),
+        (DELTA.function, accuracy.delta_inputs(1, 5001, 1, 1, 20, 5, "bfloat16"), True),  # Slices.
+    ]
+
+
+def hopper_scan_cases():
+    """With 67 heads, each gets one CTA and the fused kernel."""
+    documents = {"segment_ids": accuracy.document_ids(100, -3, 1198)}
+    ssd, delta = (functools.partial(op.function, **documents) for op in (SSD, DELTA))
+    return [
+        (ssd, accuracy.ssd_inputs(1, 1301, 2, 72, 40, None, "bfloat16"), False),
+        (delta, accuracy.delta_inputs(1, 1301, 2, 1, 72, 40, "bfloat16"), False),
+        (delta, accuracy.delta_inputs(1, 1301, 2, 1, 40, 72, "bfloat16", True), False),
+        (DELTA.function, accuracy.delta_inputs(1, 131, 67, 1, 72, 88, "bfloat16"), False),
     ]
 
 
@@ -206,6 +222,7 @@ FAMILIES = {
     "loss": loss_cases,
     "experts": expert_cases,
     "scans": scan_cases,
+    "hopper-scans": hopper_scan_cases,
 }
 
 

@@ -1,4 +1,4 @@
-"""The three ops that carry a state through time, for the tests that they share."""
+"""The ops that carry a state through time, for the tests that they share."""
 
 import dataclasses
 import functools
@@ -21,6 +21,8 @@ class Recurrence:
     definition: Callable
     options: dict
     inputs: Callable  # (batch, length, dtype=...) -> small arrays
+    x: str = "x"  # The input that has the output's shape.
+    name: str = ""
 
     def using(self, implementation, **options):
         options = self.options | {"return_final_state": True} | options
@@ -59,11 +61,30 @@ CONV = Recurrence(
 )
 
 
+DELTA = Recurrence(
+    jax_fused.gated_delta_rule,
+    jax_fused.gated_delta_step,
+    oracles.delta,
+    {"normalize_qk": True},
+    functools.partial(accuracy.delta_inputs, heads=2, key_heads=1, state=3, width=5),
+    "value",
+)
+KDA = dataclasses.replace(
+    DELTA, inputs=functools.partial(DELTA.inputs, by_channel=True), name="kda"
+)
+
+
 def _for_each(*ops):
-    return pytest.mark.parametrize("op", ops, ids=lambda op: op.public.__name__)
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.name or op.public.__name__)
 
 
-for_each_scan, for_each_recurrence = _for_each(SELECTIVE, SSD), _for_each(SELECTIVE, SSD, CONV)
+def for_each_recurrence(test):
+    """KDA differs little from the delta rule, and so is among the exhaustive cases."""
+    kda = pytest.param(KDA, marks=pytest.mark.exhaustive)
+    return _for_each(SELECTIVE, SSD, CONV, DELTA, kda)(test)
+
+
+for_each_scan, for_each_delta_rule = _for_each(SELECTIVE, SSD), _for_each(DELTA, KDA)
 
 
 def slice_of(op):

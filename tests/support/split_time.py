@@ -9,12 +9,13 @@ from jax.sharding import PartitionSpec as P
 
 from jax_fused import from_balanced_order, to_balanced_order
 from meshes import EXPLICIT, make_mesh
+from oracles import PER_STEP
 
 WAYS = ("explicit", "shard_map", "shard_map-unchecked")
 for_each_path = pytest.mark.parametrize("path", ["interpret", None, "xla"])
 
 # The dimensions that are time. A bias or mask has both, but only its first is split.
-_TIME = dict.fromkeys(["query", "key", "value", "x", "dt", "z", "B", "C", "segment_ids"], (1,))
+_TIME = dict.fromkeys([*PER_STEP, "segment_ids"], (1,))
 _TIME |= dict.fromkeys(["bias", "mask"], (2, 3))
 
 

@@ -140,7 +140,11 @@ class InPool:
         lowered_for(target, both, arrays, shaped((1, 300), "int32"), shaped((5,), "int32"))
 
 
-_MAMBA_2 = SSD, {"heads": 8, "head_size": 64, "state": 128}, ("ssd_scan_chunks", "scan_step")
+_MAMBA_2 = (
+    SSD,
+    {"heads": 8, "head_size": 64, "state": 128},
+    ("scan_running_sums", "ssd_scan_chunks", "scan_step"),
+)
 CASES = {
     "decode": Attention(),
     "decode-options": Attention(queries=16, options=SCORES | DENSE_ONLY),
@@ -194,7 +198,7 @@ def test_each_option_compiles_and_fits(target, case, kernels_planned):
         assert not has_float_atomics(launch) or launch.call.name == "gemm_sm90"  # It adds once.
         code = machine_code(launch)
         if case.dtype != "float32" and not launch.call.name.endswith(
-            ("plan", "combine", "tokens", "reduce", "forward", "step")
+            ("plan", "combine", "tokens", "reduce", "forward", "step", "sums")
         ):
             assert re.search("mma|mfma", code)
         assert_no_known_fault(launch)

@@ -133,7 +133,7 @@ ON_HOPPER = [
     *("attention", "attention-64", "attention-256", "attention-256-options"),
     *("attention-512", "attention-mods"),
     *("attention-checks_bounds", "attention-traces", "lora", "lora-rank-256", "lora-checks_bounds"),
-    *("ssd", "scan-ragged"),
+    *("ssd", "ssd-checks_bounds", "scan-ragged"),
 ]
 SLOW = [
     *("attention-64-options", "attention-256-options", "attention-64-long", "attention-256-long"),
@@ -144,6 +144,7 @@ HOPPER_ONLY = {
     "lora-small": Case(LORA, ((128,), 256, 256, 16)),
     "lora-flat": Case(LORA, ((256,), 256, 4096, 16)),
     "attention-mla": Case(ATTENTION, (1, 512, 512, 2, 1, 192), value_size=128),
+    "ssd-packed": Case(SSD, (2, 250, 64, 64, 128), is_packed=True),
     "attention-portable": attention(64, switch="portable_only"),
     "lora-portable": dataclasses.replace(USUAL["lora"], switch="portable_only"),
 }
@@ -186,6 +187,7 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
         launches = launches_for(target, case.function(), case.inputs())
     has_hopper = target == "sm_90" and case.op in (ATTENTION, LORA)
     is_aligned = case.dtype == "bfloat16"  # The float16 cases are not.
+    has_hopper |= target == "sm_90" and case.op is SSD and case.sizes[3:5] == (64, 128)
     is_hopper = has_hopper and is_aligned and case.switch != "portable_only"
     assert any(x.call.name.endswith("_sm90") for x in launches) == is_hopper
     sums_atomically = False
@@ -196,11 +198,12 @@ def test_a_kernel_compiles_and_its_plan_fits_its_binary(target, case, launches_f
         )
         sums_atomically = "backward_sm90" in names and not (case.has_options or case.has_mods)
     else:
-        assert len(launches) == case.op.launches(False) + 4 * case.splits_time
+        others = 4 * case.splits_time + (case.is_packed and case.op is SSD)  # That one has marks.
+        assert len(launches) == case.op.launches(False) - case.op.merged_launches + others
 
     for launch in launches:
         assert_plan_fits_binary(launch.call, launch.plan)
-        is_shared = launch.plan.kernel_name in ("scan_chain_slices", "scan_step")
+        is_shared = launch.plan.kernel_name.startswith("scan_")
         assert is_shared or launch.plan.kernel_name.startswith((case.op.name, "gemm"))
         assert has_float_atomics(launch) == (sums_atomically and launch is launches[1])
         code = machine_code(launch)

@@ -180,6 +180,16 @@ def consumer_release(pipeline: Pipeline, state: gl.tensor, when: gl.tensor = Tru
 
 
 @gluon.jit
+def start_store(view: View, at: gl.tuple, work: gl.tensor, memory: gl.base_value) -> None:
+    """Of one box. Its shared `memory` is busy until `tma.store_wait`."""
+    _check_coordinates(view, at)
+    block: gl.constexpr = view.data.block_type.shape
+    if len(memory.shape) != len(block):
+        memory = reinterpret(memory, memory.dtype, block, view.data.layout)
+    tma_store(view.data, (vmap_element(view.layout, work),) + at, memory)
+
+
+@gluon.jit
 def store_tile(
     view: View,
     at: gl.tuple,
@@ -194,9 +204,8 @@ def store_tile(
     """
     as_matrix(tile).store(value.to(tile.dtype))
     fence_async_shared()
-    _check_coordinates(view, at)
-    at = (vmap_element(view.layout, work),) + at
     if adds:
-        tma_add(view.data, at, tile)
+        _check_coordinates(view, at)
+        tma_add(view.data, (vmap_element(view.layout, work),) + at, tile)
     else:
-        tma_store(view.data, at, tile)
+        start_store(view, at, work, tile)

@@ -73,11 +73,11 @@ def test_shards_that_split_time_again_into_ragged_slices(op, short_slices):
 @for_each_kind
 def test_padding_may_hold_nan(op, path):
     arrays = op.inputs(4, 20) | {"segment_ids": IDS}
-    padded = np.expand_dims(IDS < 0, list(range(2, arrays["x"].ndim)))
+    padded = np.expand_dims(IDS < 0, list(range(2, arrays[op.x].ndim)))
     function = jax.jit(split(op.using(path), "explicit", timed_outputs=(True, False)))
     with shards(4):
         expected = function(**arrays)
-        actual = function(**arrays | {"x": np.where(padded, np.nan, arrays["x"])})
+        actual = function(**arrays | {op.x: np.where(padded, np.nan, arrays[op.x])})
     assert_same_bits(actual, expected)
 
 
@@ -86,12 +86,14 @@ def test_padding_may_hold_nan(op, path):
 @for_each_kind
 def test_a_document_that_overflows_stays_apart_on_later_shards(op, path):
     ids, arrays = document_ids(7, 13), op.inputs(1, 20)
-    is_first = np.expand_dims(ids == ids[0, 0], list(range(2, arrays["x"].ndim)))
+    is_first = np.expand_dims(ids == ids[0, 0], list(range(2, arrays[op.x].ndim)))
+    if "beta" in arrays:  # With a usual one, the state would stay within the values' range.
+        arrays["beta"] = np.where(is_first[..., 0], 1e10, arrays["beta"])
     function = jax.jit(split(op.using(path), "explicit", timed_outputs=(True, False)))
     with shards(4):
         results = [
-            jax.device_get(function(**arrays | {"x": x}, segment_ids=ids))
-            for x in (np.where(is_first, np.float32(3e38), arrays["x"]), arrays["x"])
+            jax.device_get(function(**arrays | {op.x: x}, segment_ids=ids))
+            for x in (np.where(is_first, np.float32(3e38), arrays[op.x]), arrays[op.x])
         ]
     assert not np.isfinite(results[0][0]).all()
     assert_same_bits(*((y[:, 7:], state) for y, state in results))
@@ -107,5 +109,5 @@ def test_a_width_past_the_kernels_limit():
 
 @for_each_recurrence
 def test_an_empty_sequence_is_refused(op):
-    with pytest.raises(ValueError, match="cannot have time sharded, since x is empty"):
+    with pytest.raises(ValueError, match=f"cannot have time sharded, since {op.x} is empty"):
         check(op, None, "explicit", op.inputs(2, 0))

@@ -34,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("in_full_precision")
 
 
 def chunk_of(op):
-    return 64 if op is SSD else 16
+    return 16 if op in (SELECTIVE, CONV) else 64
 
 
 def random_ids(seed, batch, length):
@@ -144,7 +144,7 @@ def test_ids_follow_a_sharded_batch(op, axis_type, path):
     def both(segment_ids, **arrays):
         return with_gradients(op.using(path, segment_ids=segment_ids))(arrays)
 
-    sharded = placed(arrays, mesh, {"x": P("data", None, "model"), "segment_ids": P("data")})
+    sharded = placed(arrays, mesh, {op.x: P("data", None, "model"), "segment_ids": P("data")})
     with jax.set_mesh(mesh):
         actual = both(**sharded)
         assert collectives(jax.jit(op.using(path)).lower(**sharded).compile()) == {}
@@ -169,7 +169,7 @@ def results_with_a_spoilt_document(op, implementation, dtype):
             return np.where(where, spoil(x), x).astype(x.dtype)
 
         timed = {name: spoilt(x) for name, x in arrays.items() if name in oracles.PER_STEP}
-        d_y = spoilt(normal(0, arrays["x"].shape, dtype))
+        d_y = spoilt(normal(0, arrays[op.x].shape, dtype))
         results = run(arrays | timed, (d_y, arrays["initial_state"]))
         (y, state), gradients = results["outputs"], results["gradients"]
         by_token = [x[~is_spoilt] for x in (y, *map(gradients.get, timed))]

@@ -135,5 +135,5 @@ def test_a_pool_is_never_widened_and_documents_are_one_row(op):
 def test_empty_arrays(op, tokens, documents, slots):
     arrays = with_pool(op.inputs(1, tokens), "initial_state", slots)
     where = {"segment_ids": np.zeros((1, tokens), np.int32), "state_indices": np.arange(documents)}
-    expected = np.zeros_like(arrays["x"]), arrays["initial_state"]
+    expected = np.zeros_like(arrays[op.x]), arrays["initial_state"]
     assert_same_bits(op.using("interpret")(**arrays, **where), expected)

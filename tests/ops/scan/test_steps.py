@@ -54,7 +54,7 @@ def test_ragged_sizes(kernel, op, inputs, sizes):
 @for_each_recurrence
 def test_a_prefill_and_steps_equal_one_call_at_any_split(op, kernel):
     """Padding stands in for each length of prefill, so that one call makes all their states."""
-    length = 67 if op is SSD else 19
+    length = 19 if op in (SELECTIVE, CONV) else 67
     splits = np.array([0, 1, 2, 3, length - 4, length - 3, length - 2, length - 1])
     arrays, run, step = (
         op.inputs(1, length),
@@ -105,5 +105,5 @@ def test_a_donated_state_is_updated_in_place(op, kernel):
 def test_the_launch_takes_the_states_memory_unless_vmap_shares_it(op):
     arrays, step = at_first_step(op.inputs(2, 1)), op.step_using("triton")
     assert "output_operand_aliases" in exported_text(lambda x: step(**x), arrays)
-    shared = jax.vmap(lambda x: functools.partial(step, **arrays)(x=x))
-    assert "output_operand_aliases" not in exported_text(shared, np.stack([arrays["x"]] * 3))
+    shared = jax.vmap(lambda x: functools.partial(step, **arrays)(**{op.x: x}))
+    assert "output_operand_aliases" not in exported_text(shared, np.stack([arrays[op.x]] * 3))

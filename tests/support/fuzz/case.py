@@ -1,5 +1,6 @@
 """One random call, and the choices that every op's generator makes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -27,6 +28,7 @@ class Case:
     # For a gradient that is exactly 0: how much larger than usual the terms are that cancel in it.
     cancels: float = 1
     floors: dict = dataclasses.field(default_factory=dict)  # Errors that results may have besides.
+    configs: Callable = contextlib.nullcontext  # Gives it the kernels of a larger problem.
     may_stack: bool = True
     infers: bool = False  # It takes no gradients, for the sake of kernels that only inference runs.
 

@@ -8,6 +8,7 @@ import jax_fused
 import oracles
 from accuracy import at_first_step
 from fuzz.case import Case
+from overrides import one_cta_for_each_head, short_time_slices
 
 _MOST_STATES = 3e7  # The oracle keeps one for each step.
 
@@ -41,6 +42,50 @@ def ssd(draw):
     if case.public is jax_fused.ssd_scan:
         draw.precision(case)
     return case
+
+
+def delta(draw):
+    sizes = (3, 16, 20), (*[128] * 6, 64, 64, 96, 96, 40, 32, 256, 7, 200)
+    while True:
+        batch, length, key_heads = _leading(draw, small_length=90)
+        heads, size = key_heads * draw.by_size((1, 2), (1, 1, 2, 4)), draw.by_size(*sizes)
+        width = draw.pick(size, size, draw.by_size(*sizes))
+        if batch * length * heads * size * width <= _MOST_STATES:
+            break
+    case, steps = (
+        Case(jax_fused.gated_delta_rule, oracles.delta, draw.dtype),
+        (batch, length, heads),
+    )
+    keys = _keys(draw, (batch, length, key_heads, size))
+    normalizes = case.options["normalize_qk"] = draw.chance(0.6)
+    length_of_keys = draw.pick(0.05, 1, 20) if normalizes else 1 / np.linalg.norm(keys, axis=3)
+    level, spread = draw.pick((-9, 1), (-4, 1), (-4, 1), (-2, 3), (1, 1))  # Of the log of -g.
+    by_channel = [size] * draw.chance(0.45)
+    case.arrays = {
+        "query": draw.normal(keys.shape, draw.pick(1, 1, 8)),
+        "key": (keys * np.expand_dims(length_of_keys, -1)).astype(draw.dtype),
+        "value": draw.normal((*steps, width), draw.pick(1, 1, 4), draw.pick(0, 0, 1)),
+        "g": -np.exp(draw.normal((*steps, *by_channel), spread, level, "float32")),
+        "beta": draw.generator.uniform(*draw.pick((0, 1), (0, 1), (0, 1e-3), (1, 1.9)), steps),
+        "initial_state": draw.normal((batch, heads, size, width), dtype="float32"),
+    }
+    case.arrays["beta"] *= draw.generator.random(steps) > 0.05
+    for name in ("g", "beta"):
+        case.arrays[name] = case.arrays[name].clip(-1e4).astype(draw.weight_dtype())
+    if draw.chance(0.3):
+        case.options["scale"] = draw.pick(1.0, 0.3, -0.1)
+    case = _whole_or_step(draw, case, jax_fused.gated_delta_step)
+    if case.public is jax_fused.gated_delta_rule:
+        draw.precision(case)
+        whole = one_cta_for_each_head if min(size, width) > 64 else case.configs
+        case.configs = draw.pick(case.configs, whole, whole, short_time_slices)
+    return case
+
+
+def _keys(draw, shape):
+    """They may lean one way, as after SiLU, and may come in runs of equal ones."""
+    keys = draw.normal(shape, 1, draw.pick(0, 0, 1), "float32")
+    return keys[:, np.cumsum(draw.generator.random(shape[1]) < draw.pick(1, 1, 0.3, 0.02)) - 1]
 
 
 def conv(draw):
@@ -89,6 +134,10 @@ def _scan(draw, public, oracle, shape, groups, state):
     return case
 
 
+def _first(case):
+    return next(x for name, x in case.arrays.items() if name in oracles.PER_STEP)
+
+
 def _in_pool(draw, case, name, count):
     state, slots = case.arrays[name], count + draw.integer(0, 3)
     case.arrays[name] = draw.normal((slots, *state.shape[1:]), dtype=state.dtype)
@@ -101,13 +150,13 @@ def _in_pool(draw, case, name, count):
 
 def _documents_in_pool(draw, case):
     case.arrays |= {name: x[:1] for name, x in case.arrays.items() if name in oracles.PER_STEP}
-    count, ids = draw.integer(1, 4), draw.segment_ids(1, case.arrays["x"].shape[1])
+    count, ids = draw.integer(1, 4), draw.segment_ids(1, _first(case).shape[1])
     ids = case.constants["segment_ids"] = np.where(ids < 0, ids, ids % (count + 1))
     _in_pool(draw, case, "initial_state", count)
     case.oracle, case.infers = oracles.documents_in_pool(case.oracle), draw.chance(0.6)
     case.options["return_final_state"] = True
     case.mark(case.padding, (ids < 0) | (ids == count), *oracles.PER_STEP)
-    case.padding["output 0"] = case.padding["x"]
+    case.padding["output 0"] = case.padding[next(iter(case.arrays))]
     return case
 
 
@@ -117,7 +166,7 @@ def _whole_or_step(draw, case, step):
         case.public, case.arrays, whole = step, at_first_step(case.arrays), case.oracle
         case.oracle = oracles.one_step_of(whole)
         if draw.chance(0.6):
-            indices = _in_pool(draw, case, "state", len(case.arrays["x"]))
+            indices = _in_pool(draw, case, "state", len(_first(case)))
             case.oracle = oracles.steps_in_pool(whole)
             case.mark(case.padding, indices < 0, *oracles.PER_STEP)
         return case
@@ -127,9 +176,9 @@ def _whole_or_step(draw, case, step):
         del case.arrays["initial_state"]
     case.options["return_final_state"] = draw.chance(0.6)
     if draw.chance(0.6):
-        ids = case.constants["segment_ids"] = draw.segment_ids(*case.arrays["x"].shape[:2])
+        ids = case.constants["segment_ids"] = draw.segment_ids(*_first(case).shape[:2])
         is_chosen = (ids == draw.one_document(ids)) | (ids < 0)
         for masks, where in ((case.padding, ids < 0), (case.document, is_chosen)):
             case.mark(masks, where, *oracles.PER_STEP)
-            masks["output 0"] = masks["x"]
+            masks["output 0"] = masks[next(iter(case.arrays))]
     return case

@@ -28,6 +28,7 @@ OPS = {
     "cross_entropy": (loss.cross_entropy, 3),
     "selective": (scans.selective, 2),
     "ssd": (scans.ssd, 3),
+    "delta": (scans.delta, 4),
     "conv": (scans.conv, 1),
 }
 _TRANSFORMATIONS = (*["jit"] * 4, "vmap", "vmap", "scan", "checkpoint", "cond", "donate", "slice")
@@ -71,6 +72,7 @@ class Trial:
         arguments = case.arrays | case.constants | case.options | case.own_options
         text = ", ".join(f"{name}={jax.tree.map(shown, x)}" for name, x in arguments.items())
         switches = [name for name, is_on in self.settings.items() if is_on]
+        switches += [case.configs.__name__] * (case.configs is not Case.configs)
         return (
             f"{case.public.__name__}({text}) under {self.transformation} of {self.stacked}, "
             f"training {self.trained}, with {switches}"
@@ -150,7 +152,7 @@ class Trial:
             if slices:
                 whole = like, self.case.constants
                 inputs = jax.tree.map(lambda x, y: x[1:].reshape(y.shape), inputs, whole)
-            with override_settings(**self.settings):
+            with override_settings(**self.settings), self.case.configs():
                 return self._with_gradients(self._transformed, *inputs)
 
         def placed(x):

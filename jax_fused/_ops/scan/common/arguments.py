@@ -63,9 +63,10 @@ def check_documents(arrays: Arrays, return_final_state: bool, time: TimeShards) 
             "state_indices needs the pool as initial_state, each token's document as segment_ids, "
             "and return_final_state=True, which returns the pool."
         )
-    if arrays["x"].shape[0] != 1 or time.count > 1:
+    name, first = next(iter(arrays.items()))
+    if first.shape[0] != 1 or time.count > 1:
         raise ValueError(
-            f"x has shape {arrays['x'].shape}, over {time.count} shards of time. With "
+            f"{name} has shape {first.shape}, over {time.count} shards of time. With "
             "state_indices, pack all documents into one row, whose time is not sharded."
         )
 
@@ -92,13 +93,31 @@ def check_ssd(arrays: Arrays, *, has_time: bool) -> None:
     _check_scan(arrays, legends, "h p n", "heads", has_time)
 
 
-def _check_scan(arrays: Arrays, legends: Legends, state: str, unit: str, has_time: bool) -> None:
-    shared = "b t groups n" if arrays["B"].ndim == 3 + has_time else "b t n"
-    others = {"B": shared, "C": shared, **_state_legends(arrays, state, has_time)}
-    sizes = check_shapes(arrays, {**legends, **others, "segment_ids": "b t"}, has_time=has_time)
+def check_delta(arrays: Arrays, *, has_time: bool) -> None:
+    legends = {"query": "b t h k", "key": "b t h k", "value": "b t hv v", "beta": "b t hv"}
+    legends["g"] = "b t hv k" if arrays["g"].ndim > 2 + has_time else "b t hv"
+    sizes = _check_with_state(arrays, legends, "hv k v", has_time)
+    if sizes["h"] == 0 or sizes["hv"] % sizes["h"] != 0:
+        raise ValueError(
+            f"key has {sizes['h']} heads and value has {sizes['hv']}. "
+            "The value heads must be a multiple of the key heads, of which there must be some."
+        )
+
+
+def _check_with_state(
+    arrays: Arrays, legends: Legends, state: str, has_time: bool
+) -> dict[str, int]:
+    others = {**_state_legends(arrays, state, has_time), "segment_ids": "b t"}
+    sizes = check_shapes(arrays, {**legends, **others}, has_time=has_time)
     pool = arrays.get("state", arrays.get("initial_state"))
     if "state_indices" in arrays and pool is not None and pool.itemsize < 4:
         raise ValueError(f"The pool of states has dtype {pool.dtype}. It must be float32.")
+    return sizes
+
+
+def _check_scan(arrays: Arrays, legends: Legends, state: str, unit: str, has_time: bool) -> None:
+    shared = "b t groups n" if arrays["B"].ndim == 3 + has_time else "b t n"
+    sizes = _check_with_state(arrays, {**legends, "B": shared, "C": shared}, state, has_time)
     groups, members = sizes.get("groups", 1), arrays["x"].shape[1 + has_time]
     if groups == 0 or members % groups != 0:
         raise ValueError(

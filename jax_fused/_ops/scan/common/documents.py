@@ -3,12 +3,39 @@
 Padding is skipped, so a document goes on after it, and the first token continues the initial state.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
+from jax_fused._kernel.arguments import cdiv
+from jax_fused._kernel.kernel import Config, Kernel
+from jax_fused._kernel.launch import launch, like
 from jax_fused._op.time_shards import TimeShards, selected
+from jax_fused._runtime.settings import Backend
 
 PADDING, CONTINUES, RESTARTS = 0, 1, 2  # A kernel reads 0 past the end.
+
+
+@dataclasses.dataclass(frozen=True)
+class MarksConfig(Config):
+    block: int
+
+
+MARKS = Kernel(
+    "jax_fused._ops.scan.common.kernels.marks:scan_marks",
+    lambda _: MarksConfig(64),
+    axes={"bt": "ids marks", "**": "grid"},
+)
+
+
+def marks_by_kernel(backend: Backend, ids: jax.Array | None, time: TimeShards) -> jax.Array | None:
+    """`marks_of` in one launch. XLA takes three, which a short scan would feel."""
+    if ids is None or ids.dtype != jnp.int32 or time.count > 1:
+        return marks_of(ids, time)
+    config = MARKS.config(backend)
+    grid = (len(ids), cdiv(ids.shape[1], config.block))
+    return launch(MARKS, backend, config, grid, {"ids": ids}, {"marks": like(ids)})["marks"]
 
 
 def marks_of(segment_ids: jax.Array | None, time: TimeShards) -> jax.Array | None:

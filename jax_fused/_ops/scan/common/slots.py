@@ -18,7 +18,7 @@ from jax_fused._op.ragged import Pieces
 from jax_fused._op.rule import Arrays, Operand, Rule, Span
 from jax_fused._runtime.settings import Backend
 
-PER_TOKEN = ("x", "dt", "z", "B", "C")
+PER_TOKEN = ("x", "dt", "z", "B", "C", "query", "key", "value", "g", "beta")
 _STATES = ("state", "new_state", "initial_state", "final_state")
 _PIECE = 64
 
@@ -102,7 +102,7 @@ class Documents(NamedTuple):
         """From each piece's output, and the state after it."""
         last = rows_or_zeros(states, self.pieces.ends - 1)
         return {
-            "y": self.pieces.joined(y, arrays["x"].shape[1])[None],
+            "y": self.pieces.joined(y, arrays["segment_ids"].shape[1])[None],
             "final_state": written(arrays["initial_state"], self.slots, last),
         }
 
@@ -156,7 +156,7 @@ def launch_in_pool(
     """A scan's forward kernel, with each document as a time slice. `grid` is its later axes."""
     pool = inputs.pop("initial_state")
     inputs["entering"] = jax.lax.collapse(pool, 1, 3)  # As the caller has it.
-    by_piece = {"bw": "marks B C", "*": "documents", "s": "entering final_state"}
+    by_piece = {"bw": "marks B C query key", "*": "documents", "s": "entering final_state"}
     kernel = dataclasses.replace(
         kernel,
         axes=joined(kernel.axes, by_piece),

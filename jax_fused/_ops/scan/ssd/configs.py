@@ -4,9 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
-from jax_fused._kernel.arguments import cdiv, next_power_of_2
-from jax_fused._kernel.kernel import Config, Kernel, sweep
+from jax_fused._kernel.arguments import Box, cdiv, next_power_of_2
+from jax_fused._kernel.kernel import Config, Kernel, joined, sweep
 from jax_fused._op.checks import exceeds
+from jax_fused._ops.scan.common import tma
 from jax_fused._ops.scan.common.time_slices import slice_length
 from jax_fused._runtime.settings import Backend
 
@@ -53,6 +54,23 @@ def _scan(backend: Backend, x: Any, state_size: int) -> SsdConfig:
     # Shared memory should hold two programs.
     stages = (2 if block_n > 64 else 3) if backend.target.takes_large_tiles else 1
     return SsdConfig(chunk, block_p, block_n, slice_len // chunk, num_stages=stages)
+
+
+def _supports_sm90(backend: Backend, x: Any, state_size: int) -> bool:
+    """Where the portable kernel has this one's tiles, and so the summary has its grid."""
+    config = SCAN.config(backend, x, state_size)
+    has_tiles = config.chunk == config.block_p == tma.TILE and config.block_n >= tma.TILE
+    is_bfloat16 = x.dtype == "bfloat16"
+    return has_tiles and is_bfloat16 and backend.fits_sm90(x.dtype, x.shape[-1], state_size)
+
+
+def _scan_sm90(backend: Backend, x: Any, state_size: int) -> SsdConfig:
+    return dataclasses.replace(SCAN.config(backend, x, state_size), num_warps=4, num_stages=2)
+
+
+def _boxes(config: SsdConfig, **_: Any) -> dict[str, Box]:
+    by_step = tma.by_step("x y", tma.TILE) | tma.by_step("B C", config.block_n)
+    return by_step | {"decays": tma.FIELDS, "checkpoints": Box(tma.TILE, config.block_n)}
 
 
 def _backward_pairs(backend: Backend, x: Any, state_size: int) -> SsdConfig:
@@ -102,6 +120,15 @@ SCAN = _through_time(
     ],
     multiples=lambda config, _: {x: [config.chunk] for x in "tw"},  # Masks make it spill.
     only_kept=["checkpoints"],
+)
+SCAN_SM90 = Kernel(
+    f"{_KERNELS}.scan_sm90:ssd_scan_sm90",
+    _scan_sm90,
+    supports=_supports_sm90,
+    axes=joined(SCAN.axes, {"bt": "B C", "b*": "decays checkpoints"}),
+    scalars=SCAN.scalars,
+    tma_boxes=_boxes,
+    only_kept=SCAN.only_kept,
 )
 SUMMARY = _through_time(f"{_KERNELS}.summary:ssd_scan_summary", SCAN.config)
 BACKWARD_PAIRS = _through_heads(

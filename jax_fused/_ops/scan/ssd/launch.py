@@ -1,6 +1,6 @@
 """Plans and launches the kernels of Mamba-2's scan for one shard. op.py has the shapes.
 
-XLA prepares the steps and their decays, which are small, and takes their gradients back to dt.
+XLA prepares the steps and their exponents, which are small, and takes their gradients back to dt.
 It also applies the gate, in both passes, for which the kernels have no registers to spare.
 """
 
@@ -18,13 +18,14 @@ from jax_fused._kernel.arguments import cdiv
 from jax_fused._kernel.kernel import Kernel
 from jax_fused._kernel.launch import float32, launch
 from jax_fused._op.rule import Arrays
-from jax_fused._ops.scan.common.documents import CONTINUES, marks_of, without_padding
+from jax_fused._ops.scan.common.decays import by_chunk, running_sums, step_gradients
+from jax_fused._ops.scan.common.documents import CONTINUES, marks_by_kernel, without_padding
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import gated, inner_dtype, with_length
 from jax_fused._ops.scan.common.slots import Documents, launch_in_pool
 from jax_fused._ops.scan.common.time_slices import entering_states
+from jax_fused._ops.scan.common.tma import four_axes
 from jax_fused._ops.scan.ssd import configs
-from jax_fused._ops.scan.ssd.decays import by_chunk, running_sums, step_gradients
 from jax_fused._ops.scan.ssd.reference import steps_and_exponents
 from jax_fused._runtime.settings import Backend
 
@@ -46,9 +47,13 @@ class _Call:
         self, kernel: Kernel, grid: tuple[int, ...], inputs: dict, outputs: dict, **constants: Any
     ) -> Arrays:
         assert self.options.precision is not None
-        constants["tf32"] = self.backend.uses_tf32(self.arrays["x"].dtype, self.options.precision)
+        if kernel is not configs.SCAN_SM90:
+            dtype = self.arrays["x"].dtype
+            constants["tf32"] = self.backend.uses_tf32(dtype, self.options.precision)
         inputs = inputs | self.pick("decays", "marks")
-        return launch(kernel, self.backend, self.config(kernel), grid, inputs, outputs, **constants)
+        config = self.config(kernel)
+        seen_as = four_axes(kernel, config, inputs | outputs)
+        return launch(kernel, self.backend, config, grid, inputs, outputs, seen_as, **constants)
 
     def pick(self, *names: str) -> dict[str, jax.Array | None]:
         return {name: self.arrays.get(name) for name in names}
@@ -71,9 +76,9 @@ class _Call:
 def forward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    x, marks = arrays["x"], marks_of(arrays.get("segment_ids"), options.time)
+    x, marks = arrays["x"], marks_by_kernel(backend, arrays.get("segment_ids"), options.time)
     steps = steps_and_exponents(options, marks, **_of_steps(arrays))
-    call = _Call(backend, options, _prepared(arrays, marks, *steps))
+    call = _Call(backend, options, _prepared(backend, arrays, marks, *steps))
     scanned = _scan(call, saves="checkpoints" in wanted, reverse=False)
     if "z" not in arrays:
         return scanned
@@ -91,7 +96,8 @@ def in_pool(
     inputs = documents.for_kernel(config.chunk)
     marks = jnp.minimum(inputs["marks"], CONTINUES)
     of_steps = _of_steps(arrays) | {"dt": documents.in_one_row(arrays["dt"])}
-    inputs["decays"] = running_sums(*steps_and_exponents(options, marks, **of_steps), config.chunk)
+    steps = steps_and_exponents(options, marks, **of_steps)
+    inputs |= running_sums(backend, *steps, None, config.chunk)
     inputs |= {name: documents.in_one_row(arrays[name]).astype(x.dtype) for name in "BC"}
     inputs |= {name: arrays[name] for name in ("x", "D", "initial_state") if name in arrays}
     scanned = launch_in_pool(
@@ -114,12 +120,12 @@ def in_pool(
 def backward(
     backend: Backend, options: Options, wanted: Collection[str], **arrays: jax.Array
 ) -> Arrays:
-    marks = marks_of(arrays.get("segment_ids"), options.time)
+    marks = marks_by_kernel(backend, arrays.get("segment_ids"), options.time)
     steps, pull_back = jax.vjp(
         lambda inputs: steps_and_exponents(options, marks, **inputs), _of_steps(arrays)
     )
     of_gate = _through_gate(arrays, marks)
-    call = _Call(backend, options, _prepared(arrays, marks, *steps) | of_gate)
+    call = _Call(backend, options, _prepared(backend, arrays, marks, *steps) | of_gate)
     scanned = _scan(call, saves=True, reverse=True)
     gradients = {"d_x": scanned["y"], "d_initial_state": scanned["final_state"]}
     gradients |= _sum_over_heads(call, scanned["checkpoints"]) | of_gate
@@ -162,7 +168,7 @@ def _scaled_into_float16(arrays: Arrays, marks: jax.Array | None, d_ungated: jax
 
 
 def _prepared(
-    arrays: Arrays, marks: jax.Array | None, step: jax.Array, exponent: jax.Array
+    backend: Backend, arrays: Arrays, marks: jax.Array | None, step: jax.Array, exponent: jax.Array
 ) -> Arrays:
     """B and C are small, and get whole chunks: their masks would make the scan's kernel spill."""
     dtype = arrays["x"].dtype
@@ -172,8 +178,9 @@ def _prepared(
         name: with_length(without_padding(arrays[name], marks).astype(dtype), length, 1)
         for name in "BC"
     }
-    decays = running_sums(step, exponent, chunk)
-    return arrays | shared | {"decays": decays} | ({} if marks is None else {"marks": marks})
+    shared |= {f"given_{name}": arrays[name].astype(dtype) for name in "BC"}
+    shared |= running_sums(backend, step, exponent, None, chunk)
+    return arrays | shared | ({} if marks is None else {"marks": marks})
 
 
 def _scan(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
@@ -210,7 +217,12 @@ def _scan(call: _Call, *, saves: bool, reverse: bool) -> Arrays:
         "final_state": float32(batch, *call.state),
         "checkpoints": checkpoints if saves else None,
     }
-    scanned = call.launch(configs.SCAN, (batch, slices, *others), inputs, outputs, reverse=reverse)
+    kernel = configs.SCAN
+    if configs.SCAN_SM90.supports(call.backend, x, call.state[-1]):
+        kernel = configs.SCAN_SM90  # It hides padding itself.
+        inputs["B"], inputs["C"] = (arrays[f"given_{name}"] for name in ("CB" if reverse else "BC"))
+        del inputs["gains"]
+    scanned = call.launch(kernel, (batch, slices, *others), inputs, outputs, reverse=reverse)
     return scanned | {"final_state": time.only_on(0 if reverse else -1, scanned["final_state"])}
 
 

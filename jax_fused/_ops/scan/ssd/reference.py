@@ -4,9 +4,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_fused._op.rule import Arrays
+from jax_fused._ops.scan.common.decays import RESTART, between_steps
 from jax_fused._ops.scan.common.documents import RESTARTS, marks_of, replaced, without_padding
 from jax_fused._ops.scan.common.options import Options
 from jax_fused._ops.scan.common.reference import (
@@ -19,8 +19,6 @@ from jax_fused._ops.scan.common.reference import (
 )
 from jax_fused._ops.scan.ssd.configs import chunk_size
 
-_RESTART = -1e4  # An exponent whose decay is exactly 0. `jax.debug_infs` would stop at -inf.
-
 
 def steps_and_exponents(
     options: Options,
@@ -31,7 +29,7 @@ def steps_and_exponents(
 ) -> tuple[jax.Array, jax.Array]:
     """Each step, and the log of its decay. Both are [b, t, g, e]."""
     step = step_sizes(options, dt, dt_bias, A.dtype, marks)
-    return step, replaced(step * A, marks, RESTARTS, _RESTART)
+    return step, replaced(step * A, marks, RESTARTS, RESTART)
 
 
 def forward(
@@ -85,9 +83,7 @@ def _advance(options: Options, state: jax.Array, chunk: tuple) -> tuple[jax.Arra
     """
     exponent, step, gain, x_wide, B, C, *marks = chunk
     product = functools.partial(jnp.einsum, precision=options.precision)
-    i, j = np.indices((len(exponent), len(exponent), 1, 1, 1))[:2]
-    # A sum for each j: differences of one running sum would lose small steps after a large one.
-    between = jnp.where(i >= j, jnp.exp(jnp.where(i > j, exponent[:, None], 0).cumsum(0)), 0)
+    between = between_steps(exponent)
     since_start, until_end = jnp.exp(exponent.cumsum(0))[..., None], between[-1][..., None]
     weights = decayed(product("ibgn,jbgn->ijbg", C, B)[..., None], between) * step * gain[:, None]
     out = product("ijbge,jbgep->ibgep", jnp.where(between == 0, 0, weights), x_wide)

@@ -9,25 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from jax_fused._device.sm90.rows import ROW_LAYOUT, keep_rows
 from jax_fused._device.view import View
 from jax_fused._ops.attention.kernels.masking import is_real
 
 _ENTRIES_AT_ONCE = gl.constexpr(4096)  # They take 16 registers in each thread.
-_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-
-
-@gluon.jit
-def _masked_bits(x: gl.tensor, bits: gl.tensor) -> gl.tensor:
-    """A selection would take each pair of entries apart."""
-    return gl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [x, bits], x.dtype, True, 2)
-
-
-@gluon.jit
-def _keep_rows(tiles: gl.tuple, start: gl.constexpr, is_kept: gl.tensor) -> None:
-    kept_bits = -is_kept.to(gl.int16)[:, None]
-    for i in gl.static_range(len(tiles)):
-        part = tiles[i].slice(start, is_kept.shape[0], 0)
-        part.store(_masked_bits(part.load(_LAYOUT), kept_bits))
 
 
 @gluon.jit
@@ -50,12 +36,12 @@ def zero_padding(
     if has_padding:
         rows: gl.constexpr = min(_ENTRIES_AT_ONCE // tiles[0].shape[1], tokens)
         for start in gl.static_range(0, tokens, rows):
-            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, _LAYOUT))
+            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, ROW_LAYOUT))
             if ids is not None:
                 # A part may start past the end, where `load` masks nothing if the parts are whole.
                 if ids.layout.multiples[1] % tokens != 0 and ids.layout.multiples[1] % rows == 0:
                     own = gl.minimum(own, ids.layout.shape[1] - 1)
-            _keep_rows(tiles, start, is_real(ids, length, batch, own, work))
+            keep_rows(tiles, start, is_real(ids, length, batch, own, work))
         fence_async_shared()
         tl.debug_barrier()
 
@@ -67,7 +53,7 @@ def zero_unseen(tiles: gl.tuple, first: gl.tensor, seen: gl.tuple) -> None:
     if (first < seen[0]) | (first + tokens > seen[1]):
         rows: gl.constexpr = min(_ENTRIES_AT_ONCE // tiles[0].shape[1], tokens)
         for start in gl.static_range(0, tokens, rows):
-            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, _LAYOUT))
-            _keep_rows(tiles, start, (own >= seen[0]) & (own < seen[1]))
+            own = first + start + gl.arange(0, rows, gl.SliceLayout(1, ROW_LAYOUT))
+            keep_rows(tiles, start, (own >= seen[0]) & (own < seen[1]))
         fence_async_shared()
         tl.debug_barrier()

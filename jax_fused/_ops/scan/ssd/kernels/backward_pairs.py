@@ -11,14 +11,9 @@ from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.decays import between, steps_as_columns, steps_as_rows
 from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks
-from jax_fused._ops.scan.ssd.kernels.chunk import (
-    between,
-    narrowed,
-    steps_as_columns,
-    steps_as_rows,
-    with_gains,
-)
+from jax_fused._ops.scan.ssd.kernels.chunk import narrowed, with_gains
 
 
 @triton.jit

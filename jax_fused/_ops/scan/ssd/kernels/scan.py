@@ -11,6 +11,13 @@ from jax_fused._device.addressing import coordinates, load, loop_stages, store
 from jax_fused._device.compat import Record
 from jax_fused._device.numerics import dot
 from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.decays import (
+    across,
+    between,
+    since_start,
+    steps_as_columns,
+    steps_as_rows,
+)
 from jax_fused._ops.scan.common.kernels.slots import close_slice, open_slice
 from jax_fused._ops.scan.common.kernels.time_slices import nth
 from jax_fused._ops.scan.common.kernels.tokens import (
@@ -20,13 +27,8 @@ from jax_fused._ops.scan.common.kernels.tokens import (
     load_or_zero,
 )
 from jax_fused._ops.scan.ssd.kernels.chunk import (
-    across,
-    between,
     dot_of_wide_left,
     narrowed,
-    since_start,
-    steps_as_columns,
-    steps_as_rows,
     update_state,
     with_gains,
 )

@@ -6,9 +6,10 @@ import triton.language as tl
 from jax_fused._device.addressing import coordinates, load, store
 from jax_fused._device.compat import Record
 from jax_fused._device.view import View
+from jax_fused._ops.scan.common.kernels.decays import across, steps_as_columns
 from jax_fused._ops.scan.common.kernels.time_slices import nth, summarised_slice
 from jax_fused._ops.scan.common.kernels.tokens import PADDING, decayed, load_marks
-from jax_fused._ops.scan.ssd.kernels.chunk import across, steps_as_columns, update_state
+from jax_fused._ops.scan.ssd.kernels.chunk import update_state
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Kernels in `triton.language`, for every target."""
