@@ -7,6 +7,7 @@ from jax_fused.flax._attention import attention_fn, make_attention_fn
 
 if TYPE_CHECKING:
     from jax_fused.flax._add_adapters import add_adapters
+    from jax_fused.flax._delta import GatedDeltaNet, KimiDeltaAttention
     from jax_fused.flax._experts import Experts, MoE
     from jax_fused.flax._linear import AdaptedLinear
     from jax_fused.flax._mamba import Mamba, Mamba2
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AdaptedLinear",
     "Experts",
+    "GatedDeltaNet",
+    "KimiDeltaAttention",
     "Mamba",
     "Mamba2",
     "MoE",
@@ -27,6 +30,8 @@ _WITH_NNX = {
     "add_adapters": "_add_adapters",
     "Experts": "_experts",
     "MoE": "_experts",
+    "GatedDeltaNet": "_delta",
+    "KimiDeltaAttention": "_delta",
     "Mamba": "_mamba",
     "Mamba2": "_mamba",
 }

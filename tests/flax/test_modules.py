@@ -15,7 +15,15 @@ import oracles
 from accuracy import assert_close, assert_same_bits, document_ids, normal
 from catalog import total
 from jax_fused import peft
-from jax_fused.flax import AdaptedLinear, Mamba, Mamba2, add_adapters, attention_fn
+from jax_fused.flax import (
+    AdaptedLinear,
+    GatedDeltaNet,
+    KimiDeltaAttention,
+    Mamba,
+    Mamba2,
+    add_adapters,
+    attention_fn,
+)
 from programs import collectives
 from split_time import shards
 
@@ -27,7 +35,14 @@ BLOCKS = [
     functools.partial(Mamba, WIDTH, state_size=3),
     functools.partial(Mamba2, WIDTH, state_size=3, head_size=4, groups=2, dt_limit=(0.01, 0.05)),
 ]
-for_each_block = pytest.mark.parametrize("make", BLOCKS, ids=["mamba", "mamba2"])
+_DELTA_BLOCKS = [
+    functools.partial(GatedDeltaNet, WIDTH, heads=4, key_heads=2, key_size=3, value_size=5),
+    functools.partial(KimiDeltaAttention, WIDTH, heads=2, head_size=3),
+]
+for_each_mamba = pytest.mark.parametrize("make", BLOCKS, ids=["mamba", "mamba2"])
+for_each_block = pytest.mark.parametrize(
+    "make", BLOCKS + _DELTA_BLOCKS, ids=["mamba", "mamba2", "delta", "kda"]
+)
 for_each_kind = pytest.mark.parametrize("kind", ["lora", "dora", "loha"])
 call = nnx.jit(lambda model, x: model(x))
 
@@ -229,11 +244,12 @@ def test_a_prefill_and_steps_equal_one_call(make, implementation):
 
     @nnx.jit
     def in_parts(block):
-        first, state = block(X[:, :4], return_state=True)
+        zeroth, state = block.step(X[:, 0], block.initial_state(len(X)))
+        first, state = block(X[:, 1:4], state=state, return_state=True)
         second, state = block(X[:, 4:10], state=state, return_state=True)
         third, state = block.step(X[:, 10], state)
         last = jnp.stack([third, block.step(X[:, 11], state)[0]], 1)
-        return jnp.concatenate([first, second, last], 1)
+        return jnp.concatenate([zeroth[:, None], first, second, last], 1)
 
     assert_close(in_parts(block), call(block, X))
 
@@ -242,13 +258,51 @@ def test_a_prefill_and_steps_equal_one_call(make, implementation):
 def test_a_blocks_dtypes_and_shapes(make):
     block = make(dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     assert call(block, X).dtype == jnp.bfloat16
-    assert {x.dtype.name for x in (block.A_log, block.D, block.dt_bias)} == {"float32"}
+    assert {x.dtype.name for x in (block.A_log, getattr(block, "D", X), block.dt_bias)} == {
+        "float32"
+    }
     with pytest.raises(ValueError, match=r"must be \[batch, time, features\]"):
         block(X[0])
 
 
 @pytest.mark.each_value
 @for_each_block
+@pytest.mark.parametrize(
+    ("dtype", "param_dtype", "given"),
+    [(None, "float32", None), (None, "bfloat16", "float32"), ("bfloat16", "float32", None)],
+)
+def test_the_initial_state_has_the_types_that_a_step_returns(make, dtype, param_dtype, given):
+    block = make(dtype=dtype, param_dtype=param_dtype, rngs=nnx.Rngs(0))
+    state = block.initial_state(2, given)
+    stepped = jax.eval_shape(block.step, X[:, 0].astype(given or "bfloat16"), state)[1]
+    scanned = jax.eval_shape(
+        functools.partial(block, return_state=True), X.astype(given or "bfloat16")
+    )[1]
+    assert len({tuple((x.shape, x.dtype) for x in own) for own in (state, stepped, scanned)}) == 1
+
+
+def test_mamba2_takes_a_number_of_heads():
+    block = Mamba2(WIDTH, heads=3, head_size=5, state_size=2, rngs=nnx.Rngs(0))
+    assert block.initial_state(1)[1].shape == (1, 3, 5, 2)
+    assert call(block, X).shape == X.shape
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (Mamba2, {"heads": 2, "expand": 2}, "both set the channels"),
+        (Mamba2, {"heads": 3, "groups": 2}, "heads . head_size = 192 must be a multiple"),
+        (GatedDeltaNet, {"heads": 3, "key_heads": 2}, "heads=3 must be a multiple of key_heads"),
+        (KimiDeltaAttention, {"heads": 0}, "heads=0 must be an integer above 0"),
+    ],
+)
+def test_a_block_names_heads_that_do_not_fit(kind, options, message):
+    with pytest.raises(ValueError, match=message):
+        kind(WIDTH, **options, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.each_value
+@for_each_mamba
 @pytest.mark.parametrize(
     ("options", "message"),
     [
