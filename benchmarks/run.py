@@ -35,7 +35,7 @@ from ops import (
 ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results.json"
 # NVIDIA's profiler stays attached once used, so the suites that the host's clock times come first.
-SUITES = [
+SUITES = [scan_scaling.CHUNKED] + [
     module.SUITE
     for module in (
         *(peers, attention_variants, attention_accuracy, attention_long_rows, attention_memory),

@@ -15,7 +15,7 @@ import jax_fused
 from harness.case import Case
 from harness.passes import both, forward
 from harness.suite import Row, Suite, each, table
-from ops import expert_cases, scan_cases, serving_cases
+from ops import delta_cases, expert_cases, scan_cases, serving_cases
 from ops.adapter_cases import adapter_case
 from ops.attention_cases import attention_case
 from ops.lowering import images_in, in_fresh_process
@@ -46,6 +46,7 @@ OPS: dict[str, Callable[[int, int], Case]] = {
     "layer of experts": lambda b, t: expert_cases.layer_case(expert_cases.Sizes(), b * t),
     "selective scan": lambda b, t: scan_cases.scan_case("", b, t, 4096),
     "SSD": lambda b, t: scan_cases.ssd_case(b, t, 64, 64, 128),
+    "gated delta rule": lambda b, t: delta_cases.delta_case("", b, t, 32, 128, 16),
     "convolution": lambda b, t: scan_cases.convolution_case(b, t, 4096),
 }
 

@@ -25,6 +25,7 @@ def full_size() -> Iterator[Case]:
     yield adapter_case("LoRA", 8192, 4096, 4096, 16)
     yield adapter_case("LoRA", 8192, 4096, 14336, 64)
     yield from scans()
+    yield ssd_case(4, 4096, 64, 64, 128)
     yield in_float16(ssd_case(4, 4096, 64, 64, 128))
     yield convolution_case(8, 2048, 4096)
 
@@ -35,4 +36,5 @@ def small() -> Iterator[Case]:
     yield prefill_case(2, 8, 32)
     yield adapter_case("LoRA", 128, 64, 64, 8)
     yield from small_scans()
+    yield ssd_case(1, 128, 4, 8, 16)
     yield convolution_case(1, 32, 16)

@@ -135,7 +135,7 @@ def convolution_case(batch: int, length: int, channels: int) -> Case:
     )
 
 
-def _step_case(
+def step_case(
     step: Callable, of: Case, state_shape: tuple[int, ...], state_dtype: str, **options: Any
 ) -> Case:
     def make_inputs() -> Arrays:
@@ -151,19 +151,17 @@ def steps(small: bool) -> Iterator[Case]:
     batch, heads = (2, 1) if small else (256, 64)
     channels = 64 * heads
     case, state = scan_case("", batch, 1, channels), (batch, channels, 16)
-    yield _step_case(jax_fused.selective_scan_step, case, state, "float32", dt_softplus=True)
+    yield step_case(jax_fused.selective_scan_step, case, state, "float32", dt_softplus=True)
     case, state = ssd_case(batch, 1, heads, 64, 128), (batch, heads, 64, 128)
-    yield _step_case(jax_fused.ssd_step, case, state, "float32", dt_softplus=True)
+    yield step_case(jax_fused.ssd_step, case, state, "float32", dt_softplus=True)
     case, state = convolution_case(batch, 1, channels), (batch, 3, channels)
-    yield _step_case(jax_fused.causal_conv1d_step, case, state, "bfloat16", activation="silu")
+    yield step_case(jax_fused.causal_conv1d_step, case, state, "bfloat16", activation="silu")
 
 
 def scans(longer: int = 1) -> Iterator[Case]:
     yield scan_case("wide", 8, 2048 * longer, 4096)
     yield scan_case("long", 1, 16384 * longer, 2048)
-    yield ssd_case(4, 4096 * longer, 64, 64, 128)
 
 
 def small_scans(longer: int = 1) -> Iterator[Case]:
     yield scan_case("wide", 1, 8 * longer, 16)
-    yield ssd_case(1, 128 * longer, 4, 8, 16)

@@ -10,7 +10,7 @@ from harness.case import Arrays, Case
 from harness.measure import checked_error
 from harness.suite import Row, Suite, each, table
 from jax_fused._tune.timing import median_milliseconds
-from ops import scan_cases
+from ops import delta_cases, scan_cases
 
 HEADER = """\
 | Step | State | Step, µs | Copy, µs | Copy, GB/s | Share of the copy's bandwidth |
@@ -23,15 +23,16 @@ def measure(case: Case, small: bool) -> Row:
     step, arrays = case.ours, case.make_inputs()
     state = arrays.pop("state")
     checked_error(case.name, step(state, **arrays), case.reference(state, **arrays))
+    fed = "x" if "x" in arrays else "value"
     layers = 2 if small else min(max(_ALL_STATES // state.nbytes, 1), _MOST_LAYERS)
 
     def through_layers(function: Callable) -> Callable[[], Any]:
         @functools.partial(jax.jit, donate_argnums=0)
         def run(states: list[jax.Array], arrays: Arrays) -> tuple:
             """Each layer feeds the next. To return every output would time the host's allocator."""
-            x, new_states = arrays["x"], []
+            x, new_states = arrays[fed], []
             for state in states:
-                x, new_state = function(state, **arrays | {"x": x})
+                x, new_state = function(state, **arrays | {fed: x})
                 new_states.append(new_state)
             return x, new_states
 
@@ -63,7 +64,8 @@ def cells(row: Row) -> list[Any]:
 
 
 def _jobs(small: bool) -> dict[str, tuple[Case, bool]]:
-    return {case.name: (case, small) for case in scan_cases.steps(small)}
+    cases = *scan_cases.steps(small), *delta_cases.steps(small)
+    return {case.name: (case, small) for case in cases}
 
 
 SUITE = Suite("scan-steps", _jobs, each(lambda job: [measure(*job)]), table(HEADER, cells))

@@ -69,13 +69,13 @@ def test_the_accuracy_benchmark_finds_the_error_of_bfloat16(rows_of):
 
 
 def test_the_scaling_benchmark_times_both_lengths_whole_and_packed(rows_of):
-    rows = rows_of("scan-lengths/scan, wide")
+    rows = rows_of("chunked-scans/KDA")
     assert [row["shape"].split(", ")[1] for row in rows] == ["t 8", "t 8", "t 80", "t 80"]
     assert all(list(row["ms"]) == ["whole", "packed"] for row in rows)
 
 
 def test_the_steps_benchmark_times_each_step_beside_a_copy(rows_of):
-    assert [list(row["us"]) for row in rows_of("scan-steps/")] == [["step", "copy"]] * 3
+    assert [list(row["us"]) for row in rows_of("scan-steps/")] == [["step", "copy"]] * 4
 
 
 @pytest.mark.parametrize("kind", adapter_cases.KINDS)
