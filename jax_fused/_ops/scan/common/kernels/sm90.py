@@ -142,18 +142,18 @@ def indices(columns: gl.constexpr = TILE) -> gl.tuple:
 
 
 @gluon.jit
-def for_comparing(columns: gl.constexpr = TILE) -> gl.tuple:
+def relative_indices(columns: gl.constexpr = TILE) -> gl.tuple:
     """`indices`, both less the part of a column that depends on the thread.
 
     Only two numbers then take registers.
     """
     row, column = indices(columns)
     origin, known = split_columns(column, columns)
-    return row + anew(0) - origin, known
+    return row + opaque(0) - origin, known
 
 
 @gluon.jit
-def flipped(x: gl.tensor) -> gl.tensor:
+def as_row(x: gl.tensor) -> gl.tensor:
     """From one number for each row of an accumulator to one for each column."""
     return gl.convert_layout(x.reshape([TILE]), gl.SliceLayout(0, LAYOUT))[None, :]
 
@@ -164,7 +164,7 @@ def merged_head(grid: Record, group: gl.tensor, head: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def anew(n: gl.tensor) -> gl.tensor:
+def opaque(n: gl.tensor) -> gl.tensor:
     """An index that LLVM cannot see. It would keep, and spill, all that follows from a known one:
     the descriptors of a tile, or the masks of a loop.
     """
@@ -178,22 +178,22 @@ def nth_tile(at: gl.tuple, n: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def fetch(
+def start_tile_load(
     view: View, at: gl.tuple, full: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor
 ) -> None:
     start_load(view, at, gl.program_id(0), full, tile, 0)
 
 
 @gluon.jit
-def publish() -> None:
+def fence_and_sync() -> None:
     """Shows what every thread has stored in shared memory to wgmma and to TMA."""
     fence_async_shared()
     tl.debug_barrier()
 
 
 @gluon.jit
-def send(view: View, at: gl.tuple, tile: gl.shared_memory_descriptor) -> None:
-    """Starts to store a published tile, which is busy until `tma.store_wait`."""
+def start_tile_store(view: View, at: gl.tuple, tile: gl.shared_memory_descriptor) -> None:
+    """After `fence_and_sync`. The tile is busy until `tma.store_wait`."""
     start_store(view, at, gl.program_id(0), tile)
 
 
@@ -229,7 +229,7 @@ def zero_padding(tiles: gl.tuple, marks: View, batch: gl.tensor, start: gl.tenso
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     steps = gl.arange(0, TILE, gl.SliceLayout(1, layout))
     keep_rows(tiles, 0, load(marks, (batch, (start, steps))) != PADDING)
-    publish()
+    fence_and_sync()
 
 
 @gluon.jit
@@ -240,7 +240,7 @@ def zero_padding_within(
     is_real = fields_of(boundaries).index(0).load(gl.SliceLayout(1, ROW_LAYOUT)) != 0
     for n in range(tiles.shape[0]):
         keep_rows((tiles.index(n),), 0, is_real)
-    publish()
+    fence_and_sync()
 
 
 @gluon.jit
@@ -310,13 +310,13 @@ def sum_of_products(
 ) -> Any:
     """Starts `acc + left @ right`, where each is a stack of tiles along the summed axis."""
     for n in gl.static_range(gl.constexpr(left.shape[0])):
-        tile = right.index(anew(n))
-        acc = mma(left.index(anew(n)), tile.permute((1, 0)) if transposes else tile, acc)
+        tile = right.index(opaque(n))
+        acc = mma(left.index(opaque(n)), tile.permute((1, 0)) if transposes else tile, acc)
     return acc
 
 
 @gluon.jit
-def finished(acc: gl.base_value, operands: gl.tuple = None) -> gl.tensor:
+def wait_for_mma(acc: gl.base_value, operands: gl.tuple = None) -> gl.tensor:
     """Waits for all products. Their `operands` in registers must live until then."""
     if operands is None:
         return warpgroup_mma_wait(0, deps=[acc])

@@ -25,20 +25,20 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     TILE,
     allocate,
     allocate_stages,
-    anew,
     chunk_marks,
     decay_across,
     expect_boxes,
-    fetch,
-    for_comparing,
+    fence_and_sync,
     has_padding,
     indices,
     is_mixed,
     merged_head,
     mma,
+    opaque,
     operand,
-    publish,
-    send,
+    relative_indices,
+    start_tile_load,
+    start_tile_store,
     steps_along,
     zero_padding,
 )
@@ -54,22 +54,22 @@ class Inputs(NamedTuple):
 
 
 @gluon.jit
-def _fetch_chunk(
+def _load_chunk(
     inputs: Inputs,
     smem: gl.tuple,
     barriers: gl.shared_memory_descriptor,
     done: gl.tensor,
     chunk: gl.tensor,
-    place: gl.tuple,
+    coords: gl.tuple,
 ) -> None:
-    batch, group, head, column, chunks = place
+    batch, group, head, column, chunks = coords
     stage, start = done % barriers.shape[0], chunk * TILE
     full = barriers.index(stage)
     expect_boxes(full, inputs)
-    fetch(inputs.x, (batch, head, start, column), full, smem[0].index(stage))
-    fetch(inputs.B, (batch, group, start, 0), full, smem[1].index(stage))
-    fetch(inputs.C, (batch, group, start, 0), full, smem[2].index(stage))
-    fetch(inputs.decays, (batch, head * chunks + chunk, 0, 0), full, smem[3].index(stage))
+    start_tile_load(inputs.x, (batch, head, start, column), full, smem[0].index(stage))
+    start_tile_load(inputs.B, (batch, group, start, 0), full, smem[1].index(stage))
+    start_tile_load(inputs.C, (batch, group, start, 0), full, smem[2].index(stage))
+    start_tile_load(inputs.decays, (batch, head * chunks + chunk, 0, 0), full, smem[3].index(stage))
 
 
 @gluon.jit
@@ -84,7 +84,7 @@ def _advance(
 ) -> gl.tuple:
     """Returns the state after a chunk, and its y. In the weights, step j writes and i reads."""
     x_tile, B, C, decays = tiles
-    j, i = for_comparing()
+    j, i = relative_indices()
     overlaps = mma(B, C.permute((1, 0)))
     left = operand(narrow)
     y = mma(left, C.permute((1, 0)))
@@ -99,7 +99,7 @@ def _advance(
     tma.store_wait(0)
     tl.debug_barrier()
     weights.store(overlaps.to(gl.bfloat16))
-    publish()
+    fence_and_sync()
 
     x = x_tile.permute((1, 0)).load(LAYOUT)
     written = operand((x.to(gl.float32) * writing).to(gl.bfloat16), state.shape[1])
@@ -130,14 +130,14 @@ def ssd_scan_sm90(
     chunks = (y.layout.shape[1] + TILE - 1) // TILE
     batch, time_slice, group, head, block = coordinates(grid, gl.program_id(0))
     merged, first_column = merged_head(grid, group, head), block * TILE
-    place = (batch, group, merged, first_column, chunks)
+    coords = (batch, group, merged, first_column, chunks)
     first, end = slice_bounds(time_slice, config.slice_chunks, chunks)
     smem = allocate_stages(inputs, config.num_stages)
     barriers, spare = allocate_barriers(config.num_stages, 1), allocate(1)
     state_tile = None if checkpoints is None else allocate_tiles(checkpoints, 1).index(0)
-    publish()
+    fence_and_sync()
     for ahead in range(gl.minimum(config.num_stages, end - first)):
-        _fetch_chunk(inputs, smem, barriers, ahead, nth(ahead, first, end, reverse), place)
+        _load_chunk(inputs, smem, barriers, ahead, nth(ahead, first, end, reverse), coords)
     row, n = indices(config.block_n)
     in_state = (group, head, first_column + row, n)
     state = load_entering(entering, (batch, time_slice) + in_state)
@@ -150,35 +150,37 @@ def ssd_scan_sm90(
         narrow = state.to(gl.bfloat16)
         if checkpoints is not None:
             as_matrix(state_tile).store(narrow)
-            publish()
+            fence_and_sync()
             item = chunk * y.layout.shape[2] + merged
-            send(checkpoints, (batch, item, first_column, 0), state_tile)
+            start_tile_store(checkpoints, (batch, item, first_column, 0), state_tile)
         x_tile, B_tile = as_matrix(smem[0].index(stage)), as_matrix(smem[1].index(stage))
         tiles = (x_tile, B_tile, as_matrix(smem[2].index(stage)), smem[3].index(stage))
         mbarrier.wait(barriers.index(stage), done // config.num_stages & 1)
         if marks is None:
-            state, out = _advance(state, narrow, skip, tiles, spare.index(anew(0)), False, reverse)
+            state, out = _advance(
+                state, narrow, skip, tiles, spare.index(opaque(0)), False, reverse
+            )
         else:
             is_plain, is_padded = not is_mixed(mark), has_padding(mark)
             following = nth(gl.minimum(done + 1, end - first - 1), first, end, reverse)
             mark = chunk_marks(marks, batch, following * TILE)
             if is_plain:
                 state, out = _advance(
-                    state, narrow, skip, tiles, spare.index(anew(0)), False, reverse
+                    state, narrow, skip, tiles, spare.index(opaque(0)), False, reverse
                 )
             else:
                 if is_padded:
                     zero_padding(tiles[:3], marks, batch, chunk * TILE)
                 state, out = _advance(
-                    state, narrow, skip, tiles, spare.index(anew(0)), True, reverse
+                    state, narrow, skip, tiles, spare.index(opaque(0)), True, reverse
                 )
         tl.debug_barrier()
         later = done + config.num_stages
         if later < end - first:
-            _fetch_chunk(inputs, smem, barriers, later, nth(later, first, end, reverse), place)
-        tile = spare.index(anew(0))
+            _load_chunk(inputs, smem, barriers, later, nth(later, first, end, reverse), coords)
+        tile = spare.index(opaque(0))
         tile.permute((1, 0)).store(out.to(gl.bfloat16))
-        publish()
-        send(y, (batch, merged, chunk * TILE, first_column), tile)
+        fence_and_sync()
+        start_tile_store(y, (batch, merged, chunk * TILE, first_column), tile)
     tma.store_wait(0)
     store(final_state, (batch,) + in_state, state, when=first == 0 if reverse else end == chunks)

@@ -11,12 +11,12 @@ from jax_fused._device.view import View
 from jax_fused._ops.scan.common.kernels.running_sums import in_base_two
 from jax_fused._ops.scan.common.kernels.sm90 import (
     TILE,
-    anew,
-    finished,
+    fence_and_sync,
     indices,
     mma,
     ones_where,
-    publish,
+    opaque,
+    wait_for_mma,
     widened,
 )
 from jax_fused._ops.scan.common.kernels.tokens import PADDING
@@ -42,7 +42,7 @@ def stage_exponents(
 
 @gluon.jit
 def factors(span: gl.tensor, exponents: gl.shared_memory_descriptor) -> gl.tensor:
-    return gl.exp2(finished(mma(span, exponents), (span,)))
+    return gl.exp2(wait_for_mma(mma(span, exponents), (span,)))
 
 
 @gluon.jit
@@ -66,7 +66,7 @@ def decayed_overlaps(
         span, is_reader = ones_where(is_in_span(j, i, half), gl.float16), j & half != 0
         running: gl.tuple = ()
         for n in gl.static_range(gl.constexpr(keys.shape[0])):
-            exponent = mma(span, exponents.index(anew(n)))
+            exponent = mma(span, exponents.index(opaque(n)))
             key, query = widened(keys.index(n)), widened(queries.index(n))
             done = warpgroup_mma_wait(0, deps=(exponent, span) + running)
             decay = gl.exp2(done[0])
@@ -75,7 +75,7 @@ def decayed_overlaps(
             tl.debug_barrier()
             first.store(key.to(gl.bfloat16))
             second.store(other.to(gl.bfloat16))
-            publish()
+            fence_and_sync()
             of_keys = mma(first, first.permute((1, 0)), None if n == 0 else done[3])
             of_queries = mma(first, second.permute((1, 0)), None if n == 0 else done[2])
             running = mma(second, second.permute((1, 0)), of_queries), of_keys

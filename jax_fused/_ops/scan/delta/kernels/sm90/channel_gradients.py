@@ -23,20 +23,20 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     TILE,
     TILE_BYTES,
     allocate,
-    anew,
     chunk_marks,
-    fetch,
-    finished,
+    fence_and_sync,
     has_padding,
     indices,
     merged_head,
     mma,
     mma_of_terms,
     ones_where,
+    opaque,
     operand,
-    publish,
-    send,
+    start_tile_load,
+    start_tile_store,
     store_terms,
+    wait_for_mma,
     widened,
     zero_padding,
 )
@@ -75,7 +75,7 @@ def _add_level(
 ) -> gl.tuple:
     dq, dk, dg = gradients
     inputs, pairs, operands, exponents, others = tiles
-    paths, spans = others.index(anew(0)), others.index(anew(1))
+    paths, spans = others.index(opaque(0)), others.index(opaque(1))
     i, j = indices()
     is_reader, span = (i & half != 0).to(gl.float32), gl.where(is_in_span(i, j, half), 1.0, 0.0)
     ones = operand(span.to(gl.float16))
@@ -83,26 +83,26 @@ def _add_level(
     tl.debug_barrier()
     spans.store(span.to(gl.bfloat16))
     either = _either(inputs, is_reader)
-    decay = gl.exp2(finished(decay, (ones,)))
+    decay = gl.exp2(wait_for_mma(decay, (ones,)))
     store_terms(either * decay, operands.index(0), operands.index(1))
     operands.index(2).store((widened(inputs.index(1)) * decay).to(gl.bfloat16))
-    publish()
+    fence_and_sync()
 
     is_own = gl.where(is_across(i, j, half), 1.0, 0.0).to(gl.bfloat16)
     high = operand(pairs.index(0).load(LAYOUT) * is_own)
     low = operand(pairs.index(1).load(LAYOUT) * is_own)
-    d_either = mma_of_terms((high, low), (operands.index(anew(0)), operands.index(anew(1))))
+    d_either = mma_of_terms((high, low), (operands.index(opaque(0)), operands.index(opaque(1))))
     of_keys = operand(pairs.index(2).load(LAYOUT) * is_own)
-    d_either = finished(d_either, (high, low))
-    d_keys = mma(of_keys, operands.index(anew(2)))
+    d_either = wait_for_mma(d_either, (high, low))
+    d_keys = mma(of_keys, operands.index(opaque(2)))
     d_either *= decay
     dq, dk = dq + d_either * is_reader, dk + d_either * (1 - is_reader)
-    d_keys = finished(d_keys, (of_keys,)) * decay
+    d_keys = wait_for_mma(d_keys, (of_keys,)) * decay
     passing = d_either * _either(inputs, is_reader) + d_keys * widened(inputs.index(1))
     paths.store(finite(passing, is_packed).to(gl.bfloat16))
-    publish()
+    fence_and_sync()
     dg = mma(spans.permute((1, 0)), paths, dg)
-    return dq, dk + d_keys, finished(dg)
+    return dq, dk + d_keys, wait_for_mma(dg)
 
 
 @gluon.jit
@@ -129,17 +129,17 @@ def delta_channel_gradients_sm90(
     by_head = (batch, merged_head(grid, group, head), start, first)
     inputs, pairs, operands, others = allocate(2), allocate(3), allocate(3), allocate(2)
     exponents, full = allocate(1, gl.float16).index(0), allocate_barriers(1, 1).index(0)
-    publish()
+    fence_and_sync()
     mbarrier.expect(full, 8 * TILE_BYTES)
-    fetch(query, (batch, group, start, first), full, inputs.index(0))
-    fetch(key, (batch, group, start, first), full, inputs.index(1))
+    start_tile_load(query, (batch, group, start, first), full, inputs.index(0))
+    start_tile_load(key, (batch, group, start, first), full, inputs.index(1))
     through_state = (d_reading_query, d_reading_key, d_writing_key)
     for n in gl.static_range(3):
         item = 3 * (by_head[1] * grid.shape[1] + chunk) + n
-        fetch(d_pairs, (batch, item, 0, 0), full, pairs.index(n))
-        fetch(through_state[n], by_head, full, operands.index(n))
+        start_tile_load(d_pairs, (batch, item, 0, 0), full, pairs.index(n))
+        start_tile_load(through_state[n], by_head, full, operands.index(n))
     stage_exponents(g, marks, at, first, exponents)
-    publish()
+    fence_and_sync()
     i, j = indices()
     dg = decayed(load(d_kept, at + (first + j,)), load(kept, at + (first + j,)), is_packed)
     needs_zeros = has_padding(chunk_marks(marks, batch, start)) if is_packed else False
@@ -156,19 +156,19 @@ def delta_channel_gradients_sm90(
     others.index(0).store(finite(dq * queries + reading * keys, is_packed).to(gl.bfloat16))
     others.index(1).store(finite(dk * keys, is_packed).to(gl.bfloat16))
     dq, dk = dq + own * keys, dk + reading + own * queries
-    publish()
+    fence_and_sync()
     later, earlier = ones_where(j >= i, gl.bfloat16), ones_where(j < i, gl.bfloat16)
     dg = mma(earlier, others.index(1), mma(later, others.index(0), dg + gl.zeros_like(dq)))
-    dg = finished(dg, (later, earlier))
+    dg = wait_for_mma(dg, (later, earlier))
 
     tiles = (inputs, pairs, operands, exponents, others)
     for level in range(LEVELS):
         dq, dk, dg = _add_level((dq, dk, dg), 1 << level, tiles, is_packed)
     inputs.index(0).store(dq.to(gl.bfloat16))
     inputs.index(1).store(dk.to(gl.bfloat16))
-    publish()
-    send(d_query, by_head, inputs.index(0))
-    send(d_key, by_head, inputs.index(1))
+    fence_and_sync()
+    start_tile_store(d_query, by_head, inputs.index(0))
+    start_tile_store(d_key, by_head, inputs.index(1))
     if is_packed:
         dg = gl.where(load(marks, (batch, (start, i))) != PADDING, dg, 0.0)
     store(d_g, (batch, (start, i), group, head, first + j), dg)

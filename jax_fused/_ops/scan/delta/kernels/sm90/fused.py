@@ -9,7 +9,7 @@ Warp roles
 Barriers            arrives                 waits
     has_chunk       TMA                     both
     has_values      TMA                     the warpgroup whose columns they are
-    meeting         both                    both, before either uses the other's tiles
+    sync            both                    both, before either uses the other's tiles
 
 Budget
     Shared memory is 26 tiles of 8 KiB. A thread may have every register. Each warpgroup has its
@@ -39,29 +39,27 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     TILE_BYTES,
     allocate,
     allocate_stacks,
-    anew,
     boundaries_of,
     decay_across,
-    fetch,
+    fence_and_sync,
     fields_of,
     indices,
     merged_head,
-    publish,
-    send,
+    opaque,
     side_by_side,
     stack_at,
+    start_tile_load,
+    start_tile_store,
     unstacked,
     zero_padding_within,
 )
 from jax_fused._ops.scan.common.kernels.time_slices import load_entering, nth
-from jax_fused._ops.scan.delta.kernels.formulas import (
-    store_fields,
-)
+from jax_fused._ops.scan.delta.kernels.formulas import store_fields
 from jax_fused._ops.scan.delta.kernels.sm90.advance import advance
 from jax_fused._ops.scan.delta.kernels.sm90.solve import (
     Chunk,
     Workspace,
-    fetch_chunk,
+    load_chunk,
     open_chunk,
     solve,
 )
@@ -87,7 +85,7 @@ class SharedStorage(NamedTuple):
     staging: Any
     has_chunk: Any
     has_values: Any
-    meeting: Any
+    sync: Any
 
 
 class Head(NamedTuple):
@@ -99,11 +97,11 @@ class Head(NamedTuple):
 
 
 @gluon.jit
-def _meet(smem: SharedStorage, phase: gl.tensor) -> gl.tensor:
-    """Returns the phase of the next meeting."""
+def _sync_warpgroups(smem: SharedStorage, phase: gl.tensor) -> gl.tensor:
+    """Returns the next phase."""
     tl.debug_barrier()
-    mbarrier.arrive(smem.meeting)
-    mbarrier.wait(smem.meeting, phase)
+    mbarrier.arrive(smem.sync)
+    mbarrier.wait(smem.sync, phase)
     return phase ^ 1
 
 
@@ -122,12 +120,12 @@ def _stage(smem: SharedStorage, done: gl.tensor) -> Chunk:
 
 
 @gluon.jit
-def _fetch(
+def _load_stage(
     views: Chunk, smem: SharedStorage, head: Head, done: gl.tensor, reverse: gl.constexpr
 ) -> None:
     chunk = nth(done, 0, head.chunks, reverse)
     at = (head.batch, head.group, chunk, head.merged * head.chunks + chunk)
-    fetch_chunk(views, _stage(smem, done), smem.has_chunk.index(done % _STAGES), at)
+    load_chunk(views, _stage(smem, done), smem.has_chunk.index(done % _STAGES), at)
 
 
 @gluon.jit
@@ -156,16 +154,16 @@ def _solve_own(
     for n in gl.static_range(len(gains)):
         fields_of(smem.gains.index(own)).index(n).store(gains[n].reshape([TILE]))
     tma.store_wait(0)
-    phase = _meet(smem, phase)
+    phase = _sync_warpgroups(smem, phase)
 
     full = smem.has_values.index(own)
     mbarrier.expect(full, 2 * TILE_BYTES)
     for n in gl.static_range(2):
         at = (head.batch, head.merged, _nth_chunk(head, pair + n, reverse) * TILE, own * TILE)
-        fetch(value, at, full, smem.value_tiles.index(2 * own + n))
-    scratch = unstacked(stack_at(smem.writers, anew(own)))
-    solved = unstacked(stack_at(smem.staging, anew(own)))
-    out = Workspace(scratch, smem.weights.index(anew(own)), scratch, solved)
+        start_tile_load(value, at, full, smem.value_tiles.index(2 * own + n))
+    scratch = unstacked(stack_at(smem.writers, opaque(own)))
+    solved = unstacked(stack_at(smem.staging, opaque(own)))
+    out = Workspace(scratch, smem.weights.index(opaque(own)), scratch, solved)
     solve(tiles, overlaps, norms, None, out, scale, normalize, is_packed, reverse)
     if reverse and pair + own < head.chunks:
         chunk = _nth_chunk(head, pair + own, reverse)
@@ -174,8 +172,8 @@ def _solve_own(
         )
         for n in gl.static_range(2):
             item = 2 * (head.merged * head.chunks + chunk) + n
-            send(results.solved, (head.batch, item, 0, 0), solved[n])
-    return _meet(smem, phase)
+            start_tile_store(results.solved, (head.batch, item, 0, 0), solved[n])
+    return _sync_warpgroups(smem, phase)
 
 
 @gluon.jit
@@ -195,12 +193,14 @@ def _advance_own(
     if results.checkpoints is not None:
         tma.store_wait(0)
         tl.debug_barrier()
-        staging = stack_at(smem.staging, anew(own))
+        staging = stack_at(smem.staging, opaque(own))
         side_by_side(staging).store(narrow)
-        publish()
+        fence_and_sync()
         item = chunk * value.layout.shape[2] + head.merged
         for n in gl.static_range(2):
-            send(results.checkpoints, (head.batch, item, own * TILE, n * TILE), staging.index(n))
+            start_tile_store(
+                results.checkpoints, (head.batch, item, own * TILE, n * TILE), staging.index(n)
+            )
     given = _wait_for_chunk(smem, done)
     values, writers = stack_at(smem.value_tiles, 2 * own + owner), stack_at(smem.writers, owner)
     is_mixed = boundaries_of(given.boundaries).is_mixed if is_packed else None
@@ -211,25 +211,25 @@ def _advance_own(
     gains, kept = smem.gains.index(owner), decay_across(given.decays)
     keeps = kept != 0 if is_packed else True
     state, y, errors = advance(state, narrow, tiles, gains, kept, keeps, is_mixed, reverse)
-    phase = _meet(smem, phase)
+    phase = _sync_warpgroups(smem, phase)
 
     if own == 0 and done + _STAGES < head.chunks:
-        _fetch(views, smem, head, done + _STAGES, reverse)
+        _load_stage(views, smem, head, done + _STAGES, reverse)
     writers.index(own).permute((1, 0)).store(y)
     if results.errors is not None:
         values.index(0).permute((1, 0)).store(errors)
-    publish()
+    fence_and_sync()
     at = (head.batch, head.merged, chunk * TILE, own * TILE)
-    send(results.y, at, writers.index(own))
+    start_tile_store(results.y, at, writers.index(own))
     if results.errors is not None:
-        send(results.errors, at, values.index(0))
+        start_tile_store(results.errors, at, values.index(0))
     return state, phase
 
 
 @gluon.jit
 def _in_state(head: Head, own: gl.constexpr) -> gl.tuple:
     column, channel = indices(2 * TILE)
-    return head.group, head.member, channel, own * TILE + column + anew(0)
+    return head.group, head.member, channel, own * TILE + column + opaque(0)
 
 
 @gluon.jit
@@ -284,9 +284,9 @@ def delta_fused_sm90(
         allocate_barriers(2, 1),
         allocate_barriers(1, 2).index(0),
     )
-    publish()
+    fence_and_sync()
     for ahead in range(gl.minimum(_STAGES, chunks)):
-        _fetch(views, smem, head, ahead, reverse)
+        _load_stage(views, smem, head, ahead, reverse)
     arrays = (views, value, entering, results)
     gl.warp_specialize(
         [

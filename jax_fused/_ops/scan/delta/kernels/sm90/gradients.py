@@ -31,12 +31,9 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     TILE,
     TILE_BYTES,
     allocate,
-    anew,
+    as_row,
     chunk_marks,
-    fetch,
-    finished,
-    flipped,
-    for_comparing,
+    fence_and_sync,
     has_padding,
     indices,
     merged_head,
@@ -44,13 +41,16 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     mma_of_terms,
     nth_tile,
     ones_where,
+    opaque,
     operand,
-    publish,
-    send,
+    relative_indices,
     split_operand,
+    start_tile_load,
+    start_tile_store,
     store_terms,
     sum_of_products,
     unstacked,
+    wait_for_mma,
     widened,
     zero_padding,
 )
@@ -64,15 +64,15 @@ def _row_sums(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _fetch_all(
+def _load_tiles(
     view: View, at: gl.tuple, full: gl.shared_memory_descriptor, tiles: gl.shared_memory_descriptor
 ) -> None:
     for n in gl.static_range(gl.constexpr(tiles.shape[0])):
-        fetch(view, nth_tile(at, n), full, tiles.index(n))
+        start_tile_load(view, nth_tile(at, n), full, tiles.index(n))
 
 
 @gluon.jit
-def _fetch_states(
+def _load_states(
     views: gl.tuple,
     tiles: gl.tuple,
     at: gl.tuple,
@@ -83,7 +83,9 @@ def _fetch_states(
     mbarrier.expect(full, 2 * count * TILE_BYTES)
     for which in gl.static_range(2):
         for n in gl.static_range(count):
-            fetch(views[which], (batch, item, n * TILE, channel), full, tiles[which].index(n))
+            start_tile_load(
+                views[which], (batch, item, n * TILE, channel), full, tiles[which].index(n)
+            )
 
 
 @gluon.jit
@@ -112,7 +114,7 @@ def _through_overlaps(
 
     The third is, for each step, the sum over the paths that start before it and end at it or later.
     """
-    i, j = for_comparing()
+    i, j = relative_indices()
     with_queries = sum_of_products(queries, keys, None, True)
     with_keys = sum_of_products(keys, keys, None, True)
     tl.debug_barrier()
@@ -121,13 +123,13 @@ def _through_overlaps(
     with_queries, with_keys = warpgroup_mma_wait(0, deps=[with_queries, with_keys])
     paths = d_with_queries * with_queries + d_with_keys * with_keys
     store_terms(finite(paths, is_packed), scratch[2], scratch[3])
-    publish()
+    fence_and_sync()
     earlier = ones_where(j < i, gl.bfloat16)
     started = mma_of_terms((earlier,), (scratch[2].permute((1, 0)), scratch[3].permute((1, 0))))
     of_queries = operand(scratch[0].permute((1, 0)).load(LAYOUT))
     of_keys = operand((d_with_keys + widened(scratch[1].permute((1, 0)))).to(gl.bfloat16))
-    passing = _row_sums(gl.where(j < i, 0.0, finished(started, (earlier,))))
-    publish()
+    passing = _row_sums(gl.where(j < i, 0.0, wait_for_mma(started, (earlier,))))
+    fence_and_sync()
     return of_queries, of_keys, passing
 
 
@@ -170,19 +172,19 @@ def delta_gradients_sm90(
     barriers = allocate_barriers(4, 1)
     has_errors, has_cotangents, has_keys = barriers.index(0), barriers.index(1), barriers.index(2)
     has_states = barriers.index(3)
-    publish()
+    fence_and_sync()
     mbarrier.expect(has_errors, (2 + v_tiles) * TILE_BYTES)
     item = merged * grid.shape[1] + chunk
     for n in gl.static_range(2):
-        fetch(solved, (batch, 2 * item + n, 0, 0), has_errors, states.index(n))
-    _fetch_all(errors, by_head, has_errors, corrections)
+        start_tile_load(solved, (batch, 2 * item + n, 0, 0), has_errors, states.index(n))
+    _load_tiles(errors, by_head, has_errors, corrections)
     mbarrier.expect(has_cotangents, 2 * v_tiles * TILE_BYTES)
-    _fetch_all(d_y, by_head, has_cotangents, d_outs)
-    _fetch_all(d_errors, by_head, has_cotangents, d_errs)
+    _load_tiles(d_y, by_head, has_cotangents, d_outs)
+    _load_tiles(d_errors, by_head, has_cotangents, d_errs)
     if key is not None:
         mbarrier.expect(has_keys, 2 * k_tiles * TILE_BYTES)
-        _fetch_all(query, (batch, group, start), has_keys, queries)
-        _fetch_all(key, (batch, group, start), has_keys, keys)
+        _load_tiles(query, (batch, group, start), has_keys, queries)
+        _load_tiles(key, (batch, group, start), has_keys, keys)
 
     i, j = indices()
     rows = load_steps(decays, at, i)
@@ -190,16 +192,16 @@ def delta_gradients_sm90(
     needs_zeros = has_padding(chunk_marks(marks, batch, start)) if is_packed else False
     query_norm = load(norms, (batch, group, head, chunk, 0, i))
     writer = rows.size * load(norms, (batch, group, head, chunk, 1, i))
-    late, early = for_comparing()
+    late, early = relative_indices()
     kept = across(decays, at)
 
     mbarrier.wait(has_errors, 0)
     left = (states.index(0).permute((1, 0)), states.index(1).permute((1, 0)))
     for n in gl.static_range(v_tiles):
-        corrected = finished(mma_of_terms(left, (corrections.index(n),)))
+        corrected = wait_for_mma(mma_of_terms(left, (corrections.index(n),)))
         tl.debug_barrier()
         store_terms(corrected, corrections.index(n), d_states.index(n))
-    publish()
+    fence_and_sync()
     mbarrier.wait(has_cotangents, 0)
     if is_packed and needs_zeros:
         zero_padding(unstacked(d_outs) + unstacked(d_errs), marks, batch, start)
@@ -220,10 +222,10 @@ def delta_gradients_sm90(
     if key is None:
         store_terms(d_with_queries, queries.index(0), queries.index(1))
         keys.index(0).store(d_with_keys.to(gl.bfloat16))
-        publish()
+        fence_and_sync()
         terms = (queries.index(0), queries.index(1), keys.index(0))
         for n in gl.static_range(3):
-            send(d_pairs, (batch, 3 * item + n, 0, 0), terms[n])
+            start_tile_store(d_pairs, (batch, 3 * item + n, 0, 0), terms[n])
     else:
         mbarrier.wait(has_keys, 0)
         if is_packed and needs_zeros:
@@ -233,7 +235,7 @@ def delta_gradients_sm90(
             d_with_queries, d_with_keys, queries, keys, scratch, is_packed
         )
         pairs = split_operand(d_with_queries)
-    _fetch_states(views, tiles, in_states + (start * 0,), v_tiles, has_states)
+    _load_states(views, tiles, in_states + (start * 0,), v_tiles, has_states)
     _store_d_value(d_value, decays, d_errs, at)
 
     query_gain = decayed(query_norm, since_start(rows), is_packed)
@@ -243,9 +245,11 @@ def delta_gradients_sm90(
     from_start, to_end, through = zeros, zeros, zeros
     for n in range(k_tiles):
         mbarrier.wait(has_states, n)
-        overlap = mma(states.index(anew(0)).permute((1, 0)), d_states.index(anew(0)))
+        overlap = mma(states.index(opaque(0)).permute((1, 0)), d_states.index(opaque(0)))
         if v_tiles > 1:
-            overlap = mma(states.index(anew(1)).permute((1, 0)), d_states.index(anew(1)), overlap)
+            overlap = mma(
+                states.index(opaque(1)).permute((1, 0)), d_states.index(opaque(1)), overlap
+            )
         dk = sum_of_products(corrections, d_states, None, False)
         reading = sum_of_products(d_errs, states, None, False)
         overlap = warpgroup_mma_wait(2 * v_tiles, deps=[overlap])
@@ -260,13 +264,13 @@ def delta_gradients_sm90(
             from_start += _row_sums(reading * widened(key_tile))
             to_end += _row_sums(dk * widened(key_tile))
             dk = materialize(dk + reading)
-        dq = decayed(finished(dq), query_gain, is_packed)
+        dq = decayed(wait_for_mma(dq), query_gain, is_packed)
         if key is None:
             tma.store_wait(0)
             query_tile, key_tile = queries.index(0), keys.index(0)
         tl.debug_barrier()
         if n + 1 < k_tiles:
-            _fetch_states(views, tiles, in_states + ((n + 1) * TILE,), v_tiles, has_states)
+            _load_states(views, tiles, in_states + ((n + 1) * TILE,), v_tiles, has_states)
         if key is None:
             store(d_kept, at + (n * TILE + i,), overlap)
             keys.index(1).store(reading.to(gl.bfloat16))
@@ -278,15 +282,17 @@ def delta_gradients_sm90(
             tl.debug_barrier()
         query_tile.store(dq.to(gl.bfloat16))
         key_tile.store(dk.to(gl.bfloat16))
-        publish()
-        send(d_reading_query if key is None else d_query, nth_tile(by_head, n), query_tile)
-        send(d_writing_key if key is None else d_key, nth_tile(by_head, n), key_tile)
+        fence_and_sync()
+        start_tile_store(
+            d_reading_query if key is None else d_query, nth_tile(by_head, n), query_tile
+        )
+        start_tile_store(d_writing_key if key is None else d_key, nth_tile(by_head, n), key_tile)
         if key is None:
-            send(d_reading_key, nth_tile(by_head, n), keys.index(1))
+            start_tile_store(d_reading_key, nth_tile(by_head, n), keys.index(1))
     tma.store_wait(0)
     if key is not None:
         tl.debug_barrier()
         through = decayed(through, kept, is_packed)
-        from_start, to_end = flipped(from_start + through), flipped(to_end + through)
+        from_start, to_end = as_row(from_start + through), as_row(to_end + through)
         passing += _row_sums(gl.where(early < late, to_end, from_start))
         store(d_exponent, at + (i,), gl.where(is_real, passing, 0.0))

@@ -19,15 +19,15 @@ from jax_fused._device.sm90.wgmma import accumulator_layout
 from jax_fused._ops.scan.common.kernels.sm90 import (
     LAYOUT,
     TILE,
-    anew,
-    finished,
-    for_comparing,
+    fence_and_sync,
     indices,
     mma_of_terms,
-    publish,
+    opaque,
+    relative_indices,
     split,
     split_operand,
     store_terms,
+    wait_for_mma,
 )
 from jax_fused._ops.scan.delta.kernels.formulas import is_across, within_reach
 
@@ -88,7 +88,7 @@ def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 def _diagonal_inverses(blocks: gl.tuple, reach: gl.tensor) -> gl.tensor:
     """One above another."""
     j, column = indices(_BLOCK)
-    j += anew(0)
+    j += opaque(0)
     own, row = blocks[0], j & (_BLOCK - 1)
     for n in gl.static_range(1, 4):
         own = gl.where(j - row == n * _BLOCK, blocks[n], own)
@@ -113,8 +113,8 @@ def _square(terms: gl.tuple, row: gl.constexpr, column: gl.constexpr) -> gl.tupl
 
 @gluon.jit
 def inverse(upper: gl.tensor, reach: gl.tensor, scratch: gl.tuple) -> gl.tensor:
-    """Of the identity plus `upper`. `scratch` is two tiles. It publishes shared memory."""
-    j, column = for_comparing(_BLOCK)
+    """Of the identity plus `upper`. `scratch` is two tiles. It fences shared memory."""
+    j, column = relative_indices(_BLOCK)
     own = indices(_BLOCK)[0] // _BLOCK
     if reach is not None:
         reach = gl.convert_layout(reach, _NARROW, assert_trivial=True)
@@ -124,7 +124,7 @@ def inverse(upper: gl.tensor, reach: gl.tensor, scratch: gl.tuple) -> gl.tensor:
     diagonal = _diagonal_inverses(blocks, reach)
     # U's first block of columns is never read, so these take its place.
     store_terms(diagonal, _block(scratch, 0, 0, TILE), _block(scratch, 1, 0, TILE))
-    publish()
+    fence_and_sync()
 
     solved: gl.tuple = (gl.where(own == 0, diagonal, 0.0),)
     operands: gl.tuple = ()
@@ -134,8 +134,8 @@ def inverse(upper: gl.tensor, reach: gl.tensor, scratch: gl.tuple) -> gl.tensor:
         acc = mma_of_terms(operands[:2], _square(scratch, 0, n))
         for m in gl.static_range(1, n):
             acc = mma_of_terms(operands[2 * m : 2 * m + 2], _square(scratch, m, n), acc)
-        left = split_operand(within_reach(finished(acc, operands), j, i, reach), _BLOCK)
-        above = finished(mma_of_terms(left, _square(scratch, n, 0)), left)
+        left = split_operand(within_reach(wait_for_mma(acc, operands), j, i, reach), _BLOCK)
+        above = wait_for_mma(mma_of_terms(left, _square(scratch, n, 0)), left)
         solved = solved + (gl.where(own == n, diagonal, within_reach(above, j, i, reach)),)
     whole = _side_by_side(_side_by_side(solved[0], solved[1]), _side_by_side(solved[2], solved[3]))
     return gl.convert_layout(whole, LAYOUT, assert_trivial=True)

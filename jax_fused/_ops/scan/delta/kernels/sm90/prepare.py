@@ -26,24 +26,22 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     TILE,
     allocate,
     allocate_stacks,
-    anew,
     decay_across,
-    for_comparing,
+    fence_and_sync,
     indices,
     merged_head,
     nth_tile,
     ones_where,
-    publish,
-    send,
+    opaque,
+    relative_indices,
     stack_at,
+    start_tile_store,
     store_terms,
     unstacked,
     viewed_as,
     widened,
 )
-from jax_fused._ops.scan.delta.kernels.formulas import (
-    store_fields,
-)
+from jax_fused._ops.scan.delta.kernels.formulas import store_fields
 from jax_fused._ops.scan.delta.kernels.sm90.channel_decays import (
     decayed_overlaps,
     factors,
@@ -52,14 +50,14 @@ from jax_fused._ops.scan.delta.kernels.sm90.channel_decays import (
 from jax_fused._ops.scan.delta.kernels.sm90.solve import (
     Chunk,
     Workspace,
-    fetch_chunk,
+    load_chunk,
     open_chunk,
     solve,
 )
 
 
 @gluon.jit
-def _place(chunks: Record, work: gl.tensor) -> gl.tuple:
+def _chunk_coords(chunks: Record, work: gl.tensor) -> gl.tuple:
     batch, chunk, group, head = coordinates(chunks, work)
     return batch, group, chunk, merged_head(chunks, group, head) * chunks.shape[1] + chunk
 
@@ -92,19 +90,19 @@ def _decay_to_ends(
     scratch: gl.tuple,
 ) -> None:
     """Stores both as decayed since the start, and leaves the keys as decayed until the end."""
-    j, i = for_comparing()
+    j, i = relative_indices()
     tl.debug_barrier()
     for n in gl.static_range(gl.constexpr(keys.shape[0])):
-        from_start = factors(ones_where(i <= j, gl.float16), exponents.index(anew(n)))
-        until_end = factors(ones_where(i > j, gl.float16), exponents.index(anew(n)))
+        from_start = factors(ones_where(i <= j, gl.float16), exponents.index(opaque(n)))
+        until_end = factors(ones_where(i > j, gl.float16), exponents.index(opaque(n)))
         key, query = widened(keys.index(n)), widened(queries.index(n))
         tl.debug_barrier()
         queries.index(n).store((query * from_start).to(gl.bfloat16))
         scratch[n].store((key * from_start).to(gl.bfloat16))
         store_terms(key * until_end, keys.index(n), viewed_as(exponents.index(n), gl.bfloat16))
-        publish()
-        send(decayed_query, nth_tile(at, n), queries.index(n))
-        send(decayed_key, nth_tile(at, n), scratch[n])
+        fence_and_sync()
+        start_tile_store(decayed_query, nth_tile(at, n), queries.index(n))
+        start_tile_store(decayed_key, nth_tile(at, n), scratch[n])
     tma.store_wait(0)
     tl.debug_barrier()
 
@@ -141,14 +139,14 @@ def delta_prepare_sm90(
     exponents = None if g is None else allocate(count, gl.float16)
     full = allocate_barriers(1, 1).index(0)
     first, stride, stage = coordinates(grid, gl.program_id(0))[0], grid.shape[0], 0
-    publish()
-    fetch_chunk(views, _stage(smem, stage), full, _place(chunks, first))
+    fence_and_sync()
+    load_chunk(views, _stage(smem, stage), full, _chunk_coords(chunks, first))
     for work in range(first, chunks.total, stride):
         batch, chunk, group, head = coordinates(chunks, work)
-        at, item = (batch, group, head, chunk), _place(chunks, work)[3]
+        at, item = (batch, group, head, chunk), _chunk_coords(chunks, work)[3]
         by_head = (batch, merged_head(chunks, group, head), chunk * TILE)
         own, following = _stage(smem, stage), work + stride
-        scratch, staged = (spare.index(anew(0)), spare.index(anew(1))), spare.index(anew(2))
+        scratch, staged = (spare.index(opaque(0)), spare.index(opaque(1))), spare.index(opaque(2))
         mbarrier.wait(full, stage)
         across = decay_across(own.decays)
         if g is None:
@@ -160,7 +158,7 @@ def delta_prepare_sm90(
                 store(kept, at + (channels,), across * decay)
             _prefetch_exponents(g, chunks, gl.minimum(following, chunks.total - 1))
             tma.store_wait(0)
-            publish()
+            fence_and_sync()
 
         overlaps, own_norms, own_gains = open_chunk(own, scale, normalize, is_packed, reverse)
         store_fields(gains, at, indices()[0], own_gains)
@@ -175,14 +173,14 @@ def delta_prepare_sm90(
         tl.debug_barrier()
         stage ^= 1
         if following < chunks.total:
-            fetch_chunk(views, _stage(smem, stage), full, _place(chunks, following))
+            load_chunk(views, _stage(smem, stage), full, _chunk_coords(chunks, following))
 
         out = Workspace(scratch, staged, unstacked(own.key), scratch)
         solve(own, overlaps, own_norms, exponents, out, scale, normalize, is_packed, reverse)
-        send(weights, (batch, item, 0, 0), staged)
+        start_tile_store(weights, (batch, item, 0, 0), staged)
         for n in gl.static_range(count):
-            send(writers, nth_tile(by_head, n), own.key.index(n))
+            start_tile_store(writers, nth_tile(by_head, n), own.key.index(n))
         if reverse:
             for n in gl.static_range(2):
-                send(solved, (batch, 2 * item + n, 0, 0), scratch[n])
+                start_tile_store(solved, (batch, 2 * item + n, 0, 0), scratch[n])
     tma.store_wait(0)

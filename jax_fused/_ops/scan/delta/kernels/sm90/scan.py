@@ -25,13 +25,13 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     allocate_stages,
     chunk_marks,
     expect_boxes,
-    fetch,
+    fence_and_sync,
     field,
     has_padding,
     is_mixed,
     merged_head,
-    publish,
-    send,
+    start_tile_load,
+    start_tile_store,
     zero_padding,
 )
 from jax_fused._ops.scan.common.kernels.time_slices import (
@@ -57,25 +57,25 @@ class Inputs(NamedTuple):
 
 
 @gluon.jit
-def _fetch_chunk(
+def _load_chunk(
     inputs: Inputs,
     smem: Inputs,
     barriers: gl.shared_memory_descriptor,
     done: gl.tensor,
     chunk: gl.tensor,
-    place: gl.tuple,
+    coords: gl.tuple,
 ) -> None:
-    batch, key_head, head, column, chunks = place
+    batch, key_head, head, column, chunks = coords
     stage, start, item = done % barriers.shape[0], chunk * TILE, head * chunks + chunk
     full = barriers.index(stage)
     expect_boxes(full, inputs)
-    fetch(inputs.gains, (batch, item, 0, 0), full, smem.gains.index(stage))
-    fetch(inputs.kept, (batch, item, 0, 0), full, smem.kept.index(stage))
-    fetch(inputs.key, (batch, key_head, start, 0), full, smem.key.index(stage))
-    fetch(inputs.query, (batch, key_head, start, 0), full, smem.query.index(stage))
-    fetch(inputs.value, (batch, head, start, column), full, smem.value.index(stage))
-    fetch(inputs.writers, (batch, head, start, 0), full, smem.writers.index(stage))
-    fetch(inputs.weights, (batch, item, 0, 0), full, smem.weights.index(stage))
+    start_tile_load(inputs.gains, (batch, item, 0, 0), full, smem.gains.index(stage))
+    start_tile_load(inputs.kept, (batch, item, 0, 0), full, smem.kept.index(stage))
+    start_tile_load(inputs.key, (batch, key_head, start, 0), full, smem.key.index(stage))
+    start_tile_load(inputs.query, (batch, key_head, start, 0), full, smem.query.index(stage))
+    start_tile_load(inputs.value, (batch, head, start, column), full, smem.value.index(stage))
+    start_tile_load(inputs.writers, (batch, head, start, 0), full, smem.writers.index(stage))
+    start_tile_load(inputs.weights, (batch, item, 0, 0), full, smem.weights.index(stage))
 
 
 @gluon.jit
@@ -102,7 +102,7 @@ def delta_scan_sm90(
     channel = gl.arange(0, config.block_k, gl.SliceLayout(0, layout))[None, :]
     in_state, merged = (group, head, channel, column), merged_head(grid, group, head)
     has_own_keys: gl.constexpr = inputs.key.layout.shape[2] == inputs.value.layout.shape[2]
-    place = (batch, merged if has_own_keys else group, merged, first_column, chunks)
+    coords = (batch, merged if has_own_keys else group, merged, first_column, chunks)
     if summaries is None:
         first, end = slice_bounds(time_slice, config.slice_chunks, chunks)
     else:
@@ -114,9 +114,9 @@ def delta_scan_sm90(
     y_tile = None if y is None else allocate_tiles(y, 1).index(0)
     error_tile = None if errors is None else allocate_tiles(errors, 1).index(0)
     state_tile = None if checkpoints is None else allocate_tiles(checkpoints, 1).index(0)
-    publish()
+    fence_and_sync()
     for ahead in range(gl.minimum(config.num_stages, end - first)):
-        _fetch_chunk(inputs, smem, barriers, ahead, nth(ahead, first, end, reverse), place)
+        _load_chunk(inputs, smem, barriers, ahead, nth(ahead, first, end, reverse), coords)
     if summaries is None:
         state = load_entering(entering, (batch, time_slice) + in_state)
     else:
@@ -131,9 +131,9 @@ def delta_scan_sm90(
         narrow = state.to(gl.bfloat16)
         if checkpoints is not None:
             as_matrix(state_tile).store(narrow)
-            publish()
+            fence_and_sync()
             item = chunk * inputs.value.layout.shape[2] + merged
-            send(checkpoints, (batch, item, first_column, 0), state_tile)
+            start_tile_store(checkpoints, (batch, item, first_column, 0), state_tile)
         mbarrier.wait(barriers.index(stage), done // config.num_stages & 1)
         tiles: gl.tuple = ()
         for n in gl.static_range(5):
@@ -154,15 +154,15 @@ def delta_scan_sm90(
         tl.debug_barrier()
         later = done + config.num_stages
         if later < end - first:
-            _fetch_chunk(inputs, smem, barriers, later, nth(later, first, end, reverse), place)
+            _load_chunk(inputs, smem, barriers, later, nth(later, first, end, reverse), coords)
         if y is not None:
             as_matrix(y_tile).permute((1, 0)).store(out)
             if errors is not None:
                 as_matrix(error_tile).permute((1, 0)).store(found)
-            publish()
-            send(y, (batch, merged, chunk * TILE, first_column), y_tile)
+            fence_and_sync()
+            start_tile_store(y, (batch, merged, chunk * TILE, first_column), y_tile)
             if errors is not None:
-                send(errors, (batch, merged, chunk * TILE, first_column), error_tile)
+                start_tile_store(errors, (batch, merged, chunk * TILE, first_column), error_tile)
     tma.store_wait(0)
     if summaries is None:
         is_last = first == 0 if reverse else end == chunks

@@ -16,21 +16,21 @@ from jax_fused._ops.scan.common.kernels.sm90 import (
     LAYOUT,
     TILE,
     TILE_BYTES,
-    anew,
+    as_row,
     boundaries_of,
-    fetch,
-    finished,
-    flipped,
-    for_comparing,
+    fence_and_sync,
     indices,
     mma_of_terms,
-    publish,
+    opaque,
+    relative_indices,
     split,
     split_operand,
+    start_tile_load,
     steps_along,
     store_terms,
     sum_of_products,
     viewed_as,
+    wait_for_mma,
     zero_padding_within,
 )
 from jax_fused._ops.scan.delta.kernels.formulas import (
@@ -61,25 +61,25 @@ class Workspace(NamedTuple):
 
 
 @gluon.jit
-def fetch_chunk(
-    views: Chunk, tiles: Chunk, full: gl.shared_memory_descriptor, at: gl.tuple
-) -> None:
+def load_chunk(views: Chunk, tiles: Chunk, full: gl.shared_memory_descriptor, at: gl.tuple) -> None:
     """`at` has the batch, the key head, the chunk, and its place in the stack of decays."""
     batch, group, chunk, item = at
     count: gl.constexpr = tiles.key.shape[0]
     boxes: gl.constexpr = 1 if views.boundaries is None else 2
     mbarrier.expect(full, 2 * count * TILE_BYTES + boxes * views.decays.data.block_type.nbytes)
-    fetch(views.decays, (batch, item, 0, 0), full, tiles.decays)
+    start_tile_load(views.decays, (batch, item, 0, 0), full, tiles.decays)
     if views.boundaries is not None:
-        fetch(views.boundaries, (batch, chunk, 0, 0), full, tiles.boundaries)
+        start_tile_load(views.boundaries, (batch, chunk, 0, 0), full, tiles.boundaries)
     for n in gl.static_range(count):
-        fetch(views.key, (batch, group, chunk * TILE, n * TILE), full, tiles.key.index(n))
-        fetch(views.query, (batch, group, chunk * TILE, n * TILE), full, tiles.query.index(n))
+        start_tile_load(views.key, (batch, group, chunk * TILE, n * TILE), full, tiles.key.index(n))
+        start_tile_load(
+            views.query, (batch, group, chunk * TILE, n * TILE), full, tiles.query.index(n)
+        )
 
 
 @gluon.jit
 def _inverse_norms(products: gl.tensor) -> gl.tensor:
-    j, i = for_comparing()
+    j, i = relative_indices()
     return inverse_norm(gl.sum(gl.where(i == j, products, 0.0), 1, keep_dims=True))
 
 
@@ -127,23 +127,23 @@ def solve(
     is_packed: gl.constexpr,
     reverse: gl.constexpr,
 ) -> None:
-    """Publishes its results, of which `solved` is for `reverse`. KDA's keys have second terms."""
+    """Fences its results, of which `solved` is for `reverse`. KDA's keys have second terms."""
     keys, decays = chunk.key, chunk.decays
     reach = boundaries_of(chunk.boundaries).reach if is_packed else None
     is_mixed = boundaries_of(chunk.boundaries).is_mixed if is_packed else None
-    j, i = for_comparing()
+    j, i = relative_indices()
     rows, columns = steps_along(decays, 0, LAYOUT), steps_along(decays, 1, LAYOUT)
     shares = decay_between(columns, rows, j <= i) * norms[1]
     # The decays leave their registers before the other factors come.
     with_queries, with_keys = materialize(overlaps[0] * shares), materialize(overlaps[1] * shares)
-    with_queries *= flipped(norms[0]) if normalize else scale
+    with_queries *= as_row(norms[0]) if normalize else scale
     if normalize:
-        with_keys *= flipped(norms[1] * nonzero_beta(rows.size))
+        with_keys *= as_row(norms[1] * nonzero_beta(rows.size))
     else:
         with_keys *= nonzero_beta(steps_along(decays, 1, LAYOUT).size)
     upper = gl.where(j < i, with_keys, 0.0)
     if is_packed and is_mixed:
-        j, i = for_comparing()
+        j, i = relative_indices()
         with_queries = within_reach(with_queries, j, i, reach)
         upper = within_reach(upper, j, i, reach)
     high, low = split(with_queries)
@@ -153,15 +153,15 @@ def solve(
 
     tl.debug_barrier()
     out.scratch[0].store(low)
-    publish()
+    fence_and_sync()
     rows, columns = steps_along(decays, 0, LAYOUT), steps_along(decays, 1, LAYOUT)
     beta = 1.0 if reverse else rows.size
     left = split_operand(inverted)
     weights = mma_of_terms(left, (out.weights, out.scratch[0]))
-    to_end = inverted * (flipped(rows.until_end * norms[1]) if normalize else columns.until_end)
-    weights = finished(weights, left) * beta
+    to_end = inverted * (as_row(rows.until_end * norms[1]) if normalize else columns.until_end)
+    weights = wait_for_mma(weights, left) * beta
     if is_packed and is_mixed:
-        j, i = for_comparing()
+        j, i = relative_indices()
         weights = within_reach(weights, j, i, reach)
         to_end = gl.where(indices()[0] + reach < TILE, 0.0, to_end)
     to_end = split_operand(to_end)
@@ -169,17 +169,17 @@ def solve(
     out.weights.store(weights.to(gl.bfloat16))
     if reverse:
         of_errors = inverted * rows.size * (1 / nonzero_beta(columns.size))
-        j, i = for_comparing()
+        j, i = relative_indices()
         store_terms(gl.where(j < i, of_errors, inverted), out.solved[0], out.solved[1])
     count: gl.constexpr = keys.shape[0]
     writers: gl.tuple = ()
     for n in gl.static_range(count):
-        terms: gl.tuple = (keys.index(anew(n)),)
+        terms: gl.tuple = (keys.index(opaque(n)),)
         if second_terms is not None:
-            terms = terms + (viewed_as(second_terms.index(anew(n)), gl.bfloat16),)
+            terms = terms + (viewed_as(second_terms.index(opaque(n)), gl.bfloat16),)
         writers = writers + (mma_of_terms(to_end, terms),)
     writers = warpgroup_mma_wait(0, deps=writers + to_end)
     tl.debug_barrier()
     for n in gl.static_range(count):
         out.writers[n].store((writers[n] * beta).to(gl.bfloat16))
-    publish()
+    fence_and_sync()
