@@ -18,7 +18,7 @@ from ragged_launches import FAMILIES, call_family
 
 
 @pytest.mark.gpu
-@pytest.mark.large  # They are slow, and the process for large tests has time to spare.
+@pytest.mark.longest
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_cases_give_finite_results(family):
     """This also compiles their kernels beside other tests. The sanitizer's runs take turns."""

@@ -31,6 +31,7 @@ def test_a_training_step_equals_the_one_device_step():
 
 
 @pytest.mark.gpu
+@pytest.mark.longest
 def test_two_processes_that_share_a_gpu_run_their_shards(tmp_path):
     script = """
         import process_steps
@@ -41,6 +42,7 @@ def test_two_processes_that_share_a_gpu_run_their_shards(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.longest
 def test_a_sharded_export_runs_on_two_processes_without_triton(stored_folder):
     script = """
         import process_steps
